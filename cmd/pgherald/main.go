@@ -10,6 +10,9 @@ import (
 	"github.com/alecthomas/kong"
 )
 
+// subcommands is filled by the file of each subcommand.
+var subcommands []kong.Option
+
 type commandLine struct {
 	Version versionCommand `cmd:"" help:"Print the version."`
 }
@@ -17,10 +20,10 @@ type commandLine struct {
 func main() {
 	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
 	defer stop()
-	parsed := kong.Parse(&commandLine{},
+	parsed := kong.Parse(&commandLine{}, append(subcommands,
 		kong.Name("pgherald"),
 		kong.Description("A Postgres pooler through which LISTEN/NOTIFY keeps working."),
 		kong.DefaultEnvars("PGHERALD"),
-		kong.BindTo(ctx, (*context.Context)(nil)))
+		kong.BindTo(ctx, (*context.Context)(nil)))...)
 	parsed.FatalIfErrorf(parsed.Run())
 }

@@ -1,0 +1,37 @@
+package wire
+
+import (
+	"errors"
+	"fmt"
+
+	"github.com/jackc/pgx/v5/pgconn"
+	"github.com/jackc/pgx/v5/pgproto3"
+)
+
+// Errorf makes an error that a client can be sent, with the SQLSTATE code.
+func Errorf(code, format string, args ...any) *pgconn.PgError {
+	return &pgconn.PgError{Severity: "ERROR", Code: code, Message: fmt.Sprintf(format, args...)}
+}
+
+// AppendError appends err as an ErrorResponse of the given severity, or as a
+// NoticeResponse if that is WARNING. An error that carries no SQLSTATE is sent
+// as 08006, connection_failure.
+func AppendError(dst []byte, severity string, err error) []byte {
+	var cause *pgconn.PgError
+	if !errors.As(err, &cause) {
+		cause = Errorf("08006", "%v", err)
+	}
+	start := len(dst)
+	encoded, tooLarge := (&pgproto3.ErrorResponse{
+		Severity: severity, SeverityUnlocalized: severity,
+		Code: cause.Code, Message: cause.Message, Detail: cause.Detail, Hint: cause.Hint,
+		File: cause.File, Line: cause.Line, Routine: cause.Routine,
+	}).Encode(dst)
+	if tooLarge != nil {
+		return AppendError(dst, severity, Errorf(cause.Code, "%v", tooLarge))
+	}
+	if severity == "WARNING" {
+		encoded[start] = 'N'
+	}
+	return encoded
+}
