@@ -1,0 +1,67 @@
+package sqlscan
+
+import "slices"
+
+// maxNesting reaches a string, run by EXECUTE, in a DO block that EXECUTE runs in a body.
+const maxNesting = 4
+
+// Body reports what running the source of a function may do to the session.
+// The result has no statements, only effects and names.
+func Body(source []byte, functions Functions) *Result {
+	outer := Scanner{functions: functions}
+	outer.absorb(outer.scanNested(source))
+	return &outer.result
+}
+
+// holdsCode reports whether a string at this place may be run: the body of a DO block, or any string in a body.
+func (s *Scanner) holdsCode() bool {
+	return s.nesting < maxNesting && (s.verb == doVerb || s.nesting > 0)
+}
+
+func (s *Scanner) scanCode(t *token) {
+	if len(t.text) >= maxBody {
+		s.result.Effects |= SetsBuiltin | Pins | Unpins | ListensOpaquely
+	}
+	found := s.scanNested(t.text)
+	if s.verb != doVerb && !s.dynamicSQL {
+		// Most strings in a body are messages or fragments such as 'SET ' of an
+		// UPDATE. Effects that pin for good need better evidence than that.
+		found.Effects &^= SetsUnknown | Taints
+	}
+	s.absorb(found)
+}
+
+func (s *Scanner) scanNested(code []byte) *Result {
+	inner := Scanner{nesting: s.nesting + 1}
+	inner.Reset(Dialect{BackslashQuotes: s.dialect.BackslashQuotes}, s.functions)
+	inner.Write(code)
+	return inner.End()
+}
+
+// absorb takes over what was found in code whose statements return no command tags.
+func (s *Scanner) absorb(found *Result) {
+	r := &s.result
+	r.Effects |= found.Effects
+	r.HiddenCall = r.HiddenCall || found.Effects.Has(ReadsChannels)
+	if len(found.SettingParameters) > 0 {
+		r.Effects |= SetsUnknown
+	}
+	for _, setting := range found.Settings {
+		s.addSetting(setting)
+	}
+	for _, executed := range found.Executes {
+		if !slices.Contains(r.Executes, executed) {
+			add(r, &r.Executes, executed)
+		}
+	}
+	for _, statement := range found.Statements {
+		switch statement.Kind {
+		case Listen, Unlisten, UnlistenAll:
+			r.Effects |= ListensOpaquely
+		case Prepare, Deallocate, DeallocateAll:
+			r.Effects |= Pins | Unpins | ReadsStatements
+		case Reset, SetDefault, ResetAll:
+			r.Effects |= SetsBuiltin
+		}
+	}
+}

@@ -1,0 +1,139 @@
+// Package sqlscan finds, in the text of a query, what a transaction pooler must
+// know: statements that change a session, and calls that may.
+//
+// It splits the text into tokens exactly as Postgres does and then looks at a
+// few of them; it does not parse. It never needs to know whether a statement is
+// valid, because Postgres runs the statement and its command tag confirms what
+// was seen here. It errs towards reporting an effect, which costs the caller a
+// question to the backend. Text may arrive in pieces of any size, and a query
+// with nothing to report allocates nothing.
+package sqlscan
+
+// Effects is a set of things that a query may do to its session.
+type Effects uint16
+
+const (
+	// SetsCustom changes the settings in Result.Settings, which pg_settings may not list.
+	SetsCustom Effects = 1 << iota
+	// SetsBuiltin changes settings that pg_settings lists.
+	SetsBuiltin
+	// SetsUnknown changes a custom setting whose name is computed, and so cannot be read back.
+	SetsUnknown
+	// Resets returns settings to their defaults.
+	Resets
+	// Pins creates a temporary object, session advisory lock, held cursor or hidden prepared statement.
+	Pins
+	// Unpins removes one.
+	Unpins
+	// Taints leaves state that can be neither seen nor moved, such as a loaded library.
+	Taints
+	// ListensOpaquely runs LISTEN or UNLISTEN on channels that the text does not show.
+	ListensOpaquely
+	// ReadsChannels calls pg_listening_channels.
+	ReadsChannels
+	// ReadsStatements looks at all prepared statements by their names.
+	ReadsStatements
+	// ReadsSequences calls currval or lastval.
+	ReadsSequences
+	// DefinesFunctions changes what a function name means.
+	DefinesFunctions
+	// NeedsDatabaseAlone fails while other sessions are connected to some database.
+	NeedsDatabaseAlone
+)
+
+// Has reports whether e holds any of the given effects.
+func (e Effects) Has(some Effects) bool { return e&some != 0 }
+
+// Kind is the kind of a statement that the pooler follows.
+type Kind uint8
+
+// The kinds. Commit and Rollback cover their synonyms and AND CHAIN.
+const (
+	Other Kind = iota
+	Listen
+	Unlisten
+	UnlistenAll
+	Commit
+	Rollback
+	PrepareTransaction
+	Savepoint
+	Release
+	RollbackTo
+	Reset      // RESET name
+	SetDefault // SET name TO DEFAULT
+	ResetAll
+	DiscardAll
+	Prepare
+	Deallocate
+	DeallocateAll
+	Copy
+)
+
+// Statement is one statement of a kind other than Other.
+type Statement struct {
+	Kind Kind
+	// Name is the channel, savepoint, setting or prepared statement, folded and unquoted.
+	Name string
+	// Exact is false where Postgres may read the name otherwise: it is too long,
+	// has Unicode escapes or is a reserved word, or the statement is malformed.
+	Exact bool
+	// Local marks SET LOCAL.
+	Local bool
+	// Index counts the statements before this one; Start and End are byte offsets of its tokens.
+	Index, Start, End int
+}
+
+// Call is the place of one `pg_listening_channels()` in the text.
+type Call struct {
+	Start, End int
+	// NamesColumn is set where the function's name becomes that of a column or a table.
+	NamesColumn bool
+}
+
+// Result is what a scan found.
+type Result struct {
+	Effects Effects
+	// Count is the number of statements that are not empty.
+	Count int
+	// Incomplete is set if the text ends inside a string, a quoted name or a comment.
+	Incomplete bool
+	Statements []Statement
+	// Settings names the custom settings that may change, in lower case.
+	Settings []string
+	// SettingParameters lists the parameters, from 1, whose values name a setting that may change.
+	SettingParameters []int
+	// Executes names the prepared statements that are run.
+	Executes []string
+	// Calls is where the query itself calls pg_listening_channels; HiddenCall is set if a body does.
+	Calls      []Call
+	HiddenCall bool
+}
+
+// Plain reports whether the query can neither change its session nor end a transaction.
+func (r *Result) Plain() bool {
+	return r.Effects == 0 && len(r.Statements) == 0 && len(r.Executes) == 0
+}
+
+// Clone returns a copy that outlives the next scan.
+func (r *Result) Clone() *Result {
+	clone := *r
+	clone.Statements = append([]Statement(nil), r.Statements...)
+	clone.Settings = append([]string(nil), r.Settings...)
+	clone.SettingParameters = append([]int(nil), r.SettingParameters...)
+	clone.Executes = append([]string(nil), r.Executes...)
+	clone.Calls = append([]Call(nil), r.Calls...)
+	return &clone
+}
+
+// maxFindings bounds each list of a Result. Beyond it a query is taken to do everything.
+const maxFindings = 1 << 16
+
+const everything = SetsBuiltin | SetsUnknown | Resets | Pins | Unpins | Taints | ListensOpaquely
+
+func add[T any](r *Result, list *[]T, item T) {
+	if len(*list) >= maxFindings {
+		r.Effects |= everything
+		return
+	}
+	*list = append(*list, item)
+}

@@ -1,0 +1,141 @@
+package sqlscan
+
+// Functions tells what calling a function of some name does to the session.
+type Functions map[string]*Result
+
+// Scanner scans one query at a time. The zero value needs Reset.
+type Scanner struct {
+	lexer
+	dialect   Dialect
+	functions Functions
+	nesting   int // 0 for a query, more inside a body and its strings
+	result    Result
+
+	statement
+	calls
+}
+
+// statement is what is remembered of the statement being read.
+type statement struct {
+	tokens     int
+	verb       verb
+	start, end int
+	parens     int
+	atomic     int     // open BEGIN ATOMIC and CASE, in whose span a semicolon ends nothing
+	head       []token // the first tokens, if the verb needs them
+	headText   []byte
+}
+
+const maxHead = 16
+
+// Reset prepares for a new query, and ends the life of the last Result.
+func (s *Scanner) Reset(dialect Dialect, functions Functions) {
+	s.dialect, s.functions = dialect, functions
+	s.state, s.offset, s.continues, s.trail = between, 0, false, false
+	r := &s.result
+	if !r.Plain() || cap(s.current.text) > maxLiteral {
+		*r = Result{Statements: small(r.Statements)}
+		s.current.text, s.tag = small(s.current.text), nil
+	}
+	r.Count, r.Incomplete = 0, false
+	s.beginStatement()
+}
+
+// small empties list, and lets go of it if it has grown, so that an idle client holds little.
+func small[T any](list []T) []T {
+	if cap(list) > 8 {
+		return nil
+	}
+	return list[:0]
+}
+
+// Found returns what the text so far is known to hold.
+func (s *Scanner) Found() *Result { return &s.result }
+
+// End finishes the text. The result is valid until Reset.
+func (s *Scanner) End() *Result {
+	s.endText()
+	s.endStatement()
+	return &s.result
+}
+
+func (s *Scanner) beginStatement() {
+	s.tokens, s.verb, s.parens, s.atomic = 0, otherVerb, 0, 0
+	s.head, s.headText = s.head[:0], s.headText[:0]
+	s.calls.reset()
+}
+
+func (s *Scanner) endStatement() {
+	if s.tokens > 0 {
+		s.endCalls()
+		s.classify()
+		s.result.Count++
+	}
+	s.beginStatement()
+}
+
+func (s *Scanner) accept(t *token) {
+	if s.endsStatement(t) {
+		s.endStatement()
+		return
+	}
+	if s.tokens == 0 {
+		s.start = t.start
+		if t.kind == word {
+			s.verb = verbOf(t.text)
+		}
+	}
+	s.tokens++
+	s.end = t.end
+	if s.verb != otherVerb && len(s.head) < maxHead {
+		kept, from := *t, len(s.headText)
+		s.headText = append(s.headText, t.text[:min(len(t.text), maxName)]...)
+		kept.text = s.headText[from:]
+		s.head = append(s.head, kept)
+	}
+	if t.kind == literal && s.holdsCode() {
+		s.scanCode(t)
+	}
+	s.watch(t)
+}
+
+func (s *Scanner) endsStatement(t *token) bool {
+	switch {
+	case t.kind == symbol:
+		return t.text[0] == ';' && s.parens == 0 && s.atomic == 0
+	case t.kind != word:
+	case s.nesting > 0:
+		// In PL/pgSQL a statement also starts behind these words.
+		switch string(t.text) {
+		case "begin", "then", "else", "loop":
+			return s.parens == 0
+		}
+	case s.verb == createVerb && s.parens == 0:
+		s.trackAtomic(t)
+	}
+	return false
+}
+
+func (s *Scanner) trackAtomic(t *token) {
+	switch {
+	case s.atomic == 0:
+		if string(t.text) == "atomic" && s.previous == beginWord {
+			s.atomic = 1
+		}
+	case s.previous == asWord || s.previous == dotSymbol: // any word is a label here
+	case string(t.text) == "case":
+		s.atomic++
+	case string(t.text) == "end":
+		s.atomic--
+	}
+}
+
+func (s *Scanner) literalLimit() int {
+	switch {
+	case s.holdsCode():
+		return maxBody
+	case len(s.setConfigs) > 0:
+		return maxLiteral
+	}
+	return 0
+}
