@@ -1,0 +1,165 @@
+package auth
+
+import (
+	"errors"
+	"fmt"
+	"log/slog"
+	"os"
+	"strings"
+	"sync"
+
+	"golang.org/x/text/encoding"
+	"golang.org/x/text/encoding/unicode"
+	"golang.org/x/text/transform"
+
+	"github.com/pgherald/pgherald/internal/scram"
+	"github.com/pgherald/pgherald/internal/upstream"
+)
+
+type credentialKind int
+
+const (
+	noPassword credentialKind = iota
+	plainPassword
+	md5Hash
+	scramVerifier
+)
+
+// credential is a password in any of the forms in which Postgres and PgBouncer store one.
+type credential struct {
+	text   string
+	kind   credentialKind
+	secret upstream.Secret // nothing for a verifier, which cannot log in
+
+	derive sync.Once
+	parsed scram.Verifier // for a plain password, set by derive
+}
+
+func parseCredential(text string) *credential {
+	c := &credential{text: text}
+	hash, isMD5 := strings.CutPrefix(text, "md5")
+	switch {
+	case text == "":
+	case strings.HasPrefix(text, scram.Mechanism+"$"):
+		// A damaged verifier must not become a password that whoever has seen it can use.
+		if parsed, err := scram.ParseVerifier(text); err == nil {
+			c.kind, c.parsed = scramVerifier, parsed
+		} else {
+			c.text = ""
+		}
+	case isMD5 && len(hash) == 32 && strings.Trim(hash, "0123456789abcdef") == "":
+		c.kind, c.secret = md5Hash, upstream.MD5Hash(hash)
+	default:
+		c.kind, c.secret = plainPassword, upstream.Password(text)
+	}
+	return c
+}
+
+func (c *credential) verifier(salt func() string) (verifier scram.Verifier, usable bool) {
+	if c.kind == plainPassword {
+		c.derive.Do(func() {
+			keys, _ := scram.Derive(c.text, salt(), scram.DefaultIterations) // a failure leaves it unusable
+			c.parsed = keys.Verifier
+		})
+	}
+	return c.parsed, c.parsed.Iterations > 0
+}
+
+// userFile follows a file of lines `"role" "password"`.
+type userFile struct {
+	path string
+	log  *slog.Logger
+
+	mu    sync.Mutex
+	seen  os.FileInfo            // the version last read, valid or not; nil while the file is missing
+	users map[string]*credential // of the last valid version
+}
+
+// find returns nil if there is no file or the role is not in it.
+func (f *userFile) find(user string) *credential {
+	if f == nil {
+		return nil
+	}
+	now, _ := os.Stat(f.path) // load reports the cause
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	// Other logins wait for the new version on purpose: the old one may hold a revoked password.
+	if !sameVersion(now, f.seen) {
+		if err := f.load(); err != nil {
+			f.log.Error("keeping the last valid user file", "error", err)
+		}
+	}
+	return f.users[user]
+}
+
+func sameVersion(a, b os.FileInfo) bool {
+	if a == nil || b == nil {
+		return a == nil && b == nil
+	}
+	return os.SameFile(a, b) && a.Size() == b.Size() && a.Mode() == b.Mode() && a.ModTime().Equal(b.ModTime())
+}
+
+// load needs mu once the file is shared.
+func (f *userFile) load() error {
+	f.seen, _ = os.Stat(f.path) // ReadFile reports the cause
+	content, err := os.ReadFile(f.path)
+	if err != nil {
+		return fmt.Errorf("read the user file: %w", err)
+	}
+	users, err := parseUsers(content)
+	if err != nil {
+		return fmt.Errorf("user file %s: %w", f.path, err)
+	}
+	f.users = users
+	return nil
+}
+
+// parseUsers never quotes a line in an error, since it holds a secret.
+func parseUsers(content []byte) (map[string]*credential, error) {
+	content, _, err := transform.Bytes(unicode.BOMOverride(encoding.Nop.NewDecoder()), content)
+	if err != nil {
+		return nil, fmt.Errorf("decode the text: %w", err)
+	}
+	users := make(map[string]*credential)
+	text := strings.NewReplacer("\r\n", "\n", "\r", "\n").Replace(string(content))
+	for i, line := range strings.Split(text, "\n") {
+		if line = strings.TrimSpace(line); line == "" || line[0] == ';' || line[0] == '#' {
+			continue
+		}
+		user, stored, err := parseUser(line)
+		if err != nil {
+			return nil, fmt.Errorf("line %d: %w", i+1, err)
+		}
+		users[user] = stored // the last line for a role counts, as in PgBouncer
+	}
+	return users, nil
+}
+
+// parseUser ignores what follows the second field, as PgBouncer does.
+func parseUser(line string) (string, *credential, error) {
+	user, rest, hasUser := cutQuoted(line)
+	password, _, hasPassword := cutQuoted(strings.TrimSpace(rest))
+	if !hasUser || !hasPassword || user == "" || strings.IndexByte(line, 0) >= 0 {
+		return "", nil, errors.New(`expected "role" "password", both in double quotes`)
+	}
+	stored := parseCredential(password)
+	if stored.text != password {
+		return "", nil, errors.New("the SCRAM-SHA-256 verifier is damaged; copy it again from pg_authid")
+	}
+	return user, stored, nil
+}
+
+// cutQuoted takes a field in double quotes, in which "" is a quote, off the front of text.
+func cutQuoted(text string) (field, rest string, found bool) {
+	rest, found = strings.CutPrefix(text, `"`)
+	for found {
+		var part string
+		part, rest, found = strings.Cut(rest, `"`)
+		field += part
+		if !strings.HasPrefix(rest, `"`) {
+			break
+		}
+		field, rest = field+`"`, rest[1:]
+	}
+	return field, rest, found
+}

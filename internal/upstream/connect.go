@@ -1,0 +1,175 @@
+package upstream
+
+import (
+	"context"
+	"crypto/tls"
+	"encoding/binary"
+	"errors"
+	"fmt"
+	"io"
+	"net"
+
+	"github.com/jackc/pgx/v5/pgconn"
+
+	"github.com/pgherald/pgherald/internal/handshake"
+	"github.com/pgherald/pgherald/wire"
+)
+
+const cancelRequestCode = 1234<<16 | 5678
+
+// Login describes a backend to open.
+type Login struct {
+	Database, User string
+	Secret         Secret
+	// Parameters go into the start-up packet, in this order.
+	Parameters []wire.Setting
+	// Wrap, if set, is applied to the raw socket, below TLS. It is called for
+	// each socket that is tried; all but the last are closed.
+	Wrap func(net.Conn) net.Conn
+}
+
+// Conn is a backend that is ready for a query. It speaks protocol 3.0.
+type Conn struct {
+	net.Conn   // a *tls.Conn, or what Wrap returned
+	ProcessID  uint32
+	Parameters map[string]string // from ParameterStatus
+
+	server    *Server
+	route     int
+	peer      net.Addr // the host's name may resolve to another machine next time
+	cancelKey []byte   // process id and secret
+}
+
+// Connect opens a backend and returns after its first ReadyForQuery.
+func (s *Server) Connect(ctx context.Context, login Login) (*Conn, error) {
+	attempt, err := s.attemptPrimary(ctx, login)
+	if err != nil {
+		return nil, err
+	}
+	return attempt.conn, nil
+}
+
+// CheckPassword logs in and out again. If pg_hba.conf lets the role in without
+// its password, asked is false and nothing was checked. What Postgres holds
+// against the session afterwards, such as a connection limit, is no error here.
+func (s *Server) CheckPassword(ctx context.Context, login Login) (asked bool, err error) {
+	attempt, err := s.attemptPrimary(ctx, login)
+	if err == nil {
+		_, _ = attempt.conn.Write(wire.Append(nil, 'X')) // only spares Postgres a line in its log
+		_ = attempt.conn.Close()
+	} else if attempt == nil || !attempt.accepted || hostFailed(err) {
+		return false, err
+	}
+	return attempt.method != methodNone, nil
+}
+
+// attemptPrimary returns the last attempt, if there was one, with an error too.
+func (s *Server) attemptPrimary(ctx context.Context, login Login) (last *attempt, err error) {
+	err = s.onPrimary(ctx, func(h *host) (err error) {
+		last, err = s.attemptHost(ctx, h, login)
+		return h.explain(err)
+	})
+	return last, err
+}
+
+// attemptHost takes the second route, as libpq does, if TLS failed or pg_hba.conf rejects the first.
+func (s *Server) attemptHost(ctx context.Context, h *host, login Login) (*attempt, error) {
+	ctx, cancel := context.WithTimeout(ctx, s.config.ConnectTimeout)
+	defer cancel()
+	var a *attempt
+	var failure, rejection error
+	for _, route := range h.routes {
+		a = &attempt{login: login, policy: &s.config.Config, method: methodNone, conn: &Conn{server: s, route: route}}
+		failure = a.run(ctx)
+		refusal, refused := errors.AsType[*pgconn.PgError](failure)
+		if failure == nil || a.accepted || refused && refusal.Code != "28000" {
+			return a, failure
+		}
+		if refused && rejection == nil {
+			rejection = failure
+		}
+		if a.conn.peer == nil || ctx.Err() != nil {
+			break
+		}
+	}
+	if rejection != nil {
+		return a, rejection
+	}
+	return a, failure
+}
+
+// errTaken stops pgconn once it has done the part of a connection that dial wants from it.
+var errTaken = errors.New("the connection was taken over")
+
+type keptOpen struct{ net.Conn }
+
+func (keptOpen) Close() error { return nil }
+
+// dial opens a socket by the connection's route, to its peer if it has one, and
+// secures it. That is left to pgconn, which alone can load the DSN's client certificate.
+func (c *Conn) dial(ctx context.Context, wrap func(net.Conn) net.Conn) (conn net.Conn, peer net.Addr, err error) {
+	config := c.server.configFor(c.route)
+	dial := config.DialFunc
+	// The dialer tries all addresses of a name by itself.
+	config.LookupFunc = func(_ context.Context, name string) ([]string, error) { return []string{name}, nil }
+	config.DialFunc = func(ctx context.Context, network, address string) (net.Conn, error) {
+		if c.peer != nil && network == "tcp" {
+			address = c.peer.String()
+		}
+		raw, err := dial(ctx, network, address)
+		if err != nil {
+			return nil, err
+		}
+		if peer = raw.RemoteAddr(); wrap != nil {
+			raw = wrap(raw)
+		}
+		return raw, nil
+	}
+	config.AfterNetConnect = func(_ context.Context, _ *pgconn.Config, secured net.Conn) (net.Conn, error) {
+		conn = secured
+		return keptOpen{}, errTaken
+	}
+	if _, err := pgconn.ConnectConfig(ctx, &config.Config); conn == nil {
+		return nil, peer, err
+	}
+	if secured, isTLS := conn.(*tls.Conn); isTLS {
+		if err := handshake.Run(ctx, conn, secured.Handshake); err != nil {
+			_ = conn.Close()
+			return nil, peer, fmt.Errorf("TLS handshake: %w", err)
+		}
+	}
+	return conn, peer, nil
+}
+
+// Cancel asks Postgres to cancel what the backend is running. It returns nil
+// only once Postgres has closed the request's connection, by when the backend
+// has been signalled. It is safe from any goroutine, also after Close.
+func (c *Conn) Cancel(ctx context.Context) error {
+	ctx, cancel := context.WithTimeout(ctx, c.server.config.ConnectTimeout)
+	defer cancel()
+	conn, _, err := c.dial(ctx, nil)
+	if err != nil {
+		return fmt.Errorf("send cancel request: %w", err)
+	}
+	defer func() { _ = conn.Close() }()
+
+	request := binary.BigEndian.AppendUint32(nil, uint32(8+len(c.cancelKey)))
+	request = append(binary.BigEndian.AppendUint32(request, cancelRequestCode), c.cancelKey...)
+	err = handshake.Run(ctx, conn, func() error {
+		if _, err := conn.Write(request); err != nil {
+			return err
+		}
+		switch _, err := io.ReadFull(conn, make([]byte, 1)); {
+		case err == nil:
+			return errors.New("the server answered instead of closing the connection")
+		case errors.Is(err, io.EOF), errors.Is(err, io.ErrUnexpectedEOF):
+			return nil
+		default:
+			return err
+		}
+	})
+	if err != nil {
+		return fmt.Errorf("send cancel request: %w", err)
+	}
+	return nil
+}
