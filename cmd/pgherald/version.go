@@ -5,13 +5,22 @@ import (
 	"runtime/debug"
 )
 
+// release is set by the linker for packages; other builds have the module's version.
+var release string
+
 type versionCommand struct{}
 
 func (versionCommand) Run() error {
-	version := "(devel)"
-	if info, ok := debug.ReadBuildInfo(); ok && info.Main.Version != "" {
-		version = info.Main.Version
-	}
-	_, err := fmt.Println("pgherald", version)
+	_, err := fmt.Println("pgherald", version())
 	return err
+}
+
+func version() string {
+	if release != "" {
+		return release
+	}
+	if info, ok := debug.ReadBuildInfo(); ok && info.Main.Version != "" {
+		return info.Main.Version
+	}
+	return "(devel)"
 }

@@ -1,0 +1,78 @@
+package config
+
+import (
+	"fmt"
+	"reflect"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/alecthomas/kong"
+)
+
+// Setting is one value in force.
+type Setting struct {
+	Key            string // dotted, for a key in a table
+	Value, Default string
+	Reloadable     bool
+	Secret         bool // Value must not be shown
+}
+
+// Settings lists the selected command's flags and the keys set in its tables, sorted.
+func Settings(parsed *kong.Context) []Setting {
+	var settings []Setting
+	for _, flag := range parsed.Flags() {
+		if isSetting(flag) {
+			settings = append(settings, Setting{keyOf(flag), format(flag.Target), flag.Default, flag.Tag.Has("reload"), flag.Tag.Has("secret")})
+		}
+	}
+	settings = appendTable(settings, nil, reflect.Indirect(parsed.Selected().Target), Setting{})
+	slices.SortFunc(settings, func(a, b Setting) int { return strings.Compare(a.Key, b.Key) })
+	return settings
+}
+
+// appendTable adds the keys below value. They inherit the tags of the tables that hold them.
+func appendTable(settings []Setting, at place, value reflect.Value, inherited Setting) []Setting {
+	switch {
+	case value.IsZero():
+	case value.Kind() == reflect.Struct:
+		for key, field := range taggedFields(value.Type()) {
+			_, reloadable := field.Tag.Lookup("reload")
+			_, secret := field.Tag.Lookup("secret")
+			tags := Setting{Reloadable: inherited.Reloadable || reloadable, Secret: inherited.Secret || secret}
+			settings = appendTable(settings, at.key(key), value.FieldByIndex(field.Index), tags)
+		}
+	case value.Kind() == reflect.Map:
+		for key, item := range value.Seq2() {
+			settings = appendTable(settings, at.key(key.String()), item, inherited)
+		}
+	case value.Kind() == reflect.Slice && value.Type().Elem().Kind() == reflect.Struct:
+		for i := range value.Len() {
+			settings = appendTable(settings, at.item(i+1), value.Index(i), inherited)
+		}
+	default:
+		inherited.Key, inherited.Value = at.String(), format(value)
+		settings = append(settings, inherited)
+	}
+	return settings
+}
+
+func format(value reflect.Value) string {
+	if value = reflect.Indirect(value); !value.IsValid() {
+		return ""
+	}
+	switch value := value.Interface().(type) {
+	case []string:
+		return strings.Join(value, ",")
+	case time.Duration:
+		switch {
+		case value == 0:
+			return "0"
+		case value%time.Hour == 0:
+			return strings.TrimSuffix(value.String(), "0m0s")
+		case value%time.Minute == 0:
+			return strings.TrimSuffix(value.String(), "0s")
+		}
+	}
+	return fmt.Sprint(value)
+}
