@@ -1,0 +1,150 @@
+package jobqueue
+
+import (
+	"context"
+	"database/sql"
+	"encoding/json"
+	"fmt"
+	"time"
+	"unicode/utf8"
+
+	"github.com/jackc/pgx/v5"
+)
+
+// DB runs statements through pgx: a pgx.Tx, a *pgx.Conn or a *pgxpool.Pool.
+type DB interface {
+	Query(ctx context.Context, sql string, args ...any) (pgx.Rows, error)
+	QueryRow(ctx context.Context, sql string, args ...any) pgx.Row
+}
+
+// SQLDB runs statements through database/sql: a *sql.Tx, a *sql.Conn or a *sql.DB.
+type SQLDB interface {
+	QueryContext(ctx context.Context, query string, args ...any) (*sql.Rows, error)
+	QueryRowContext(ctx context.Context, query string, args ...any) *sql.Row
+}
+
+// Spec describes a job to enqueue. Queue and Kind are required.
+type Spec struct {
+	// Queue is 1 to 49 characters of a-z, 0-9 and _.
+	Queue string `json:"queue"`
+	// Kind selects the handler. At most 255 bytes.
+	Kind string `json:"kind"`
+	// Args is encoded with encoding/json, to at most 1 MiB. Default: {}.
+	Args any `json:"args,omitempty"`
+	// Key makes the jobs that share it, in one queue, run one at a time and in order. At most 1024 bytes.
+	Key string `json:"key,omitempty"`
+	// Priority orders keys and jobs without one, smaller first. It never reorders a key's jobs.
+	Priority int `json:"priority,omitempty"`
+	// RunAt is the earliest start. Later jobs of the key wait for it. Default: now.
+	RunAt time.Time `json:"run_at,omitzero"`
+	// MaxAttempts is between 1 and 10000. Default: 10.
+	MaxAttempts int `json:"max_attempts,omitempty"`
+	// DedupeKey makes a repeat within the queue's dedupe window return the first job's id. At most 1024 bytes.
+	DedupeKey string `json:"dedupe_key,omitempty"`
+}
+
+// Parameters travel as text, which every driver and every pgx query mode sends alike.
+const (
+	enqueueSQL     = "SELECT pgherald.enqueue($1, $2, $3::text::jsonb, nullif($4, ''), $5, $6, nullif($7, 0), nullif($8, ''))"
+	enqueueManySQL = "SELECT * FROM pgherald.enqueue_many($1::text::jsonb)"
+	onceSQL        = "SELECT pgherald.once($1, $2)"
+)
+
+// Enqueue adds a job and returns its id. On a transaction, the job exists exactly if that commits.
+func Enqueue(ctx context.Context, db DB, job Spec) (id int64, err error) {
+	parameters, err := job.parameters()
+	if err == nil {
+		err = db.QueryRow(ctx, enqueueSQL, parameters...).Scan(&id)
+	}
+	return id, wrap("enqueue", err)
+}
+
+// EnqueueSQL is [Enqueue] for database/sql.
+func EnqueueSQL(ctx context.Context, db SQLDB, job Spec) (id int64, err error) {
+	parameters, err := job.parameters()
+	if err == nil {
+		err = db.QueryRowContext(ctx, enqueueSQL, parameters...).Scan(&id)
+	}
+	return id, wrap("enqueue", err)
+}
+
+// EnqueueMany adds all the jobs or none, in order and in one statement, and returns
+// their ids. Postgres limits the statement's JSON to 256 MiB.
+func EnqueueMany(ctx context.Context, db DB, jobs []Spec) ([]int64, error) {
+	encoded, err := encodeJobs(jobs)
+	if err != nil || len(jobs) == 0 {
+		return nil, wrap("enqueue", err)
+	}
+	rows, err := db.Query(ctx, enqueueManySQL, encoded)
+	if err != nil {
+		return nil, wrap("enqueue", err)
+	}
+	ids, err := pgx.AppendRows(make([]int64, 0, len(jobs)), rows, pgx.RowTo[int64])
+	return ids, wrap("enqueue", err)
+}
+
+// EnqueueManySQL is [EnqueueMany] for database/sql.
+func EnqueueManySQL(ctx context.Context, db SQLDB, jobs []Spec) ([]int64, error) {
+	encoded, err := encodeJobs(jobs)
+	if err != nil || len(jobs) == 0 {
+		return nil, wrap("enqueue", err)
+	}
+	rows, err := db.QueryContext(ctx, enqueueManySQL, encoded)
+	if err != nil {
+		return nil, wrap("enqueue", err)
+	}
+	defer func() { _ = rows.Close() }()
+	ids := make([]int64, 0, len(jobs))
+	for rows.Next() {
+		var id int64
+		if err := rows.Scan(&id); err != nil {
+			return nil, wrap("enqueue", err)
+		}
+		ids = append(ids, id)
+	}
+	if err := rows.Err(); err != nil {
+		return nil, wrap("enqueue", err)
+	}
+	return ids, nil
+}
+
+// Once records that consumer has seen the message, and reports whether this is the
+// first time. Call it in the transaction that holds the message's effects.
+func Once(ctx context.Context, tx DB, consumer, messageID string) (first bool, err error) {
+	err = tx.QueryRow(ctx, onceSQL, consumer, messageID).Scan(&first)
+	return first, wrap("record message", err)
+}
+
+// OnceSQL is [Once] for database/sql.
+func OnceSQL(ctx context.Context, tx SQLDB, consumer, messageID string) (first bool, err error) {
+	err = tx.QueryRowContext(ctx, onceSQL, consumer, messageID).Scan(&first)
+	return first, wrap("record message", err)
+}
+
+func (s Spec) parameters() ([]any, error) {
+	args, err := s.encodeArgs()
+	var runAt any
+	if !s.RunAt.IsZero() {
+		runAt = s.RunAt
+	}
+	return []any{s.Queue, s.Kind, args, s.Key, s.Priority, runAt, s.MaxAttempts, s.DedupeKey}, err
+}
+
+func (s Spec) encodeArgs() (string, error) {
+	if s.Args == nil {
+		return "{}", nil
+	}
+	args, err := json.Marshal(s.Args)
+	return string(args), wrap("encode args", err)
+}
+
+func encodeJobs(jobs []Spec) (string, error) {
+	for i, job := range jobs {
+		// encoding/json would replace the bad bytes, and so merge different keys.
+		if !utf8.ValidString(job.Kind) || !utf8.ValidString(job.Key) || !utf8.ValidString(job.DedupeKey) {
+			return "", fmt.Errorf("job %d: kind, key and dedupe key must be valid UTF-8", i)
+		}
+	}
+	encoded, err := json.Marshal(jobs)
+	return string(encoded), wrap("encode args", err)
+}

@@ -1,0 +1,139 @@
+package jobqueue
+
+import (
+	"context"
+	"slices"
+	"strings"
+	"testing"
+
+	"github.com/jackc/pgx/v5"
+	"github.com/jackc/pgx/v5/pgxpool"
+
+	"github.com/pgherald/pgherald/internal/pgtest"
+)
+
+func TestMain(m *testing.M) { pgtest.Main(m) }
+
+// fixture is a database of its own with the schema installed.
+type fixture struct {
+	*testing.T
+	dsn  string
+	pool *pgxpool.Pool
+}
+
+func emptyFixture(t *testing.T) *fixture {
+	t.Helper()
+	server := pgtest.Shared(t)
+	return fixtureAt(t, server.DSN(pgtest.Database(t, server)))
+}
+
+func fixtureAt(t *testing.T, dsn string) *fixture {
+	t.Helper()
+	pool, err := pgxpool.New(context.Background(), dsn+"&pool_max_conns=16")
+	if err != nil {
+		t.Fatal(err)
+	}
+	t.Cleanup(pool.Close)
+	return &fixture{T: t, dsn: dsn, pool: pool}
+}
+
+func newFixture(t *testing.T) *fixture {
+	t.Helper()
+	t.Parallel()
+	return emptyFixture(t).migrated()
+}
+
+func (f *fixture) migrated() *fixture {
+	f.Helper()
+	_, _, err := Migrate(f.Context(), f.pool)
+	f.ok(err)
+	return f
+}
+
+func (f *fixture) ok(err error) {
+	f.Helper()
+	if err != nil {
+		f.Fatal(err)
+	}
+}
+
+func (f *fixture) exec(sql string, args ...any) {
+	f.Helper()
+	if _, err := f.pool.Exec(f.Context(), sql, args...); err != nil {
+		f.Fatalf("%s: %v", sql, err)
+	}
+}
+
+// text returns the query's one value as text.
+func (f *fixture) text(sql string, args ...any) (value string) {
+	f.Helper()
+	if err := f.pool.QueryRow(f.Context(), "SELECT coalesce(("+sql+")::text, 'NULL')", args...).Scan(&value); err != nil {
+		f.Fatalf("%s: %v", sql, err)
+	}
+	return value
+}
+
+func (f *fixture) expect(want, sql string, args ...any) {
+	f.Helper()
+	if got := f.text(sql, args...); got != want {
+		f.Fatalf("%s\n got %s\nwant %s", sql, got, want)
+	}
+}
+
+func (f *fixture) await(want, sql string, args ...any) {
+	f.Helper()
+	pgtest.Eventually(f, sql+" gives "+want, func() bool { return f.text(sql, args...) == want })
+}
+
+func (f *fixture) refuses(state, message, sql string, args ...any) {
+	f.Helper()
+	_, err := f.pool.Exec(f.Context(), sql, args...)
+	if sqlState(err) != state || !strings.Contains(err.Error(), message) {
+		f.Errorf("%s\n got %v\nwant %s with %q", sql, err, state, message)
+	}
+}
+
+// begin starts a transaction on a connection of its own.
+func (f *fixture) begin(level pgx.TxIsoLevel) pgx.Tx {
+	f.Helper()
+	tx, err := pgtest.Connect(f, f.dsn).BeginTx(f.Context(), pgx.TxOptions{IsoLevel: level})
+	f.ok(err)
+	return tx
+}
+
+// add enqueues in the queue "q", with the kind "k", unless the job says otherwise.
+func (f *fixture) add(job Spec) int64 {
+	f.Helper()
+	if job.Queue == "" {
+		job.Queue = "q"
+	}
+	if job.Kind == "" {
+		job.Kind = "k"
+	}
+	id, err := Enqueue(f.Context(), f.pool, job)
+	f.ok(err)
+	return id
+}
+
+// claims checks which jobs a claim of ten returns.
+func (f *fixture) claims(want ...int64) {
+	f.Helper()
+	if got := f.claim(10, "1 hour"); !slices.Equal(got, want) {
+		f.Fatalf("claimed %v, want %v", got, want)
+	}
+}
+
+func (f *fixture) claim(n int, lease string) []int64 {
+	f.Helper()
+	rows, _ := f.pool.Query(f.Context(), "SELECT id FROM pgherald.claim('q', $1, $2::text::interval)", n, lease)
+	ids, err := pgx.CollectRows(rows, pgx.RowTo[int64])
+	f.ok(err)
+	return ids
+}
+
+func (f *fixture) complete(id int64) {
+	f.Helper()
+	f.exec("SELECT pgherald.complete(id, attempt) FROM pgherald.jobs WHERE id = $1", id)
+}
+
+const statusSQL = "SELECT status FROM pgherald.jobs WHERE id = $1"

@@ -1,0 +1,201 @@
+CREATE FUNCTION pgherald._reject(argument text, rule text, got text) RETURNS boolean LANGUAGE plpgsql AS $$
+BEGIN
+    RAISE invalid_parameter_value USING MESSAGE = format('%s must be %s, got %s', argument, rule, coalesce(got, 'NULL'));
+END $$;
+
+-- The checks return true or raise. Each is one expression, which Postgres inlines.
+
+-- 49 bytes fill a channel name, and these characters need no quotes in LISTEN.
+CREATE FUNCTION pgherald._check_queue(queue text) RETURNS boolean LANGUAGE sql
+RETURN CASE WHEN octet_length(queue) BETWEEN 1 AND 49 AND ltrim(queue, 'abcdefghijklmnopqrstuvwxyz_0123456789') = '' THEN true
+    ELSE pgherald._reject('queue', '1 to 49 characters of a-z, 0-9 and _', quote_literal(left(queue, 80))) END;
+
+CREATE FUNCTION pgherald._check_text(argument text, value text, most int) RETURNS boolean LANGUAGE sql
+RETURN CASE WHEN octet_length(value) BETWEEN 1 AND most THEN true
+    ELSE pgherald._reject(argument, format('1 to %s bytes long', most), octet_length(value)::text || ' bytes') END;
+
+CREATE FUNCTION pgherald._check_job(queue text, kind text, args jsonb, key text, run_at timestamptz, max_attempts int)
+RETURNS boolean LANGUAGE sql
+RETURN pgherald._check_queue(queue)
+    AND pgherald._check_text('kind', kind, 255)
+    AND (key IS NULL OR pgherald._check_text('key', key, 1024))
+    AND CASE
+        WHEN octet_length(args::text) > 1048576
+            THEN pgherald._reject('args', 'at most 1048576 bytes of JSON', octet_length(args::text)::text || ' bytes')
+        WHEN NOT isfinite(run_at) THEN pgherald._reject('run_at', 'a finite time', run_at::text)
+        WHEN max_attempts NOT BETWEEN 1 AND 10000 THEN pgherald._reject('max_attempts', 'between 1 and 10000', max_attempts::text)
+        ELSE true END;
+
+-- NULL means for ever.
+CREATE FUNCTION pgherald._setting(setting text, q text) RETURNS interval LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN coalesce(
+        (SELECT value FROM pgherald._settings WHERE name = setting AND queue = q),
+        (SELECT value FROM pgherald._settings WHERE name = setting AND queue = ''),
+        CASE setting
+            WHEN 'dedupe_window' THEN interval '24 hours'
+            WHEN 'retry_base' THEN '1 second'
+            WHEN 'retry_max' THEN '1 hour'
+            WHEN 'keep_completed' THEN '24 hours'
+            WHEN 'keep_cancelled' THEN '24 hours'
+            WHEN 'keep_inbox' THEN '30 days'
+        END);
+END $$;
+
+-- NOTIFY makes commits take turns, cluster-wide, so under load the scheduler rings
+-- for everyone. A transaction stays silent if it gets a share of the gate while a
+-- scheduler holds the presence lock. That scheduler keeps looking for work until it
+-- has the gate to itself, which is after every silent transaction has ended, and
+-- then looks once more. With the gate shut, or no scheduler, everyone rings.
+CREATE FUNCTION pgherald._ring(channel text) RETURNS boolean LANGUAGE plpgsql AS $$
+BEGIN
+    IF pg_try_advisory_xact_lock_shared(1885825124, 3) THEN
+        IF NOT pg_try_advisory_xact_lock_shared(1885825124, 4) THEN
+            RETURN false;
+        END IF;
+    ELSIF NOT pg_try_advisory_xact_lock(1885825124, 5) THEN
+        -- Another transaction is ringing too: a reason to open the gate.
+        PERFORM pg_notify('pgherald_scheduler', 'crowded');
+    END IF;
+    PERFORM pg_notify(channel, '');
+    RETURN true;
+END $$;
+
+-- _announce tells whoever must know that the queue has something due at that time.
+-- The scheduler looks every second, so it finds later times by itself.
+CREATE FUNCTION pgherald._announce(queue text, due timestamptz, as_of timestamptz) RETURNS boolean LANGUAGE sql
+RETURN CASE
+    WHEN due <= as_of THEN pgherald._ring('pgherald_jobs_' || queue)
+    WHEN due < as_of + interval '2 seconds' THEN pgherald._ring('pgherald_scheduler')
+    ELSE false END;
+
+-- _place makes a job pending. It only inserts, so it neither waits for a worker nor delays one.
+CREATE FUNCTION pgherald._place(id bigint, queue text, key text, priority int, run_at timestamptz, attempt int, attempts_left int)
+RETURNS boolean LANGUAGE plpgsql AS $$
+DECLARE
+    t timestamptz := clock_timestamp();
+BEGIN
+    IF key IS NULL THEN
+        INSERT INTO pgherald._heads
+        VALUES (id, greatest(run_at, t), CASE WHEN run_at > t THEN 'delayed' ELSE 'ready' END::pgherald._state,
+                priority, attempt, attempts_left, queue, NULL);
+    ELSE
+        INSERT INTO pgherald._backlog VALUES (id, run_at, priority, attempt, attempts_left, queue, key);
+        INSERT INTO pgherald._hints VALUES (t, priority, queue, key);
+    END IF;
+    RETURN pgherald._announce(queue, run_at, t);
+END $$;
+
+-- _dedupe_id returns the id of the job that holds the dedupe key, which is new_id if none did.
+CREATE FUNCTION pgherald._dedupe_id(q text, wanted text, new_id bigint) RETURNS bigint LANGUAGE plpgsql AS $$
+DECLARE
+    t       timestamptz := clock_timestamp();
+    expires timestamptz := t + pgherald._setting('dedupe_window', q);
+    holder  pgherald._dedupe;
+BEGIN
+    LOOP
+        INSERT INTO pgherald._dedupe VALUES (new_id, expires, q, wanted) ON CONFLICT DO NOTHING;
+        IF FOUND THEN
+            RETURN new_id;
+        END IF;
+        SELECT * INTO holder FROM pgherald._dedupe WHERE queue = q AND dedupe_key = wanted;
+        IF holder.expires_at > t THEN
+            RETURN holder.id;
+        END IF;
+        DELETE FROM pgherald._dedupe WHERE queue = q AND dedupe_key = wanted AND id = holder.id;
+    END LOOP;
+END $$;
+
+CREATE FUNCTION pgherald.enqueue(
+    queue text, kind text, args jsonb DEFAULT '{}', key text DEFAULT NULL, priority int DEFAULT 0,
+    run_at timestamptz DEFAULT now(), max_attempts int DEFAULT 10, dedupe_key text DEFAULT NULL)
+RETURNS bigint LANGUAGE plpgsql AS $$
+DECLARE
+    id     bigint;
+    holder bigint;
+    unused boolean; -- an assignment costs less than PERFORM
+BEGIN
+    priority := coalesce(priority, 0);
+    run_at := coalesce(run_at, now());
+    max_attempts := coalesce(max_attempts, 10);
+    unused := pgherald._check_job(queue, kind, args, key, run_at, max_attempts);
+    id := nextval('pgherald._job_ids');
+    IF dedupe_key IS NOT NULL THEN
+        unused := pgherald._check_text('dedupe_key', dedupe_key, 1024);
+        holder := pgherald._dedupe_id(queue, dedupe_key, id);
+        IF holder <> id THEN
+            RETURN holder;
+        END IF;
+    END IF;
+    INSERT INTO pgherald._jobs VALUES (id, run_at, now(), priority, max_attempts, queue, kind, key, coalesce(args, '{}'));
+    unused := pgherald._place(id, queue, key, priority, run_at, 0, max_attempts);
+    RETURN id;
+END $$;
+
+CREATE FUNCTION pgherald._parse_jobs(jobs jsonb)
+RETURNS TABLE (place bigint, queue text, kind text, args jsonb, key text, priority int, run_at timestamptz, max_attempts int, dedupe_key text)
+LANGUAGE sql STABLE AS $$
+    SELECT place, job->>'queue', job->>'kind', coalesce(job->'args', '{}'), job->>'key', coalesce((job->>'priority')::int, 0),
+           coalesce((job->>'run_at')::timestamptz, now()), coalesce((job->>'max_attempts')::int, 10), job->>'dedupe_key'
+    FROM jsonb_array_elements(jobs) WITH ORDINALITY AS element(job, place)
+$$;
+
+-- enqueue_many takes an array of objects whose fields are enqueue's arguments, and returns their ids in order.
+CREATE FUNCTION pgherald.enqueue_many(jobs jsonb) RETURNS SETOF bigint LANGUAGE plpgsql AS $$
+DECLARE
+    fields  CONSTANT text[] := '{queue,kind,args,key,priority,run_at,max_attempts,dedupe_key}';
+    t       timestamptz := clock_timestamp();
+    odd     jsonb;
+    dedupes boolean;
+    ids     bigint[];
+BEGIN
+    IF jsonb_typeof(jobs) IS DISTINCT FROM 'array' THEN
+        PERFORM pgherald._reject('jobs', 'a JSON array', jsonb_typeof(jobs));
+    END IF;
+    SELECT job INTO odd FROM jsonb_array_elements(jobs) job
+    WHERE CASE jsonb_typeof(job) WHEN 'object' THEN job - fields <> '{}' ELSE true END LIMIT 1;
+    IF jsonb_typeof(odd) = 'object' THEN
+        PERFORM pgherald._reject('a field of a job', 'one of ' || array_to_string(fields, ', '), quote_literal(left(min(name), 80)))
+        FROM jsonb_object_keys(odd - fields) name;
+    ELSIF FOUND THEN
+        PERFORM pgherald._reject('each of jobs', 'a JSON object', jsonb_typeof(odd));
+    END IF;
+
+    dedupes := jobs @? '$[*] ? (@.dedupe_key != null)';
+    IF dedupes THEN
+        RETURN QUERY SELECT pgherald.enqueue(queue, kind, args, key, priority, run_at, max_attempts, dedupe_key)
+        FROM pgherald._parse_jobs(jobs) ORDER BY place;
+        RETURN;
+    END IF;
+
+    WITH job AS (
+        INSERT INTO pgherald._jobs
+        SELECT nextval('pgherald._job_ids'), run_at, now(), priority, max_attempts, queue, kind, key, args
+        FROM (SELECT * FROM pgherald._parse_jobs(jobs) ORDER BY place OFFSET 0) parsed
+        WHERE pgherald._check_job(queue, kind, args, key, run_at, max_attempts)
+        RETURNING id, run_at, priority, max_attempts, queue, key
+    ), heads AS (
+        INSERT INTO pgherald._heads
+        SELECT id, greatest(run_at, t), CASE WHEN run_at > t THEN 'delayed' ELSE 'ready' END::pgherald._state,
+               priority, 0, max_attempts, queue, NULL
+        FROM job WHERE key IS NULL
+    ), backlog AS (
+        INSERT INTO pgherald._backlog SELECT id, run_at, priority, 0, max_attempts, queue, key FROM job WHERE key IS NOT NULL
+    ), hints AS (
+        INSERT INTO pgherald._hints SELECT t, min(priority), queue, key FROM job WHERE key IS NOT NULL GROUP BY queue, key
+    )
+    SELECT (SELECT array_agg(id ORDER BY id) FROM job) INTO ids
+    FROM (SELECT count(pgherald._announce(queue, soonest, t))
+          FROM (SELECT queue, min(run_at) AS soonest FROM job GROUP BY queue, run_at > t) due) announced(n)
+    WHERE announced.n >= 0; -- uses the count, so that the calls are made
+    RETURN QUERY SELECT unnest(ids);
+END $$;
+
+CREATE FUNCTION pgherald.once(consumer text, message_id text) RETURNS boolean LANGUAGE plpgsql AS $$
+BEGIN
+    PERFORM pgherald._check_text('consumer', consumer, 255), pgherald._check_text('message_id', message_id, 1024);
+    INSERT INTO pgherald._inbox VALUES (clock_timestamp(), consumer, message_id) ON CONFLICT DO NOTHING;
+    RETURN FOUND;
+END $$;
+
+CALL pgherald._publish('enqueue', 'enqueue_many', 'once');

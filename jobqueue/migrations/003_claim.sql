@@ -1,0 +1,327 @@
+-- The rule that keeps a key from being stranded: a transaction that may leave a key
+-- with jobs and no head either adds a hint, or gives it a head under the queue's lock.
+-- Hints are consumed only under that lock, with a snapshot taken after it was granted.
+-- Whoever holds the lock skips locked rows, and so never waits for an application.
+
+CREATE FUNCTION pgherald._check_lease(lease interval) RETURNS boolean LANGUAGE sql
+RETURN CASE WHEN lease BETWEEN interval '1 millisecond' AND interval '7 days' THEN true
+    ELSE pgherald._reject('lease', 'between 1 millisecond and 7 days', lease::text) END;
+
+CREATE FUNCTION pgherald._hint(queue text, key text, priority int) RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+    IF key IS NOT NULL THEN
+        INSERT INTO pgherald._hints VALUES (clock_timestamp(), priority, queue, key);
+        -- Always: the caller's snapshot may not show the successor.
+        PERFORM pgherald._ring('pgherald_jobs_' || queue);
+    END IF;
+END $$;
+
+-- _promote gives each of these headless keys its lowest job as head. With a
+-- deadline, heads that could start are created running. Needs the queue's lock.
+CREATE FUNCTION pgherald._promote(q text, keys text[], turns timestamptz[], deadline timestamptz,
+    OUT started_ids bigint[], OUT started_attempts int[], OUT readied int) LANGUAGE plpgsql AS $$
+DECLARE
+    t       timestamptz := clock_timestamp();
+    soonest timestamptz;
+BEGIN
+    WITH lowest AS MATERIALIZED (
+        SELECT b.*, coalesce(k.turn, t) AS turn, deadline IS NOT NULL AND b.run_at <= t AS starts,
+               (SELECT true FROM pgherald._backlog WHERE ctid = b.tid FOR UPDATE SKIP LOCKED) AS ours
+        FROM unnest(keys, turns) k(key, turn),
+             LATERAL (SELECT ctid AS tid, * FROM pgherald._backlog WHERE queue = q AND key = k.key ORDER BY id LIMIT 1) b
+    ), being_cancelled AS (
+        -- The cancellation may roll back, so the next job must not overtake.
+        INSERT INTO pgherald._hints SELECT t, priority, q, key FROM lowest WHERE ours IS NULL
+    ), moved AS (
+        DELETE FROM pgherald._backlog WHERE ctid = ANY (ARRAY(SELECT tid FROM lowest WHERE ours))
+    ), head AS (
+        INSERT INTO pgherald._heads
+        SELECT id, CASE WHEN starts THEN deadline ELSE greatest(run_at, turn) END,
+               CASE WHEN starts THEN 'running'::pgherald._state WHEN run_at > t THEN 'delayed' ELSE 'ready' END,
+               priority, attempt + starts::int, attempts_left - starts::int, q, key
+        FROM lowest WHERE ours
+        RETURNING id, attempt, state, due
+    )
+    SELECT array_agg(id) FILTER (WHERE state = 'running'), array_agg(attempt) FILTER (WHERE state = 'running'),
+           count(*) FILTER (WHERE state = 'ready'), min(due) FILTER (WHERE state = 'delayed')
+    INTO started_ids, started_attempts, readied, soonest FROM head;
+    IF soonest IS NOT NULL THEN
+        PERFORM pgherald._announce(q, soonest, t);
+    END IF;
+END $$;
+
+CREATE FUNCTION pgherald._count_ready(q text, most int) RETURNS int LANGUAGE plpgsql AS $$
+BEGIN
+    RETURN (SELECT count(*) FROM (
+        SELECT FROM pgherald._heads WHERE queue = q AND state = 'ready' ORDER BY priority, due, id LIMIT most) ready);
+END $$;
+
+-- _drain consumes a batch of hints, and more while fewer than `wanted` heads are
+-- ready. The caller sees to the keys in `spared`. Needs the queue's lock.
+CREATE FUNCTION pgherald._drain(q text, wanted int, spared text[], OUT readied int, OUT more boolean) LANGUAGE plpgsql AS $$
+DECLARE
+    batch   CONSTANT int := 1000;
+    started timestamptz := clock_timestamp();
+    horizon timestamptz := 'infinity';
+    tids    tid[];
+    keys    text[];
+    turns   timestamptz[];
+BEGIN
+    readied := 0;
+    LOOP
+        tids := ARRAY(SELECT ctid FROM pgherald._hints WHERE queue = q AND turn <= horizon ORDER BY priority, turn LIMIT batch);
+        more := cardinality(tids) = batch;
+        EXIT WHEN tids = '{}';
+        WITH hint AS (DELETE FROM pgherald._hints WHERE ctid = ANY (tids) RETURNING key, turn)
+        SELECT array_agg(key), array_agg(turn) INTO keys, turns
+        FROM (SELECT key, min(turn) AS turn FROM hint GROUP BY key) k
+        WHERE key NOT IN (SELECT unnest(spared))
+          AND (SELECT true FROM pgherald._heads h WHERE h.queue = q AND h.key = k.key) IS NULL;
+        IF keys IS NOT NULL THEN
+            readied := readied + (pgherald._promote(q, keys, turns, NULL)).readied;
+        END IF;
+        EXIT WHEN NOT more OR pgherald._count_ready(q, wanted) >= wanted;
+        horizon := started; -- or newer hints could keep this loop going
+    END LOOP;
+END $$;
+
+-- _end_attempt ends an attempt, and returns false if it does not hold the job. Verdicts:
+--   complete, fail (back off and retry), give_up (no retry), expire (retry at once),
+--   release (run again after `delay`, and do not count the attempt).
+CREATE FUNCTION pgherald._end_attempt(job bigint, job_attempt int, verdict text, error text, delay interval)
+RETURNS boolean LANGUAGE plpgsql AS $$
+DECLARE
+    head pgherald._heads;
+    t    timestamptz;
+BEGIN
+    SELECT * INTO head FROM pgherald._heads WHERE id = job AND attempt = job_attempt FOR UPDATE;
+    IF NOT FOUND OR head.state IN ('ready', 'delayed') THEN
+        RETURN false;
+    ELSIF head.state = 'revoked' THEN
+        DELETE FROM pgherald._heads WHERE id = job;
+        PERFORM pgherald._hint(head.queue, head.key, head.priority);
+        RETURN false;
+    END IF;
+
+    t := clock_timestamp();
+    IF verdict NOT IN ('complete', 'release') THEN
+        INSERT INTO pgherald._errors VALUES (job, t, job_attempt, left(coalesce(error, ''), 8192));
+    END IF;
+    IF verdict IN ('complete', 'give_up') OR (verdict <> 'release' AND head.attempts_left <= 0) THEN
+        DELETE FROM pgherald._heads WHERE id = job;
+        INSERT INTO pgherald._outcomes
+        VALUES (job, t, CASE verdict WHEN 'complete' THEN 'completed'::pgherald._outcome ELSE 'failed' END, job_attempt, head.queue);
+        PERFORM pgherald._hint(head.queue, head.key, head.priority);
+        RETURN true;
+    END IF;
+
+    IF verdict = 'fail' THEN
+        delay := make_interval(secs => (1 - random() / 2) * least(
+            extract(epoch FROM pgherald._setting('retry_base', head.queue))
+                * 2 ^ least((SELECT count(*) - 1 FROM pgherald._errors WHERE id = job), 60),
+            extract(epoch FROM pgherald._setting('retry_max', head.queue))));
+    END IF;
+    UPDATE pgherald._heads
+    SET state = CASE WHEN t + delay > t THEN 'delayed'::pgherald._state ELSE 'ready' END, due = t + delay,
+        attempts_left = attempts_left + (verdict = 'release')::int
+    WHERE id = job;
+    PERFORM pgherald._announce(head.queue, t + delay, t);
+    RETURN true;
+END $$;
+
+CREATE FUNCTION pgherald._extended(job bigint, job_attempt int, t timestamptz) RETURNS boolean LANGUAGE plpgsql AS $$
+BEGIN
+    -- Being volatile, this takes a snapshot of its own.
+    RETURN EXISTS (SELECT FROM pgherald._heartbeats WHERE id = job AND attempt = job_attempt AND deadline > t);
+END $$;
+
+-- _fire_timers ends a batch of the delays and leases that are over at t, and returns whether more are.
+CREATE FUNCTION pgherald._fire_timers(q text, t timestamptz) RETURNS boolean LANGUAGE plpgsql AS $$
+DECLARE
+    batch   CONSTANT int := 1000;
+    woken   int;
+    expired int := 0;
+    head    record;
+BEGIN
+    UPDATE pgherald._heads SET state = 'ready' WHERE ctid = ANY (ARRAY(
+        SELECT ctid FROM pgherald._heads WHERE queue = q AND state = 'delayed' AND due <= t
+        ORDER BY due LIMIT batch FOR UPDATE SKIP LOCKED));
+    GET DIAGNOSTICS woken = ROW_COUNT;
+    IF woken > 0 THEN
+        PERFORM pgherald._ring('pgherald_jobs_' || q);
+    END IF;
+
+    FOR head IN
+        SELECT id, attempt FROM pgherald._heads
+        WHERE queue = q AND state IN ('running', 'revoked') AND due <= t AND NOT pgherald._extended(id, attempt, t)
+        LIMIT batch FOR UPDATE SKIP LOCKED
+    LOOP
+        expired := expired + 1;
+        -- A heartbeat may have committed between the first look and the row lock.
+        CONTINUE WHEN pgherald._extended(head.id, head.attempt, t);
+        PERFORM pgherald._end_attempt(head.id, head.attempt, 'expire', 'the lease expired: the worker died, hung or lost its connection', '0');
+    END LOOP;
+    RETURN woken = batch OR expired = batch;
+END $$;
+
+-- _exchange completes a batch of attempts and claims up to n jobs. A row without a
+-- kind is an attempt of the batch that no longer held its job.
+CREATE FUNCTION pgherald._exchange(q text, done_ids bigint[], done_attempts int[], n int, lease interval, timers boolean)
+RETURNS TABLE (id bigint, attempt int, kind text, args jsonb, key text, priority int, max_attempts int, created_at timestamptz)
+LANGUAGE plpgsql AS $$
+#variable_conflict use_column
+DECLARE
+    t        timestamptz := clock_timestamp();
+    freed    text[];
+    finished bigint[];
+    readied  int;
+    promoted record;
+    ids      bigint[];
+    attempts int[];
+    direct   boolean;
+    paused   boolean;
+BEGIN
+    IF pgherald._check_queue(q) AND pgherald._check_lease(lease) AND (n BETWEEN 0 AND 100000) IS NOT TRUE THEN
+        PERFORM pgherald._reject('n', 'between 0 and 100000', n::text);
+    END IF;
+    IF current_setting('transaction_isolation') IN ('repeatable read', 'serializable') THEN
+        RAISE invalid_transaction_state USING MESSAGE = 'jobs must be claimed at isolation level READ COMMITTED',
+            HINT = 'Claim in a transaction of its own. The handler may then use any level.';
+    END IF;
+
+    IF done_ids <> '{}' THEN
+        WITH gone AS (
+            -- CASE keeps the planner from making a join of this, or using a partial index.
+            DELETE FROM pgherald._heads
+            WHERE id = ANY (done_ids) AND CASE WHEN state IN ('running', 'revoked') AND queue = q
+                THEN (id, attempt) IN (SELECT * FROM unnest(done_ids, done_attempts)) END
+            RETURNING id, attempt, key, state
+        ), recorded AS (
+            INSERT INTO pgherald._outcomes SELECT id, t, 'completed', attempt, q FROM gone WHERE state = 'running'
+        )
+        SELECT array_agg(key) FILTER (WHERE key IS NOT NULL), array_agg(id) FILTER (WHERE state = 'running')
+        INTO freed, finished FROM gone;
+        IF cardinality(finished) IS DISTINCT FROM cardinality(done_ids) THEN
+            RETURN QUERY SELECT d.id, d.attempt, NULL, NULL::jsonb, NULL, 0, 0, t
+            FROM unnest(done_ids, done_attempts) d(id, attempt) WHERE d.id NOT IN (SELECT unnest(finished));
+        END IF;
+    END IF;
+    IF n = 0 AND freed IS NULL THEN
+        RETURN;
+    END IF;
+
+    PERFORM pg_advisory_xact_lock(1885825125, hashtext(q));
+    IF timers THEN
+        PERFORM pgherald._fire_timers(q, clock_timestamp());
+    END IF;
+    paused := EXISTS (SELECT FROM pgherald._paused WHERE queue = q);
+    IF paused THEN
+        n := 0;
+    END IF;
+    readied := (pgherald._drain(q, n, freed)).readied;
+
+    t := clock_timestamp();
+    IF freed IS NOT NULL THEN
+        -- With room for every ready head too, successors need not queue: that saves a row version each.
+        direct := n >= cardinality(freed) AND pgherald._count_ready(q, n - cardinality(freed) + 1) <= n - cardinality(freed);
+        promoted := pgherald._promote(q, freed, NULL, CASE WHEN direct THEN t + lease END);
+        ids := promoted.started_ids;
+        attempts := promoted.started_attempts;
+        readied := readied + promoted.readied;
+    END IF;
+
+    RETURN QUERY
+    WITH claimed AS (
+        UPDATE pgherald._heads SET state = 'running', due = t + lease, attempt = attempt + 1, attempts_left = attempts_left - 1
+        WHERE ctid = ANY (ARRAY(
+            SELECT ctid FROM pgherald._heads WHERE queue = q AND state = 'ready'
+            ORDER BY priority, due, id LIMIT n - coalesce(cardinality(ids), 0) FOR UPDATE SKIP LOCKED))
+        RETURNING id, attempt
+    )
+    SELECT c.id, c.attempt, j.kind, j.args, j.key, j.priority, j.max_attempts, j.created_at
+    FROM (SELECT * FROM claimed UNION ALL SELECT * FROM unnest(ids, attempts)) c,
+         LATERAL (SELECT * FROM pgherald._jobs WHERE id = c.id OFFSET 0) j
+    ORDER BY j.priority, c.id;
+
+    IF FOUND AND lease < interval '2 seconds' THEN
+        PERFORM pgherald._ring('pgherald_scheduler');
+    END IF;
+    IF readied > 0 AND NOT paused AND pgherald._count_ready(q, 1) > 0 THEN
+        PERFORM pgherald._ring('pgherald_jobs_' || q);
+    END IF;
+END $$;
+
+CREATE FUNCTION pgherald.claim(queue text, n int, lease interval DEFAULT '30s')
+RETURNS TABLE (id bigint, attempt int, kind text, args jsonb, key text, priority int, max_attempts int, created_at timestamptz)
+LANGUAGE plpgsql AS $$
+BEGIN
+    RETURN QUERY SELECT * FROM pgherald._exchange(queue, '{}', '{}', n, lease, true);
+END $$;
+
+CREATE FUNCTION pgherald._require_held(held boolean, id bigint, attempt int) RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+    IF NOT held THEN
+        RAISE SQLSTATE 'PH001' USING MESSAGE = format('attempt %s does not hold job %s', coalesce(attempt::text, 'NULL'), coalesce(id::text, 'NULL')),
+            DETAIL = 'The job has finished or was cancelled, or the lease expired.',
+            HINT = 'Roll back, and leave the job alone.';
+    END IF;
+END $$;
+
+CREATE FUNCTION pgherald.complete(id bigint, attempt int) RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+    PERFORM pgherald._require_held(pgherald._end_attempt(id, attempt, 'complete', NULL, NULL), id, attempt);
+END $$;
+
+CREATE FUNCTION pgherald.fail(id bigint, attempt int, error text) RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+    PERFORM pgherald._require_held(pgherald._end_attempt(id, attempt, 'fail', error, NULL), id, attempt);
+END $$;
+
+CREATE FUNCTION pgherald.give_up(id bigint, attempt int, error text) RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+    PERFORM pgherald._require_held(pgherald._end_attempt(id, attempt, 'give_up', error, NULL), id, attempt);
+END $$;
+
+CREATE FUNCTION pgherald.release(id bigint, attempt int, delay interval DEFAULT '0') RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+    IF (delay BETWEEN interval '0' AND interval '1000 years') IS NOT TRUE THEN
+        PERFORM pgherald._reject('delay', 'between 0 and 1000 years', delay::text);
+    END IF;
+    PERFORM pgherald._require_held(pgherald._end_attempt(id, attempt, 'release', NULL, delay), id, attempt);
+END $$;
+
+-- _end_attempts returns the attempts that no longer held their jobs.
+CREATE FUNCTION pgherald._end_attempts(ids bigint[], attempts int[], verdicts text[], errors text[], delays interval[])
+RETURNS TABLE (id bigint, attempt int) LANGUAGE plpgsql AS $$
+BEGIN
+    RETURN QUERY SELECT a.id, a.attempt FROM unnest(ids, attempts, verdicts, errors, delays) a(id, attempt, verdict, error, delay)
+    WHERE NOT pgherald._end_attempt(a.id, a.attempt, a.verdict, a.error, a.delay);
+END $$;
+
+-- _extend_many returns the attempts that no longer hold their jobs.
+CREATE FUNCTION pgherald._extend_many(ids bigint[], attempts int[], lease interval)
+RETURNS TABLE (id bigint, attempt int) LANGUAGE plpgsql AS $$
+#variable_conflict use_column
+BEGIN
+    PERFORM pgherald._check_lease(lease);
+    -- The lock keeps expiry away. A head that is locked already is most likely in
+    -- its handler's open transaction, which must not hold up the other heartbeats.
+    PERFORM FROM pgherald._heads WHERE id = ANY (ids) FOR KEY SHARE SKIP LOCKED;
+    RETURN QUERY
+    WITH asked AS MATERIALIZED (
+        SELECT a.id, a.attempt, (SELECT h.state = 'running' AND h.attempt = a.attempt FROM pgherald._heads h WHERE h.id = a.id) AS held
+        FROM unnest(ids, attempts) a(id, attempt)
+    ), extended AS (
+        INSERT INTO pgherald._heartbeats AS b SELECT id, clock_timestamp() + lease, attempt FROM asked WHERE held
+        ON CONFLICT (id, attempt) DO UPDATE SET deadline = greatest(b.deadline, excluded.deadline)
+    )
+    SELECT id, attempt FROM asked WHERE held IS NOT TRUE;
+END $$;
+
+CREATE FUNCTION pgherald.extend(id bigint, attempt int, lease interval) RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+    PERFORM FROM pgherald._heads h WHERE h.id = extend.id FOR KEY SHARE;
+    PERFORM pgherald._require_held(NOT EXISTS (SELECT FROM pgherald._extend_many(ARRAY[id], ARRAY[attempt], lease)), id, attempt);
+END $$;
+
+CALL pgherald._publish('claim', 'complete', 'fail', 'give_up', 'release', 'extend', '_exchange', '_end_attempts', '_extend_many');
