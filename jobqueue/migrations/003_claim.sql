@@ -291,11 +291,11 @@ BEGIN
 END $$;
 
 -- _end_attempts returns the attempts that no longer held their jobs.
-CREATE FUNCTION pgherald._end_attempts(ids bigint[], attempts int[], verdicts text[], errors text[], delays interval[])
+CREATE FUNCTION pgherald._end_attempts(ids bigint[], attempts int[], verdicts text[], errors text[], microseconds bigint[])
 RETURNS TABLE (id bigint, attempt int) LANGUAGE plpgsql AS $$
 BEGIN
-    RETURN QUERY SELECT a.id, a.attempt FROM unnest(ids, attempts, verdicts, errors, delays) a(id, attempt, verdict, error, delay)
-    WHERE NOT pgherald._end_attempt(a.id, a.attempt, a.verdict, a.error, a.delay);
+    RETURN QUERY SELECT a.id, a.attempt FROM unnest(ids, attempts, verdicts, errors, microseconds) a(id, attempt, verdict, error, delay)
+    WHERE NOT pgherald._end_attempt(a.id, a.attempt, a.verdict, a.error, a.delay * interval '1 microsecond');
 END $$;
 
 -- _extend_many returns the attempts that no longer hold their jobs.

@@ -14,6 +14,21 @@ BEGIN
     END LOOP;
 END $$;
 
+-- _ring_all is for a new scheduler, whose predecessor may have died owing a ring.
+CREATE FUNCTION pgherald._ring_all() RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+    q text := '';
+BEGIN
+    LOOP
+        q := least((SELECT queue FROM pgherald._heads WHERE state = 'ready' AND queue > q ORDER BY queue LIMIT 1),
+                   (SELECT queue FROM pgherald._heads WHERE state <> 'ready' AND queue > q ORDER BY queue LIMIT 1),
+                   (SELECT queue FROM pgherald._hints WHERE queue > q ORDER BY queue LIMIT 1),
+                   (SELECT queue FROM pgherald._outcomes WHERE queue > q ORDER BY queue LIMIT 1));
+        EXIT WHEN q IS NULL;
+        PERFORM pg_notify('pgherald_jobs_' || q, '');
+    END LOOP;
+END $$;
+
 -- _tick does what is due, and returns how long nothing more will be: a second at most.
 CREATE FUNCTION pgherald._tick() RETURNS interval LANGUAGE plpgsql AS $$
 DECLARE
@@ -99,7 +114,7 @@ END $$;
 
 -- _shut_gate waits a moment for the silent transactions (see _ring) to end, and returns whether
 -- the session now holds the gate. While it waits, new transactions ring for themselves.
-CREATE FUNCTION pgherald._shut_gate() RETURNS boolean LANGUAGE plpgsql SET lock_timeout = '25ms' AS $$
+CREATE FUNCTION pgherald._shut_gate() RETURNS boolean LANGUAGE plpgsql SET lock_timeout = '50ms' AS $$
 BEGIN
     PERFORM pg_advisory_lock(1885825124, 3);
     RETURN true;
@@ -109,4 +124,4 @@ EXCEPTION WHEN lock_not_available THEN
                    AND (classid, objid, objsubid) = (1885825124, 3, 2) AND mode = 'ExclusiveLock');
 END $$;
 
-CALL pgherald._publish('_ring_ready', '_tick', '_prune', '_shut_gate');
+CALL pgherald._publish('_ring_ready', '_ring_all', '_tick', '_prune', '_shut_gate');

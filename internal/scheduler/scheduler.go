@@ -1,0 +1,283 @@
+package scheduler
+
+import (
+	"context"
+	"errors"
+	"sync/atomic"
+	"time"
+
+	"github.com/jackc/pgx/v5"
+	"github.com/jackc/pgx/v5/pgconn"
+)
+
+// The schema's first migration lists the advisory locks.
+const (
+	leaderLock   = "(1885825124, 2)"
+	gateLock     = "(1885825124, 3)"
+	presenceLock = "(1885825124, 4)"
+)
+
+const (
+	electEvery  = time.Second
+	tickAtMost  = 10 * time.Millisecond // timers closer together than this share a tick
+	pruneEvery  = 5 * time.Second
+	pruneRest   = 50 * time.Millisecond // between the batches of a large prune
+	stepTimeout = 30 * time.Second
+
+	crowdSize   = 8 // reports within crowdWindow that open the gate
+	crowdWindow = 200 * time.Millisecond
+	openFor     = time.Second
+	lookEvery   = 4 * time.Millisecond  // the most that an open gate adds to a job's start
+	tickIfOpen  = 50 * time.Millisecond // nobody announces timers then
+
+	// DefaultRemind is how often a queue with ready jobs is rung again. No enqueue needs
+	// that; a job does that a claim skipped because a transaction, since rolled back, had locked it.
+	DefaultRemind = 5 * time.Second
+)
+
+// ErrInTheWay means that a statement, such as DROP DATABASE, waits for the database's sessions to end.
+var ErrInTheWay = errors.New("another session needs the database to itself")
+
+// Connector opens a connection that gives its notifications to the handler.
+type Connector func(context.Context, pgconn.NotificationHandler) (*pgx.Conn, error)
+
+// Scheduler serves one database.
+type Scheduler struct {
+	Connect Connector
+	Remind  time.Duration // see DefaultRemind
+	Yield   bool          // return ErrInTheWay, in time for that statement to succeed
+
+	active atomic.Bool
+}
+
+// Active reports whether this scheduler is the one that does the work.
+func (s *Scheduler) Active() bool { return s.active.Load() }
+
+type gate int
+
+const (
+	shut gate = iota
+	open
+	shutting
+)
+
+// session is a scheduler's time on one connection. Its notification handler runs inside its own calls.
+type session struct {
+	*Scheduler
+	conn    *pgx.Conn
+	standIn bool
+
+	gate    gate
+	present bool // holds the presence lock, without which nobody is silent
+	crowd   int
+	crowdAt time.Time
+
+	tickedAt                                   time.Time
+	tickAt, pruneAt, remindAt, checkAt, shutAt time.Time
+}
+
+// Run works on one connection until it fails or ctx ends. It always returns an error.
+func (s *Scheduler) Run(ctx context.Context) error {
+	c := &session{Scheduler: s}
+	var err error
+	if c.conn, err = s.Connect(ctx, c.notified); err != nil {
+		return err
+	}
+	defer Close(c.conn)
+	defer s.active.Store(false)
+
+	var backend int64
+	if err := c.step(ctx, "SELECT pg_backend_pid()", &backend); err != nil {
+		return err
+	}
+	c.standIn = backend != int64(c.conn.PgConn().PID())
+	if c.standIn {
+		if err := c.exec(ctx, "LISTEN pgherald_scheduler"); err != nil {
+			return err
+		}
+	}
+	for {
+		if err := c.check(ctx); err != nil {
+			return err
+		}
+		if !s.Active() {
+			err = c.wait(ctx, time.Now().Add(electEvery))
+		} else if err = c.work(ctx); err == nil {
+			err = c.rest(ctx)
+		}
+		if err != nil {
+			return err
+		}
+	}
+}
+
+// check decides, once a second, whether this session is to do the work.
+func (c *session) check(ctx context.Context) error {
+	if time.Now().Before(c.checkAt) {
+		return nil
+	}
+	c.checkAt = time.Now().Add(electEvery)
+	if c.Yield {
+		// DROP, RENAME and use as a template lock the database, then wait five seconds for it to empty.
+		var wanted bool
+		err := c.step(ctx, `SELECT EXISTS (SELECT FROM pg_catalog.pg_locks l JOIN pg_catalog.pg_database d ON d.oid = l.objid
+			WHERE l.locktype = 'object' AND l.classid = d.tableoid AND d.datname = current_database()
+			  AND l.mode IN ('AccessExclusiveLock', 'ShareLock'))`, &wanted)
+		if err != nil {
+			return err
+		}
+		if wanted {
+			return ErrInTheWay
+		}
+	}
+	was := c.Active()
+	if was && !c.standIn {
+		return nil
+	}
+	elect := "SELECT pg_try_advisory_lock" + leaderLock
+	if c.standIn {
+		elect = "SELECT pg_try_advisory_xact_lock_shared" + leaderLock
+	}
+	var elected bool
+	if err := c.step(ctx, elect, &elected); err != nil {
+		return err
+	}
+	if elected && !was {
+		if err := c.takeOver(ctx); err != nil {
+			return err
+		}
+	}
+	c.active.Store(elected)
+	return nil
+}
+
+func (c *session) takeOver(ctx context.Context) error {
+	if !c.standIn {
+		c.gate = shutting
+		// A leader that hangs or is cut off must lose its locks, or enqueuers would stay silent.
+		err := c.exec(ctx, `SET idle_session_timeout = '10s'; SET idle_in_transaction_session_timeout = '10s'; LISTEN pgherald_scheduler`)
+		if err != nil {
+			return err
+		}
+	}
+	c.remindAt = time.Now().Add(c.Remind)
+	return c.step(ctx, "SELECT pgherald._ring_all()")
+}
+
+// work does every step that is due.
+func (c *session) work(ctx context.Context) error {
+	look := c.gate != shut
+	if err := c.moveGate(ctx); err != nil {
+		return err
+	}
+	now := time.Now()
+	if look {
+		c.tickBy(c.tickedAt.Add(tickIfOpen))
+	}
+	if !now.Before(c.tickAt) {
+		// A notification that arrives during the tick brings tickAt forward again.
+		c.tickedAt, c.tickAt = now, now.Add(time.Hour)
+		var seconds float64
+		if err := c.step(ctx, "SELECT extract(epoch FROM pgherald._tick())::float8", &seconds); err != nil {
+			return err
+		}
+		c.tickBy(time.Now().Add(time.Duration(seconds * float64(time.Second))))
+	}
+	if look || !now.Before(c.remindAt) {
+		c.remindAt = now.Add(c.Remind)
+		if err := c.step(ctx, "SELECT pgherald._ring_ready()"); err != nil {
+			return err
+		}
+	}
+	if now.Before(c.pruneAt) {
+		return nil
+	}
+	var more bool
+	err := c.step(ctx, "SELECT pgherald._prune()", &more)
+	c.pruneAt = time.Now().Add(pruneEvery)
+	if more {
+		c.pruneAt = time.Now().Add(pruneRest)
+	}
+	return err
+}
+
+// moveGate makes the gate's next transition, if one is due.
+func (c *session) moveGate(ctx context.Context) error {
+	crowded := c.present && c.crowd >= crowdSize
+	switch {
+	case c.gate != open && crowded:
+		wasShut := c.gate == shut
+		c.gate, c.shutAt = open, time.Now().Add(openFor)
+		if wasShut {
+			return c.step(ctx, "SELECT pg_advisory_unlock"+gateLock)
+		}
+	case c.gate == shutting, c.gate == open && !time.Now().Before(c.shutAt):
+		c.gate, c.crowd = shutting, 0
+		var held bool
+		if err := c.step(ctx, "SELECT pgherald._shut_gate()", &held); err != nil || !held {
+			return err
+		}
+		c.gate = shut
+	case c.gate == shut && !c.present && !c.standIn:
+		// Whoever shares this lock also shares the gate, so it is free now.
+		return c.step(ctx, "SELECT pg_try_advisory_lock"+presenceLock, &c.present)
+	}
+	return nil
+}
+
+// rest returns when a step may be due.
+func (c *session) rest(ctx context.Context) error {
+	until := c.checkAt
+	for _, at := range []time.Time{c.tickAt, c.pruneAt, c.remindAt} {
+		if at.Before(until) {
+			until = at
+		}
+	}
+	if c.gate == shutting {
+		return nil // it waits in Postgres
+	}
+	if c.gate == open {
+		until = time.Now().Add(lookEvery)
+	}
+	return c.wait(ctx, until)
+}
+
+func (c *session) notified(_ *pgconn.PgConn, n *pgconn.Notification) {
+	now := time.Now()
+	if n.Payload != "crowded" {
+		c.tickBy(now)
+		return
+	}
+	if now.Sub(c.crowdAt) > crowdWindow {
+		c.crowd, c.crowdAt = 0, now
+	}
+	c.crowd++
+}
+
+func (c *session) tickBy(at time.Time) {
+	if earliest := c.tickedAt.Add(tickAtMost); at.Before(earliest) {
+		at = earliest
+	}
+	if at.Before(c.tickAt) {
+		c.tickAt = at
+	}
+}
+
+func (c *session) wait(ctx context.Context, until time.Time) error { return Await(ctx, c.conn, until) }
+
+func (c *session) exec(ctx context.Context, sql string) error {
+	ctx, cancel := context.WithTimeout(ctx, stepTimeout)
+	defer cancel()
+	_, err := c.conn.Exec(ctx, sql)
+	return err
+}
+
+func (c *session) step(ctx context.Context, sql string, result ...any) error {
+	ctx, cancel := context.WithTimeout(ctx, stepTimeout)
+	defer cancel()
+	return Transact(ctx, c.conn, func(batch *pgx.Batch) {
+		if query := batch.Queue(sql); len(result) > 0 {
+			query.QueryRow(func(row pgx.Row) error { return row.Scan(result...) })
+		}
+	})
+}

@@ -1,0 +1,184 @@
+package jobqueue
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"runtime/debug"
+	"strings"
+	"sync/atomic"
+	"time"
+
+	"github.com/jackc/pgx/v5"
+)
+
+// Job is one attempt at a job whose arguments decode into T.
+type Job[T any] struct {
+	ID int64
+	// Attempt starts at 1 and rises with every claim. After a [Release] or a [Retry] it can pass MaxAttempts.
+	Attempt     int
+	MaxAttempts int
+	Queue       string
+	Kind        string
+	Key         string // empty if it has none
+	Priority    int
+	CreatedAt   time.Time
+	Args        T
+
+	attempt *attempt // nil in a Job that a test has made
+}
+
+const completeSQL = "SELECT pgherald.complete($1, $2)"
+
+// Complete completes the job in the handler's transaction, whose effects then happen exactly
+// once. The handler must commit before it returns. After [ErrLeaseLost] it can only roll back.
+func (j *Job[T]) Complete(ctx context.Context, tx DB) error {
+	return j.completed(tx.QueryRow(ctx, completeSQL, j.ID, j.Attempt).Scan(nil))
+}
+
+// CompleteSQL is [Job.Complete] for database/sql.
+func (j *Job[T]) CompleteSQL(ctx context.Context, tx SQLDB) error {
+	return j.completed(tx.QueryRowContext(ctx, completeSQL, j.ID, j.Attempt).Scan(new(any)))
+}
+
+func (j *Job[T]) completed(err error) error {
+	if err == nil && j.attempt != nil {
+		j.attempt.completedItself.Store(true)
+	}
+	return wrap("complete", err)
+}
+
+// Handle registers the handler for a kind of job, in all the worker's queues. Returning nil
+// completes the job; an error or a panic fails the attempt (see also [GiveUp] and [Release]).
+// Arguments that do not decode into T fail the job at once, as does a kind without a handler.
+//
+// Handle panics if the kind has a handler already, or the worker has started.
+func Handle[T any](w *Worker, kind string, handler func(ctx context.Context, job *Job[T]) error) {
+	if w.started.Load() {
+		panic("jobqueue: Handle called after Run")
+	}
+	if w.handlers[kind] != nil {
+		panic(fmt.Sprintf("jobqueue: two handlers for the kind %q", kind))
+	}
+	w.handlers[kind] = func(ctx context.Context, a *attempt) error {
+		job := &Job[T]{ID: a.id, Attempt: int(a.number), MaxAttempts: int(a.maxAttempts), Queue: a.queue, Kind: a.kind,
+			Key: a.key, Priority: int(a.priority), CreatedAt: a.createdAt, attempt: a}
+		if err := json.Unmarshal(a.args, &job.Args); err != nil {
+			return GiveUp(fmt.Errorf("the arguments do not decode into %T: %w", job.Args, err))
+		}
+		return handler(ctx, job)
+	}
+}
+
+// HandleTx is [Handle] for a handler whose database effects must happen exactly once. It
+// gets a transaction from the worker's pool, in which the job is completed if it returns
+// nil, and which is rolled back otherwise.
+func HandleTx[T any](w *Worker, kind string, handler func(ctx context.Context, tx pgx.Tx, job *Job[T]) error) {
+	Handle(w, kind, func(ctx context.Context, job *Job[T]) error {
+		err := pgx.BeginFunc(ctx, w.pool, func(tx pgx.Tx) error {
+			if err := handler(ctx, tx, job); err != nil || job.attempt.completedItself.Load() {
+				return err
+			}
+			return job.Complete(ctx, tx)
+		})
+		job.attempt.committed = err == nil
+		return err
+	})
+}
+
+// claim names an attempt. The same job can be in a worker twice, if the older attempt has lost it.
+type claim struct {
+	id     int64
+	number int32
+}
+
+// attempt is a claimed job on its way through a worker.
+type attempt struct {
+	claim
+	queue, kind, key      string
+	args                  []byte
+	priority, maxAttempts int32
+	createdAt             time.Time
+
+	cancel          context.CancelCauseFunc
+	started         time.Time
+	renewed         time.Time   // the lease runs from no earlier than this; under leases.mu
+	completedItself atomic.Bool // in a transaction that may not have committed
+
+	// Set by the handler's goroutine, and read once it has handed the attempt back.
+	committed bool // there is nothing left to store
+	verdict   verdict
+	failure   string
+	delay     time.Duration
+}
+
+// verdict is how an attempt ended, in the words of pgherald._end_attempt.
+type verdict string
+
+const (
+	verdictComplete verdict = "complete"
+	verdictFail     verdict = "fail"
+	verdictGiveUp   verdict = "give_up"
+	verdictRelease  verdict = "release"
+)
+
+const maxFailure = 8192 // bytes, as many as the schema keeps
+
+var (
+	errTimeout  = fmt.Errorf("the handler's timeout passed: %w", context.DeadlineExceeded)
+	errShutdown = errors.New("the worker is shutting down")
+)
+
+// handle calls the handler and hands the attempt back, however the handler ends.
+func (w *Worker) handle(ctx context.Context, a *attempt, finished chan<- *attempt) {
+	defer func() {
+		if cause := recover(); cause != nil {
+			a.fail(verdictFail, fmt.Sprintf("panic: %v\n\n%s", cause, debug.Stack()))
+		} else if a.verdict == "" {
+			a.fail(verdictFail, "the handler called runtime.Goexit")
+		}
+		finished <- a
+	}()
+	if w.config.Timeout > 0 {
+		var cancel context.CancelFunc
+		ctx, cancel = context.WithTimeoutCause(ctx, w.config.Timeout, errTimeout)
+		defer cancel()
+	}
+	handler := w.handlers[a.kind]
+	if handler == nil {
+		a.fail(verdictGiveUp, fmt.Sprintf("the worker has no handler for the kind %q", a.kind))
+		return
+	}
+	a.judge(ctx, handler(ctx, a))
+}
+
+func (a *attempt) judge(ctx context.Context, err error) {
+	if err == nil {
+		a.verdict = verdictComplete
+		if a.completedItself.Load() && !a.committed {
+			// This is stored only if the attempt still holds the job.
+			a.fail(verdictFail, "the handler completed the job in a transaction that did not commit")
+		}
+		return
+	}
+	var release releaseError
+	switch cause := context.Cause(ctx); {
+	case errors.As(err, &release):
+		a.verdict, a.delay = verdictRelease, release.delay
+	case errors.As(err, new(giveUpError)):
+		a.fail(verdictGiveUp, err.Error())
+	case errors.Is(cause, errShutdown):
+		a.verdict = verdictRelease
+	case cause != nil && !errors.Is(err, cause):
+		a.fail(verdictFail, fmt.Sprintf("%v (%v)", err, cause))
+	default:
+		a.fail(verdictFail, err.Error())
+	}
+}
+
+// fail keeps the text to what Postgres can store, since one refusal would hold up the whole batch.
+func (a *attempt) fail(v verdict, text string) {
+	text = strings.ReplaceAll(text[:min(len(text), maxFailure)], "\x00", "\uFFFD")
+	a.verdict, a.failure = v, strings.ToValidUTF8(text, "\uFFFD")
+}

@@ -1,0 +1,226 @@
+package jobqueue
+
+import (
+	"context"
+	"time"
+
+	"github.com/jackc/pgx/v5"
+	"github.com/jackc/pgx/v5/pgtype"
+
+	"github.com/pgherald/pgherald/internal/scheduler"
+)
+
+const (
+	exchangeTimeout = 30 * time.Second
+	// A claim that also ends delays and leases costs more, and the scheduler has mostly done that.
+	timersEvery = time.Second
+)
+
+// runner works one queue. It has one transaction in flight at a time, which stores every
+// result that came in during the previous one and claims for the slots that they free.
+// Batches therefore grow with the load, and a lone job waits for no timer.
+type runner struct {
+	*Worker
+	queue    string
+	slots    int
+	rung     chan struct{}
+	finished chan *attempt // never full: it holds all the slots
+
+	// Only run's goroutine uses the rest.
+	conn     *pgx.Conn
+	running  int
+	results  []*attempt // not yet stored
+	hopeful  bool       // a claim may find something
+	timersAt time.Time
+}
+
+func newRunner(w *Worker, queue string, slots int) *runner {
+	return &runner{Worker: w, queue: queue, slots: slots, rung: make(chan struct{}, 1), finished: make(chan *attempt, slots)}
+}
+
+func (r *runner) ring() {
+	select {
+	case r.rung <- struct{}{}:
+	default:
+	}
+}
+
+// run claims while `claims` lasts and stores results while `alive` does. It returns how many attempts it left unfinished.
+func (r *runner) run(claims, handlers, alive context.Context) int {
+	defer func() { scheduler.Close(r.conn) }()
+	var poll <-chan time.Time
+	if r.config.PollInterval > 0 {
+		poll = time.Tick(r.config.PollInterval)
+	}
+	var backoff scheduler.Backoff
+	for alive.Err() == nil {
+		r.gather()
+		want, stop := 0, claims.Done()
+		if claims.Err() != nil {
+			if stop = nil; r.running+len(r.results) == 0 {
+				break
+			}
+		} else if r.hopeful {
+			want = r.slots - r.running
+		}
+
+		if want > 0 || len(r.results) > 0 {
+			if err := r.exchange(alive, handlers, want); err != nil && alive.Err() == nil {
+				r.config.Logger.Warn("job worker will reconnect", "part", "claims", "queue", r.queue, "error", err)
+				scheduler.Close(r.conn)
+				r.conn = nil
+				backoff.Sleep(alive)
+			}
+			continue
+		}
+		select {
+		case a := <-r.finished:
+			r.accept(a)
+		case <-r.rung:
+			r.hopeful = true
+		case <-poll:
+			r.hopeful = true
+		case <-stop:
+		case <-alive.Done():
+		}
+	}
+	return r.running + len(r.results)
+}
+
+// gather takes in what has happened, without waiting.
+func (r *runner) gather() {
+	for {
+		select {
+		case a := <-r.finished:
+			r.accept(a)
+		case <-r.rung:
+			r.hopeful = true
+		default:
+			return
+		}
+	}
+}
+
+func (r *runner) accept(a *attempt) {
+	r.running--
+	a.cancel(nil)
+	if a.committed {
+		r.leases.remove([]*attempt{a})
+		return
+	}
+	r.results = append(r.results, a)
+	r.hopeful = r.hopeful || a.key != ""
+}
+
+// exchange stores the results and starts up to `want` jobs. After an error the results are
+// kept: storing one twice is harmless, since the attempt no longer holds its job.
+func (r *runner) exchange(ctx, handlers context.Context, want int) (err error) {
+	ctx, cancel := context.WithTimeout(ctx, exchangeTimeout)
+	defer cancel()
+	if r.conn == nil {
+		if r.conn, err = r.connect(ctx, nil); err != nil {
+			return err
+		}
+	}
+	sent := time.Now()
+	timers := want > 0 && sent.Sub(r.timersAt) >= timersEvery
+	lost := map[claim]bool{}
+	var claimed []*attempt
+	err = scheduler.Transact(ctx, r.conn, func(batch *pgx.Batch) {
+		ids, numbers := r.queueFailures(batch, lost)
+		batch.Queue(`SELECT id, attempt, kind, args::text, key, priority, max_attempts, created_at
+			FROM pgherald._exchange($1, $2, $3, $4, $5::bigint * interval '1 microsecond', $6)`,
+			r.queue, ids, numbers, want, r.config.Lease.Microseconds(), timers,
+		).Query(func(rows pgx.Rows) (err error) {
+			claimed, err = r.readClaims(rows, lost)
+			return err
+		})
+	})
+	if err != nil {
+		return err
+	}
+	if timers {
+		r.timersAt = sent
+	}
+	if want > 0 {
+		r.hopeful = len(claimed) == want
+	}
+	r.start(handlers, claimed, sent)
+	r.settle(lost)
+	return nil
+}
+
+// queueFailures queues the results other than completions, and returns the completions.
+func (r *runner) queueFailures(batch *pgx.Batch, lost map[claim]bool) (completed []int64, completedNumbers []int32) {
+	completed, completedNumbers = make([]int64, 0, len(r.results)), make([]int32, 0, len(r.results))
+	var ids, delays []int64
+	var numbers []int32
+	var verdicts, failures []string
+	for _, a := range r.results {
+		if a.verdict == verdictComplete {
+			completed, completedNumbers = append(completed, a.id), append(completedNumbers, a.number)
+			continue
+		}
+		ids, numbers, delays = append(ids, a.id), append(numbers, a.number), append(delays, a.delay.Microseconds())
+		verdicts, failures = append(verdicts, string(a.verdict)), append(failures, a.failure)
+	}
+	if len(ids) > 0 {
+		batch.Queue("SELECT * FROM pgherald._end_attempts($1, $2, $3, $4, $5)", ids, numbers, verdicts, failures, delays).Query(collectClaims(lost))
+	}
+	return completed, completedNumbers
+}
+
+func (r *runner) readClaims(rows pgx.Rows, lost map[claim]bool) (claimed []*attempt, err error) {
+	var row struct {
+		claim
+		kind, key             pgtype.Text
+		args                  []byte
+		priority, maxAttempts int32
+		createdAt             pgtype.Timestamptz
+	}
+	_, err = pgx.ForEachRow(rows, []any{&row.id, &row.number, &row.kind, &row.args, &row.key, &row.priority, &row.maxAttempts, &row.createdAt}, func() error {
+		if !row.kind.Valid {
+			lost[row.claim] = true
+			return nil
+		}
+		claimed = append(claimed, &attempt{claim: row.claim, queue: r.queue, kind: row.kind.String, key: row.key.String,
+			args: row.args, priority: row.priority, maxAttempts: row.maxAttempts, createdAt: row.createdAt.Time})
+		return nil
+	})
+	return claimed, err
+}
+
+func (r *runner) start(handlers context.Context, claimed []*attempt, sent time.Time) {
+	now := time.Now()
+	contexts := make([]context.Context, len(claimed))
+	for i, a := range claimed {
+		contexts[i], a.cancel = context.WithCancelCause(handlers)
+		a.started, a.renewed = now, sent
+	}
+	r.leases.add(claimed)
+	r.running += len(claimed)
+	for i, a := range claimed {
+		go r.handle(contexts[i], a, r.finished)
+	}
+}
+
+// settle forgets the results that were stored, and logs the unhappy ones.
+func (r *runner) settle(lost map[claim]bool) {
+	r.leases.remove(r.results)
+	for _, a := range r.results {
+		var message string
+		switch {
+		case len(lost) > 0 && lost[a.claim]:
+			if !a.completedItself.Load() {
+				message = "job result discarded: the job was cancelled, or its lease expired"
+			}
+		case a.verdict == verdictFail, a.verdict == verdictGiveUp:
+			message = "job attempt failed: pgherald.jobs has the error"
+		}
+		if message != "" {
+			r.config.Logger.Warn(message, "queue", r.queue, "kind", a.kind, "job", a.id, "attempt", a.number)
+		}
+	}
+	clear(r.results)
+	r.results = r.results[:0]
+}
