@@ -1,0 +1,153 @@
+// Jobs measures the job queue on a throwaway Postgres, beside a tuned River. Contenders
+// take turns, each round in a new database, and the medians are printed.
+package main
+
+import (
+	"context"
+	"errors"
+	"flag"
+	"fmt"
+	"log/slog"
+	"maps"
+	"os"
+	"os/signal"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/jackc/pgx/v5"
+	"github.com/jackc/pgx/v5/pgxpool"
+
+	"github.com/pgherald/pgherald/internal/localpg"
+	"github.com/pgherald/pgherald/jobqueue"
+)
+
+var (
+	only     = flag.String("only", "throughput,latency,backlog,deep,enqueue", "the benchmarks to run")
+	rounds   = flag.Int("rounds", 5, "turns for each contender")
+	jobCount = flag.Int("jobs", 50_000, "jobs in a round of throughput")
+	binary   = flag.String("pgherald", "", "a pgherald binary whose `serve` is the scheduler in the enqueue benchmark (default: the same code in this process)")
+
+	benchmarks = map[string]func(context.Context, *lab) error{
+		"throughput": throughput, "latency": latency, "backlog": backlog, "deep": deepKey, "enqueue": enqueueRate,
+	}
+	quiet = slog.New(slog.NewTextHandler(os.Stderr, &slog.HandlerOptions{Level: slog.LevelWarn}))
+)
+
+func main() {
+	flag.Parse()
+	if err := run(); err != nil {
+		fmt.Fprintln(os.Stderr, "jobs:", err)
+		os.Exit(1)
+	}
+}
+
+func run() (err error) {
+	names := strings.Split(*only, ",")
+	for _, name := range names {
+		if benchmarks[name] == nil {
+			return fmt.Errorf("-only: no benchmark %q among %v", name, slices.Sorted(maps.Keys(benchmarks)))
+		}
+	}
+	if *rounds < 1 || *jobCount < 1 {
+		return errors.New("-rounds and -jobs must be at least 1")
+	}
+	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt)
+	defer stop()
+	ctx, cancel := context.WithTimeout(ctx, time.Hour)
+	defer cancel()
+	server, err := localpg.Start(ctx, localpg.Options{Settings: map[string]string{"shared_buffers": "1GB", "max_wal_size": "8GB", "wal_level": "replica"}})
+	if err != nil {
+		return err
+	}
+	defer func() { err = errors.Join(err, server.Close()) }()
+	for _, name := range names {
+		if err := benchmarks[name](ctx, &lab{server}); err != nil {
+			return fmt.Errorf("%s: %w", name, err)
+		}
+	}
+	return nil
+}
+
+type lab struct{ server *localpg.Server }
+
+// contender measures one figure in an empty database.
+type contender struct {
+	name    string
+	measure func(context.Context, *pgxpool.Pool) (float64, error)
+}
+
+// compare prints and returns each contender's median.
+func (l *lab) compare(ctx context.Context, title, unit string, contenders ...contender) ([]float64, error) {
+	samples := make([][]float64, len(contenders))
+	for round := range *rounds {
+		for turn := range contenders {
+			i := (round + turn) % len(contenders)
+			err := l.inDatabase(ctx, "bench", func(pool *pgxpool.Pool) error {
+				figure, err := contenders[i].measure(ctx, pool)
+				samples[i] = append(samples[i], figure)
+				return err
+			})
+			if err != nil {
+				return nil, fmt.Errorf("%s: %w", contenders[i].name, err)
+			}
+			fmt.Fprintf(os.Stderr, "  round %d/%d  %s: %.2f %s\n", round+1, *rounds, contenders[i].name, samples[i][round], unit)
+		}
+	}
+	fmt.Println(title)
+	medians := make([]float64, len(contenders))
+	for i, c := range contenders {
+		medians[i] = median(samples[i])
+		fmt.Printf("  %-36s %10.2f %s  (%.2f to %.2f)\n", c.name, medians[i], unit, slices.Min(samples[i]), slices.Max(samples[i]))
+	}
+	return medians, nil
+}
+
+func (l *lab) inDatabase(ctx context.Context, name string, use func(*pgxpool.Pool) error) (err error) {
+	admin, err := pgx.Connect(ctx, l.server.DSN("postgres"))
+	if err != nil {
+		return err
+	}
+	defer func() { _ = admin.Close(ctx) }()
+	if _, err := admin.Exec(ctx, "CREATE DATABASE "+name); err != nil {
+		return err
+	}
+	pool, err := pgxpool.New(ctx, l.server.DSN(name)+"&pool_max_conns=40")
+	if err != nil {
+		return err
+	}
+	err = use(pool)
+	pool.Close()
+	_, notDropped := admin.Exec(ctx, "DROP DATABASE "+name+" WITH (FORCE)")
+	return errors.Join(err, notDropped)
+}
+
+// load installs the schema and enqueues n jobs.
+func load(ctx context.Context, pool *pgxpool.Pool, n int, key func(i int) string) error {
+	if _, _, err := jobqueue.Migrate(ctx, pool); err != nil {
+		return err
+	}
+	jobs := make([]jobqueue.Spec, 0, 10_000)
+	for i := range n {
+		jobs = append(jobs, jobqueue.Spec{Queue: "bench", Kind: "noop", Args: noop{i}, Key: key(i)})
+		if len(jobs) == cap(jobs) || i == n-1 {
+			if _, err := jobqueue.EnqueueMany(ctx, pool, jobs); err != nil {
+				return err
+			}
+			jobs = jobs[:0]
+		}
+	}
+	_, err := pool.Exec(ctx, "VACUUM ANALYZE")
+	return err
+}
+
+func noKey(int) string { return "" }
+
+func ratio(name string, a, b float64) { fmt.Printf("  %-36s %10.2f x\n", name, a/b) }
+
+func median(samples []float64) float64 {
+	sorted := slices.Sorted(slices.Values(samples))
+	return (sorted[(len(sorted)-1)/2] + sorted[len(sorted)/2]) / 2
+}
+
+func milliseconds(d time.Duration) float64 { return d.Seconds() * 1000 }
