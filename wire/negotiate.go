@@ -4,6 +4,7 @@ import (
 	"context"
 	"crypto/tls"
 	"encoding/binary"
+	"errors"
 	"fmt"
 	"io"
 	"net"
@@ -108,7 +109,7 @@ func (n *negotiation) readPacket(size int) (packet []byte, pipelined bool, err e
 }
 
 func incomplete(err error) error {
-	if err == io.ErrUnexpectedEOF {
+	if errors.Is(err, io.ErrUnexpectedEOF) {
 		return Errorf("08P01", "incomplete startup packet")
 	}
 	return err

@@ -135,12 +135,15 @@ func parseUsers(content []byte) (map[string]*credential, error) {
 	return users, nil
 }
 
-// parseUser ignores what follows the second field, as PgBouncer does.
+// parseUser ignores further fields, as PgBouncer does.
 func parseUser(line string) (string, *credential, error) {
 	user, rest, hasUser := cutQuoted(line)
-	password, _, hasPassword := cutQuoted(strings.TrimSpace(rest))
+	password, rest, hasPassword := cutQuoted(strings.TrimSpace(rest))
 	if !hasUser || !hasPassword || user == "" || strings.IndexByte(line, 0) >= 0 {
 		return "", nil, errors.New(`expected "role" "password", both in double quotes`)
+	}
+	if rest != "" && !strings.ContainsAny(rest[:1], " \t;#") {
+		return "", nil, errors.New(`text follows the password's closing quote; write a quote inside it as ""`)
 	}
 	stored := parseCredential(password)
 	if stored.text != password {

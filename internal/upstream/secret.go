@@ -1,7 +1,7 @@
 package upstream
 
 import (
-	"crypto/md5" //nolint:gosec // the protocol prescribes it
+	"crypto/md5"
 	"encoding/hex"
 	"fmt"
 	"io"
@@ -54,6 +54,6 @@ func (s Secret) md5Response(user string, salt []byte) string {
 }
 
 func md5Hex(text string) string {
-	sum := md5.Sum([]byte(text)) //nolint:gosec // the protocol prescribes it
+	sum := md5.Sum([]byte(text))
 	return hex.EncodeToString(sum[:])
 }
