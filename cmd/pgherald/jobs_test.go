@@ -1,0 +1,67 @@
+package main
+
+import (
+	"context"
+	"encoding/json"
+	"regexp"
+	"strings"
+	"testing"
+
+	"github.com/pgherald/pgherald/internal/cmdtest"
+	"github.com/pgherald/pgherald/internal/pgtest"
+)
+
+func TestJobsCommands(t *testing.T) {
+	server := pgtest.Shared(t)
+	dsn := server.DSN(pgtest.Database(t, server))
+	run := func(input string, args ...string) (string, error) {
+		ctx, cancel := context.WithTimeout(t.Context(), pgtest.Patience)
+		defer cancel()
+		cmd := cmdtest.Command(ctx, t, append(args, "--upstream", dsn)...)
+		cmd.Env = append(cmd.Env, "GORACE=atexit_sleep_ms=0")
+		cmd.Stdin = strings.NewReader(input)
+		output, err := cmd.CombinedOutput()
+		return string(output), err
+	}
+	check := func(succeeds bool, pattern string, args ...string) string {
+		t.Helper()
+		output, err := run(`{"n": 12345678901234567890}`, args...)
+		if (err == nil) != succeeds || !regexp.MustCompile(pattern).MatchString(output) {
+			t.Fatalf("%q: %v, and no match for %s in:\n%s", args, err, pattern, output)
+		}
+		return output
+	}
+
+	check(false, "run `pgherald migrate`", "jobs", "list")
+	check(true, "^Installed", "migrate")
+	check(true, "up to date", "migrate")
+	check(true, `^\[\]\n$`, "jobs", "list", "--json")
+
+	check(true, `^1\n$`, "jobs", "enqueue", "mail", "welcome", "-", "--key", "a\x1b[2J", "--max-attempts", "1", "--dedupe-key", "d")
+	check(true, `"id": 1\n`, "jobs", "enqueue", "mail", "welcome", "--dedupe-key", "d", "--json")
+	check(true, `^3\n$`, "jobs", "enqueue", "mail", "later", "--delay", "1h", "--priority=-2")
+	check(true, `^4\n$`, "jobs", "enqueue", "other", "later", "--run-at", "2100-01-02T15:04:05Z")
+	check(false, "args must be JSON", "jobs", "enqueue", "mail", "welcome", "{")
+	check(false, "queue must be 1 to 49", "jobs", "enqueue", "Mail", "welcome")
+
+	pgtest.Exec(t, dsn, `SELECT pgherald.fail(id, attempt, E'no route\nto host') FROM pgherald.claim('mail', 10)`)
+	check(true, `^ID .*\n1 +mail +welcome +"a\\x1b\[2J" +failed +1 .* no route\n$`, "jobs", "list", "--status", "failed")
+	check(true, `^ID .*\n3 .*\n$`, "jobs", "list", "--before", "4", "--limit", "1")
+	check(true, `^ID .*\n4 .*\n$`, "jobs", "list", "--queue", "other", "--kind", "later")
+	check(false, "--status must be one of pending,", "jobs", "list", "--status", "dead")
+	check(true, `(?s)args +\{"n": 12345678901234567890\}.*error 1.*no route\n +to host`, "jobs", "show", "1")
+	var job jobRecord
+	if err := json.Unmarshal([]byte(check(true, "12345678901234567890", "jobs", "show", "1", "--json")), &job); err != nil || job.Errors[0].Error != "no route\nto host" {
+		t.Fatalf("%+v, %v", job, err)
+	}
+	check(false, "job 9 does not exist", "jobs", "show", "9")
+
+	check(false, "job 1 is failed, so no job was cancelled", "jobs", "cancel", "3", "1")
+	check(true, `\n3 .* cancelled .*\n4 .* cancelled `, "jobs", "cancel", "3", "4")
+	check(false, "job 9 does not exist", "jobs", "retry", "9")
+	check(true, `\n1 .* pending `, "jobs", "retry", "1")
+	check(true, "Queue mail is paused", "jobs", "pause", "mail")
+	check(true, `\nmail +true +1 +1 +0 +0 +0 +1 .*\nother +false +0 +0 +0 +0 +0 +1 .*\n\nOldest transaction: `, "jobs", "stats")
+	check(true, `"paused": false`, "jobs", "resume", "mail", "--json")
+	check(true, `"queue": "mail",\s+"paused": false,\s+"pending": 1,`, "jobs", "stats", "--json")
+}
