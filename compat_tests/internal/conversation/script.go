@@ -22,11 +22,15 @@ type Case struct {
 // String gives the case in the format that Load reads.
 func (c Case) String() string { return "== " + c.Title + "\n" + strings.Join(c.Lines, "\n") + "\n" }
 
-// Load reads the cases of the files that match pattern.
-func Load(pattern string) ([]Case, error) {
-	paths, err := filepath.Glob(pattern)
-	if err != nil {
-		return nil, err
+// Load reads the cases of the files that match the patterns.
+func Load(patterns ...string) ([]Case, error) {
+	var paths []string
+	for _, pattern := range patterns {
+		matches, _ := filepath.Glob(pattern) // a malformed pattern matches nothing
+		if len(matches) == 0 {
+			return nil, fmt.Errorf("no file matches %s", pattern)
+		}
+		paths = append(paths, matches...)
 	}
 	var cases []Case
 	for _, path := range paths {
@@ -48,9 +52,6 @@ func Load(pattern string) ([]Case, error) {
 				last.Lines = append(last.Lines, line)
 			}
 		}
-	}
-	if len(cases) == 0 {
-		return nil, fmt.Errorf("no cases in %s", pattern)
 	}
 	return cases, nil
 }

@@ -24,7 +24,8 @@ const (
 	Version32 = 3<<16 | 2
 )
 
-const cancelRequestCode = 80877102
+// CancelRequestCode stands in place of the version in a cancel request.
+const CancelRequestCode = 80877102
 
 // Client is one connection. Only Close may be called concurrently.
 type Client struct {
@@ -216,7 +217,7 @@ func Cancel(addr string, key []byte, patience time.Duration) error {
 		return err
 	}
 	defer c.Close()
-	c.QueueBytes(withLength(nil, slices.Concat(binary.BigEndian.AppendUint32(nil, cancelRequestCode), key)))
+	c.QueueBytes(withLength(nil, slices.Concat(binary.BigEndian.AppendUint32(nil, CancelRequestCode), key)))
 	if reply := c.Rest(); reply[0].Kind != Closed {
 		return fmt.Errorf("a cancel request was answered with %v", reply)
 	}
