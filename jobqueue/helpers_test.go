@@ -2,17 +2,29 @@ package jobqueue
 
 import (
 	"context"
+	"log"
+	"log/slog"
+	"os"
 	"slices"
 	"strings"
+	"sync"
 	"testing"
+	"time"
 
 	"github.com/jackc/pgx/v5"
+	"github.com/jackc/pgx/v5/pgconn"
 	"github.com/jackc/pgx/v5/pgxpool"
 
 	"github.com/pgherald/pgherald/internal/pgtest"
+	"github.com/pgherald/pgherald/internal/scheduler"
 )
 
-func TestMain(m *testing.M) { pgtest.Main(m) }
+func TestMain(m *testing.M) {
+	if role := os.Getenv(roleVariable); role != "" {
+		log.Fatal(playRole(role, os.Getenv(dsnVariable)))
+	}
+	pgtest.Main(m)
+}
 
 // fixture is a database of its own with the schema installed.
 type fixture struct {
@@ -137,3 +149,101 @@ func (f *fixture) complete(id int64) {
 }
 
 const statusSQL = "SELECT status FROM pgherald.jobs WHERE id = $1"
+
+// background runs until the returned function is called, or the test ends.
+func (f *fixture) background(run func(context.Context) error) (stop func() error) {
+	ctx, cancel := context.WithCancel(context.Background())
+	ended := make(chan error, 1)
+	go func() { ended <- run(ctx) }()
+	stop = sync.OnceValue(func() error {
+		cancel()
+		return <-ended
+	})
+	f.Cleanup(func() { _ = stop() })
+	return stop
+}
+
+// never is a period of reminders that keeps them from hiding a lost wake-up.
+const never = time.Hour
+
+func newScheduler(dsn string) *scheduler.Scheduler {
+	return &scheduler.Scheduler{Remind: never, Connect: func(ctx context.Context, notified pgconn.NotificationHandler) (*pgx.Conn, error) {
+		config, err := pgx.ParseConfig(dsn)
+		if err != nil {
+			return nil, err
+		}
+		config.OnNotification = notified
+		return pgx.ConnectConfig(ctx, config)
+	}}
+}
+
+// schedule returns once a scheduler leads.
+func (f *fixture) schedule() (stop func() error) {
+	s := newScheduler(f.dsn)
+	stop = f.background(s.Run)
+	pgtest.Eventually(f, "the scheduler leads", s.Active)
+	return stop
+}
+
+// worker is for the queue "q" with ten slots, unless config says otherwise.
+func (f *fixture) worker(config WorkerConfig) *Worker {
+	f.Helper()
+	if config.Queues == nil {
+		config.Queues = map[string]int{"q": 10}
+	}
+	config.Logger = slog.New(slog.NewTextHandler(f.Output(), nil))
+	w, err := NewWorker(f.pool, config)
+	f.ok(err)
+	w.remind = never
+	return w
+}
+
+// bell listens to the queue "q".
+type bell struct {
+	*fixture
+	conn *pgx.Conn
+}
+
+func (f *fixture) listen() bell {
+	conn := pgtest.Connect(f, f.dsn)
+	_, err := conn.Exec(f.Context(), "LISTEN pgherald_jobs_q")
+	f.ok(err)
+	return bell{f, conn}
+}
+
+func (b bell) next() (payload string) {
+	b.Helper()
+	ctx, cancel := context.WithTimeout(b.Context(), pgtest.Patience)
+	defer cancel()
+	ring, err := b.conn.WaitForNotification(ctx)
+	b.ok(err)
+	return ring.Payload
+}
+
+// count returns how often it has rung since it was last asked.
+func (b bell) count() (rings int) {
+	b.Helper()
+	b.exec("NOTIFY pgherald_jobs_q, 'marker'")
+	for b.next() != "marker" {
+		rings++
+	}
+	return rings
+}
+
+// leadsTo claims after each ring, and only then, until it gets the job.
+func (b bell) leadsTo(id int64) {
+	b.Helper()
+	for b.next(); !slices.Contains(b.claim(10, "1 hour"), id); {
+		b.next()
+	}
+}
+
+func receive[T any](t testing.TB, events <-chan T) (event T) {
+	t.Helper()
+	select {
+	case event = <-events:
+	case <-time.After(pgtest.Patience):
+		t.Fatal("timed out waiting for an event")
+	}
+	return event
+}

@@ -2,6 +2,7 @@ package jobqueue
 
 import (
 	"context"
+	"slices"
 	"time"
 
 	"github.com/jackc/pgx/v5"
@@ -13,7 +14,8 @@ import (
 const (
 	exchangeTimeout = 30 * time.Second
 	// A claim that also ends delays and leases costs more, and the scheduler has mostly done that.
-	timersEvery = time.Second
+	timersEvery  = time.Second
+	recheckEvery = 250 * time.Millisecond
 )
 
 // runner works one queue. It has one transaction in flight at a time, which stores every
@@ -27,11 +29,14 @@ type runner struct {
 	finished chan *attempt // never full: it holds all the slots
 
 	// Only run's goroutine uses the rest.
-	conn     *pgx.Conn
-	running  int
-	results  []*attempt // not yet stored
-	hopeful  bool       // a claim may find something
-	timersAt time.Time
+	conn       *pgx.Conn
+	running    int
+	results    []*attempt       // not yet stored
+	blocked    []*attempt       // results whose jobs an open transaction has locked
+	recheck    <-chan time.Time // when to try those again
+	recheckNow bool
+	hopeful    bool // a claim may find something
+	timersAt   time.Time
 }
 
 func newRunner(w *Worker, queue string, slots int) *runner {
@@ -57,14 +62,14 @@ func (r *runner) run(claims, handlers, alive context.Context) int {
 		r.gather()
 		want, stop := 0, claims.Done()
 		if claims.Err() != nil {
-			if stop = nil; r.running+len(r.results) == 0 {
+			if stop = nil; r.unfinished() == 0 {
 				break
 			}
 		} else if r.hopeful {
-			want = r.slots - r.running
+			want = r.slots - r.running - len(r.blocked)
 		}
 
-		if want > 0 || len(r.results) > 0 {
+		if want > 0 || len(r.results) > 0 || r.recheckNow {
 			if err := r.exchange(alive, handlers, want); err != nil && alive.Err() == nil {
 				r.config.Logger.Warn("job worker will reconnect", "part", "claims", "queue", r.queue, "error", err)
 				scheduler.Close(r.conn)
@@ -80,12 +85,16 @@ func (r *runner) run(claims, handlers, alive context.Context) int {
 			r.hopeful = true
 		case <-poll:
 			r.hopeful = true
+		case <-r.recheck:
+			r.recheckNow = true
 		case <-stop:
 		case <-alive.Done():
 		}
 	}
-	return r.running + len(r.results)
+	return r.unfinished()
 }
+
+func (r *runner) unfinished() int { return r.running + len(r.results) + len(r.blocked) }
 
 // gather takes in what has happened, without waiting.
 func (r *runner) gather() {
@@ -95,6 +104,8 @@ func (r *runner) gather() {
 			r.accept(a)
 		case <-r.rung:
 			r.hopeful = true
+		case <-r.recheck:
+			r.recheckNow = true
 		default:
 			return
 		}
@@ -122,6 +133,9 @@ func (r *runner) exchange(ctx, handlers context.Context, want int) (err error) {
 			return err
 		}
 	}
+	if r.recheckNow {
+		return r.setAsideBlocked(ctx)
+	}
 	sent := time.Now()
 	timers := want > 0 && sent.Sub(r.timersAt) >= timersEvery
 	lost := map[claim]bool{}
@@ -136,6 +150,11 @@ func (r *runner) exchange(ctx, handlers context.Context, want int) (err error) {
 			return err
 		})
 	})
+	if sqlState(err) == "55P03" { // lock_not_available
+		r.recheckNow = true
+		_, err = r.conn.Exec(ctx, "ROLLBACK")
+		return err
+	}
 	if err != nil {
 		return err
 	}
@@ -147,6 +166,37 @@ func (r *runner) exchange(ctx, handlers context.Context, want int) (err error) {
 	}
 	r.start(handlers, claimed, sent)
 	r.settle(lost)
+	return nil
+}
+
+// setAsideBlocked keeps a transaction that has locked one job, by cancelling or
+// completing it, from holding up the queue.
+func (r *runner) setAsideBlocked(ctx context.Context) error {
+	all := slices.Concat(r.results, r.blocked)
+	ids := make([]int64, len(all))
+	for i, a := range all {
+		ids[i] = a.id
+	}
+	var locked []int64
+	err := scheduler.Transact(ctx, r.conn, func(batch *pgx.Batch) {
+		batch.Queue("SELECT pgherald._locked($1)", ids).QueryRow(func(row pgx.Row) error { return row.Scan(&locked) })
+	})
+	if err != nil {
+		return err
+	}
+	slices.Sort(locked)
+	r.results, r.blocked, r.recheckNow = nil, nil, false
+	for _, a := range all {
+		if _, found := slices.BinarySearch(locked, a.id); found {
+			r.blocked = append(r.blocked, a)
+		} else {
+			r.results = append(r.results, a)
+			r.hopeful = r.hopeful || a.key != ""
+		}
+	}
+	if len(r.blocked) > 0 {
+		r.recheck = time.After(recheckEvery)
+	}
 	return nil
 }
 

@@ -9,7 +9,7 @@ import (
 )
 
 // Transact runs the statements in one round trip, at READ COMMITTED whatever the
-// database's default. After an error the connection must be closed.
+// database's default. An error may leave the transaction open.
 func Transact(ctx context.Context, conn *pgx.Conn, statements func(*pgx.Batch)) error {
 	var batch pgx.Batch
 	batch.Queue("BEGIN ISOLATION LEVEL READ COMMITTED")

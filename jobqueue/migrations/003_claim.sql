@@ -23,10 +23,11 @@ CREATE FUNCTION pgherald._promote(q text, keys text[], turns timestamptz[], dead
 DECLARE
     t       timestamptz := clock_timestamp();
     soonest timestamptz;
+    calm    boolean := pg_try_advisory_xact_lock(1885825126, hashtext(q)); -- then no row is locked
 BEGIN
     WITH lowest AS MATERIALIZED (
         SELECT b.*, coalesce(k.turn, t) AS turn, deadline IS NOT NULL AND b.run_at <= t AS starts,
-               (SELECT true FROM pgherald._backlog WHERE ctid = b.tid FOR UPDATE SKIP LOCKED) AS ours
+               calm OR (SELECT true FROM pgherald._backlog WHERE ctid = b.tid FOR UPDATE SKIP LOCKED) AS ours
         FROM unnest(keys, turns) k(key, turn),
              LATERAL (SELECT ctid AS tid, * FROM pgherald._backlog WHERE queue = q AND key = k.key ORDER BY id LIMIT 1) b
     ), being_cancelled AS (
@@ -164,6 +165,32 @@ BEGIN
     RETURN woken = batch OR expired = batch;
 END $$;
 
+-- A batch gives up on a head that an application's transaction has locked; the worker
+-- then sets aside what _locked names, and goes on with the rest.
+CREATE FUNCTION pgherald._complete_many(q text, ids bigint[], attempts int[], OUT freed text[], OUT finished bigint[])
+LANGUAGE plpgsql SET lock_timeout = '500ms' AS $$
+DECLARE
+    t timestamptz := clock_timestamp();
+BEGIN
+    WITH gone AS (
+        -- CASE keeps the planner from making a join of this, or using a partial index.
+        DELETE FROM pgherald._heads
+        WHERE id = ANY (ids) AND CASE WHEN state IN ('running', 'revoked') AND queue = q
+            THEN (id, attempt) IN (SELECT * FROM unnest(ids, attempts)) END
+        RETURNING id, attempt, key, state
+    ), recorded AS (
+        INSERT INTO pgherald._outcomes SELECT id, t, 'completed', attempt, q FROM gone WHERE state = 'running'
+    )
+    SELECT array_agg(key) FILTER (WHERE key IS NOT NULL), array_agg(id) FILTER (WHERE state = 'running')
+    INTO freed, finished FROM gone;
+END $$;
+
+CREATE FUNCTION pgherald._locked(ids bigint[]) RETURNS bigint[] LANGUAGE plpgsql AS $$
+BEGIN
+    RETURN ARRAY(SELECT id FROM pgherald._heads WHERE id = ANY (ids)
+                 EXCEPT SELECT * FROM (SELECT id FROM pgherald._heads WHERE id = ANY (ids) FOR UPDATE SKIP LOCKED) free);
+END $$;
+
 -- _exchange completes a batch of attempts and claims up to n jobs. A row without a
 -- kind is an attempt of the batch that no longer held its job.
 CREATE FUNCTION pgherald._exchange(q text, done_ids bigint[], done_attempts int[], n int, lease interval, timers boolean)
@@ -190,17 +217,7 @@ BEGIN
     END IF;
 
     IF done_ids <> '{}' THEN
-        WITH gone AS (
-            -- CASE keeps the planner from making a join of this, or using a partial index.
-            DELETE FROM pgherald._heads
-            WHERE id = ANY (done_ids) AND CASE WHEN state IN ('running', 'revoked') AND queue = q
-                THEN (id, attempt) IN (SELECT * FROM unnest(done_ids, done_attempts)) END
-            RETURNING id, attempt, key, state
-        ), recorded AS (
-            INSERT INTO pgherald._outcomes SELECT id, t, 'completed', attempt, q FROM gone WHERE state = 'running'
-        )
-        SELECT array_agg(key) FILTER (WHERE key IS NOT NULL), array_agg(id) FILTER (WHERE state = 'running')
-        INTO freed, finished FROM gone;
+        SELECT * INTO freed, finished FROM pgherald._complete_many(q, done_ids, done_attempts);
         IF cardinality(finished) IS DISTINCT FROM cardinality(done_ids) THEN
             RETURN QUERY SELECT d.id, d.attempt, NULL, NULL::jsonb, NULL, 0, 0, t
             FROM unnest(done_ids, done_attempts) d(id, attempt) WHERE d.id NOT IN (SELECT unnest(finished));
@@ -292,7 +309,7 @@ END $$;
 
 -- _end_attempts returns the attempts that no longer held their jobs.
 CREATE FUNCTION pgherald._end_attempts(ids bigint[], attempts int[], verdicts text[], errors text[], microseconds bigint[])
-RETURNS TABLE (id bigint, attempt int) LANGUAGE plpgsql AS $$
+RETURNS TABLE (id bigint, attempt int) LANGUAGE plpgsql SET lock_timeout = '500ms' AS $$
 BEGIN
     RETURN QUERY SELECT a.id, a.attempt FROM unnest(ids, attempts, verdicts, errors, microseconds) a(id, attempt, verdict, error, delay)
     WHERE NOT pgherald._end_attempt(a.id, a.attempt, a.verdict, a.error, a.delay * interval '1 microsecond');
@@ -324,4 +341,4 @@ BEGIN
     PERFORM pgherald._require_held(NOT EXISTS (SELECT FROM pgherald._extend_many(ARRAY[id], ARRAY[attempt], lease)), id, attempt);
 END $$;
 
-CALL pgherald._publish('claim', 'complete', 'fail', 'give_up', 'release', 'extend', '_exchange', '_end_attempts', '_extend_many');
+CALL pgherald._publish('claim', 'complete', 'fail', 'give_up', 'release', 'extend', '_exchange', '_end_attempts', '_extend_many', '_locked');

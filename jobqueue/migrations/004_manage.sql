@@ -1,4 +1,5 @@
-CREATE FUNCTION pgherald._job(wanted bigint) RETURNS pgherald._jobs LANGUAGE plpgsql AS $$
+-- _job_to_change also warns _promote that rows of the queue's backlog may be locked.
+CREATE FUNCTION pgherald._job_to_change(wanted bigint) RETURNS pgherald._jobs LANGUAGE plpgsql AS $$
 DECLARE
     job pgherald._jobs;
 BEGIN
@@ -6,6 +7,7 @@ BEGIN
     IF NOT FOUND THEN
         RAISE SQLSTATE 'PH002' USING MESSAGE = format('job %s does not exist', coalesce(wanted::text, 'NULL'));
     END IF;
+    PERFORM pg_advisory_xact_lock_shared(1885825126, hashtext(job.queue));
     RETURN job;
 END $$;
 
@@ -13,7 +15,7 @@ END $$;
 CREATE FUNCTION pgherald.cancel(id bigint) RETURNS boolean LANGUAGE plpgsql AS $$
 #variable_conflict use_column
 DECLARE
-    job      pgherald._jobs := pgherald._job(cancel.id);
+    job      pgherald._jobs := pgherald._job_to_change(cancel.id);
     head     pgherald._heads;
     attempts int;
 BEGIN
@@ -43,7 +45,7 @@ END $$;
 CREATE FUNCTION pgherald.retry(id bigint) RETURNS boolean LANGUAGE plpgsql AS $$
 #variable_conflict use_column
 DECLARE
-    job      pgherald._jobs := pgherald._job(retry.id);
+    job      pgherald._jobs := pgherald._job_to_change(retry.id);
     t        timestamptz := clock_timestamp();
     head     pgherald._heads;
     attempts int;

@@ -1,0 +1,105 @@
+package jobqueue
+
+import (
+	"context"
+	"errors"
+	"strings"
+	"testing"
+
+	"github.com/pgherald/pgherald/internal/pgtest"
+)
+
+func TestConcurrentMigrationsInstallOnce(t *testing.T) {
+	t.Parallel()
+	f := emptyFixture(t)
+	f = fixtureAt(t, f.dsn+"&default_transaction_isolation=serializable")
+	if err := CheckSchema(t.Context(), f.pool); !errors.Is(err, ErrNoSchema) {
+		t.Fatal(err)
+	}
+	installed := make(chan bool)
+	for range 6 {
+		go func() {
+			from, _, err := Migrate(t.Context(), f.pool)
+			if err != nil {
+				t.Error(err)
+			}
+			installed <- from == 0
+		}()
+	}
+	installs := 0
+	for range 6 {
+		if receive(t, installed) {
+			installs++
+		}
+	}
+	if installs != 1 {
+		t.Fatalf("%d installations", installs)
+	}
+	f.ok(CheckSchema(t.Context(), f.pool))
+}
+
+func TestMigrateUpgradesAndRefusesANewerSchema(t *testing.T) {
+	t.Parallel()
+	f := emptyFixture(t)
+	steps, err := migrations()
+	f.ok(err)
+	tx, err := f.pool.Begin(t.Context())
+	f.ok(err)
+	f.ok(createSchema(t.Context(), tx))
+	f.ok(tx.Commit(t.Context()))
+	f.exec(steps[0] + steps[1] + "INSERT INTO pgherald.migrations VALUES (1), (2)")
+	id := f.add(Spec{Key: "a"})
+	if err := CheckSchema(t.Context(), f.pool); !errors.Is(err, ErrNoSchema) {
+		t.Fatal(err)
+	}
+
+	f.exec("CREATE VIEW pgherald.schedules AS SELECT 'in the way'")
+	if _, _, err := Migrate(t.Context(), f.pool); err == nil {
+		t.Fatal("the conflict went unnoticed")
+	}
+	f.expect("NULL", "SELECT to_regproc('pgherald.claim')")
+	f.exec("DROP VIEW pgherald.schedules")
+
+	if from, to, err := Migrate(t.Context(), f.pool); err != nil || from != 2 || to != len(steps) {
+		t.Fatalf("from %d to %d: %v", from, to, err)
+	}
+	f.claims(id)
+
+	f.exec("INSERT INTO pgherald.migrations VALUES (999)")
+	if _, _, err := Migrate(t.Context(), f.pool); err == nil || !strings.Contains(err.Error(), "version 999, newer") {
+		t.Fatal(err)
+	}
+	f.ok(CheckSchema(t.Context(), f.pool))
+}
+
+func TestOrdinaryRolesNeedOnlyTheDocumentedGrants(t *testing.T) {
+	t.Parallel()
+	root := emptyFixture(t)
+	database := root.text("SELECT current_database()")
+	role := func(suffix string) (string, *fixture) {
+		name := database + suffix
+		pgtest.Exec(t, root.dsn, "CREATE ROLE "+name+" LOGIN")
+		return name, fixtureAt(t, root.dsn+"&user="+name)
+	}
+	ownerName, owner := role("_owner")
+	appName, app := role("_app")
+	root.exec("CREATE SCHEMA pgherald AUTHORIZATION " + ownerName)
+	owner.migrated()
+
+	owner.exec("GRANT USAGE ON SCHEMA pgherald TO " + appName)
+	app.refuses("42501", "enqueue", "SELECT pgherald.enqueue('q', 'k')")
+	denied := app.worker(WorkerConfig{})
+	Handle(denied, "k", func(context.Context, *Job[any]) error { return nil })
+	if err := denied.Run(t.Context()); sqlState(err) != "42501" {
+		t.Fatalf("a worker without rights: %v", err)
+	}
+
+	owner.exec("GRANT EXECUTE ON ALL FUNCTIONS IN SCHEMA pgherald TO " + appName + "; GRANT SELECT ON pgherald.jobs, pgherald.schedules TO " + appName)
+	app.refuses("42501", "_heads", "DELETE FROM pgherald._heads")
+	_, err := Schedule(t.Context(), app.pool, Periodic{Name: "p", Cron: "@every 1s", Job: Spec{Queue: "q", Kind: "k", Key: "a"}})
+	app.ok(err)
+	w := app.worker(WorkerConfig{})
+	Handle(w, "k", func(context.Context, *Job[any]) error { return nil })
+	app.background(w.Run)
+	app.await("completed", statusSQL, 1)
+}

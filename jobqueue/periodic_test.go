@@ -1,0 +1,93 @@
+package jobqueue
+
+import (
+	"fmt"
+	"math/rand/v2"
+	"strings"
+	"testing"
+	"time"
+	_ "time/tzdata"
+
+	"github.com/robfig/cron/v3"
+)
+
+func TestCronAgreesWithAnotherImplementation(t *testing.T) {
+	f := newFixture(t)
+	random := rand.New(rand.NewPCG(1, 2))
+	field := func(low, high int) string {
+		a := low + random.IntN(high-low+1)
+		b := a + random.IntN(high-a+1)
+		step := 2 + random.IntN(9)
+		return []string{"*", "*", fmt.Sprint(a), fmt.Sprintf("%d,%d", b, a), fmt.Sprintf("%d-%d", a, b),
+			fmt.Sprintf("*/%d", step), fmt.Sprintf("%d-%d/%d", a, b, step)}[random.IntN(7)]
+	}
+	specs := []string{"@hourly", "@daily", "@weekly", "@monthly", "@yearly", "0 9 * JAN-mar mon-fri", "0 0 29 2 *", "5/20 * * * *"}
+	for range 300 {
+		specs = append(specs, strings.Join([]string{field(0, 59), field(0, 23), field(1, 28), field(1, 12), field(0, 6)}, " "))
+	}
+	for i, spec := range specs {
+		zone := []string{"UTC", "Asia/Kathmandu"}[i%2]
+		other, err := cron.ParseStandard("CRON_TZ=" + zone + " " + spec)
+		f.ok(err)
+		after := time.Unix(1_900_000_000+random.Int64N(1e8), 0)
+		var got time.Time
+		f.ok(f.pool.QueryRow(t.Context(), "SELECT pgherald._cron_next($1, $2, $3)", spec, zone, after).Scan(&got))
+		if want := other.Next(after); !got.Equal(want) {
+			t.Errorf("%q in %s after %s: got %s, want %s", spec, zone, after, got, want)
+		}
+	}
+}
+
+func TestCronAcrossClockChanges(t *testing.T) {
+	f := newFixture(t)
+	for _, c := range [][3]string{ // in UTC; Berlin skips 02:00 to 03:00 on 31 March and repeats it on 27 October
+		{"30 2 * * *", "2024-03-30 12:00", "2024-03-31 01:30"},
+		{"30 2 * * *", "2024-03-31 01:30", "2024-04-01 00:30"},
+		{"30 2 * * *", "2024-10-26 12:00", "2024-10-27 01:30"},
+		{"30 2 * * *", "2024-10-27 01:30", "2024-10-28 01:30"},
+		{"30 * * * *", "2024-10-26 23:30", "2024-10-27 00:30"},
+		{"30 * * * *", "2024-10-27 00:30", "2024-10-27 01:30"},
+		{"0 12 * * sat-sun", "2024-10-26 12:00", "2024-10-27 11:00"},
+		{"0 12 * * 7", "2024-10-21 12:00", "2024-10-27 11:00"},
+		{"@every 20m", "2024-10-27 00:41", "2024-10-27 01:00"},
+	} {
+		f.expect(c[2]+":00", "SELECT pgherald._cron_next($1, 'Europe/Berlin', ($2 || '+00')::timestamptz) AT TIME ZONE 'UTC'", c[0], c[1])
+	}
+	for spec, message := range map[string]string{
+		"* * * *": "five fields", "60 * * * *": "the minute in cron", "* * * foo *": "the month in cron", "*/0 * * * *": "the minute",
+		"* 5-2 * * *": "the hour", "1,,2 * * * *": "the minute", "0 0 30 2 *": "a date that occurs", "@every 1 ms": "the period in cron",
+	} {
+		f.refuses("22023", message, "SELECT pgherald.schedule('p', $1, 'q', 'k')", spec)
+	}
+	f.refuses("22023", "time zone", "SELECT pgherald.schedule('p', '@every 1s', 'q', 'k', time_zone => 'Mars')")
+}
+
+func TestAPeriodicJobFiresOnceHoweverManySchedulersTick(t *testing.T) {
+	f := newFixture(t)
+	ctx := t.Context()
+	yearly := Periodic{Name: "p", Cron: "@yearly", Job: Spec{Queue: "q", Kind: "k"}}
+	_, err := Schedule(ctx, f.pool, yearly)
+	f.ok(err)
+	f.exec("UPDATE pgherald._schedules SET next_at = next_at - interval '3 years'")
+	_, err = Schedule(ctx, f.pool, yearly) // a process that starts must not skip what is due
+	f.ok(err)
+	first := f.begin("")
+	_, err = first.Exec(ctx, "SELECT pgherald._tick()")
+	f.ok(err)
+	f.exec("SELECT pgherald._tick()")
+	f.ok(first.Commit(ctx))
+	f.exec("SELECT pgherald._tick()")
+	f.expect("1", "SELECT count(*) FROM pgherald.jobs")
+
+	for range 3 {
+		f.background(newScheduler(f.dsn).Run)
+		_, err = Schedule(ctx, f.pool, Periodic{Name: "p", Cron: "@every 1s", Job: Spec{Queue: "q", Kind: "often"}})
+		f.ok(err)
+	}
+	f.await("true", "SELECT count(*) >= 2 FROM pgherald.jobs WHERE kind = 'often'")
+	if found, err := Unschedule(ctx, f.pool, "p"); !found || err != nil {
+		t.Fatal(found, err)
+	}
+	f.expect("true", "SELECT count(*) = count(DISTINCT date_trunc('second', created_at)) FROM pgherald.jobs WHERE kind = 'often'")
+	f.expect("0", "SELECT count(*) FROM pgherald.schedules")
+}
