@@ -102,6 +102,7 @@ func (s *Server) search(ctx context.Context) error {
 		err := <-answers[i]
 		if err == nil {
 			s.primary.Store(h)
+			s.found.Store(true)
 			return nil
 		}
 		reason := err.Error()
@@ -121,7 +122,7 @@ func (s *Server) Watch(ctx context.Context, changed func()) error {
 		return nil
 	}
 	var known *host
-	if last := s.searched.Load(); last != nil && last.err == nil {
+	if s.found.Load() {
 		known = s.primary.Load()
 	}
 	for ctx.Err() == nil {

@@ -37,6 +37,7 @@ type Server struct {
 	hosts  []*host
 
 	primary   atomic.Pointer[host]   // where connections go; the first host until a search has succeeded
+	found     atomic.Bool            // a search has succeeded
 	searching chan struct{}          // held by the one search in progress
 	searched  atomic.Pointer[search] // the last search that ended
 }
