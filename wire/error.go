@@ -3,6 +3,7 @@ package wire
 import (
 	"errors"
 	"fmt"
+	"strings"
 
 	"github.com/jackc/pgx/v5/pgconn"
 	"github.com/jackc/pgx/v5/pgproto3"
@@ -24,7 +25,7 @@ func AppendError(dst []byte, severity string, err error) []byte {
 	start := len(dst)
 	encoded, tooLarge := (&pgproto3.ErrorResponse{
 		Severity: severity, SeverityUnlocalized: severity,
-		Code: cause.Code, Message: cause.Message, Detail: cause.Detail, Hint: cause.Hint,
+		Code: field(cause.Code), Message: field(cause.Message), Detail: field(cause.Detail), Hint: field(cause.Hint),
 		File: cause.File, Line: cause.Line, Routine: cause.Routine,
 	}).Encode(dst)
 	if tooLarge != nil {
@@ -35,3 +36,6 @@ func AppendError(dst []byte, severity string, err error) []byte {
 	}
 	return encoded
 }
+
+// field drops zero bytes, which would end the field and start another.
+func field(text string) string { return strings.ReplaceAll(text, "\x00", "") }

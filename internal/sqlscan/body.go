@@ -5,12 +5,21 @@ import "slices"
 // maxNesting reaches a string, run by EXECUTE, in a DO block that EXECUTE runs in a body.
 const maxNesting = 4
 
-// Body reports what running the source of a function may do to the session.
-// The result has no statements, only effects and names.
-func Body(source []byte, functions Functions) *Result {
-	outer := Scanner{functions: functions}
+// Learn adds what a function's source may do to the session to what is known
+// of that name, and reports whether that was news.
+func (f Functions) Learn(function string, source []byte) bool {
+	outer := Scanner{functions: f}
+	r := &outer.result
+	if known := f[function]; known != nil {
+		outer.absorb(known)
+	}
+	effects, names := r.Effects, len(r.Settings)+len(r.Executes)
 	outer.absorb(outer.scanNested(source))
-	return &outer.result
+	if r.Effects == effects && len(r.Settings)+len(r.Executes) == names {
+		return false
+	}
+	f[function] = r
+	return true
 }
 
 // holdsCode reports whether a string at this place may be run: the body of a DO block, or any string in a body.

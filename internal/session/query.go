@@ -1,0 +1,189 @@
+package session
+
+import (
+	"bytes"
+	"slices"
+	"unicode/utf8"
+
+	"github.com/pgherald/pgherald/internal/sqlscan"
+	"github.com/pgherald/pgherald/wire"
+)
+
+// handleQuery deals with a simple query.
+func (s *Session) handleQuery(m *message) verdict {
+	text, rest, terminated := wire.CutString(m.body())
+	if !terminated {
+		text = rest
+	}
+	found := s.scan(text, m.whole() || terminated)
+	if !s.busy && terminated && len(rest) == 0 && m.whole() && s.answersItself(found, text) {
+		return s.answerListen(m, found)
+	}
+	if !s.begin(m) {
+		return later
+	}
+	// After an error in an open batch Postgres would skip the query, and send no ReadyForQuery.
+	if (s.backend.inBatch || !m.whole()) && !s.drain() {
+		return later
+	}
+	if found.Plain() && m.whole() {
+		return s.forwardQuery(m, nil)
+	}
+	if outcome, done := s.prepareFor(m, found); !done {
+		return outcome
+	}
+	if outcome, done := s.gate(m, found); !done {
+		return outcome
+	}
+	if !m.whole() {
+		return s.streamQuery(m, terminated)
+	}
+	edits := s.restoreEdits(found)
+	if s.hidesChannels(found) {
+		edits = append(edits, s.channelEdits(found)...)
+	}
+	s.note(found)
+	w := s.watchOf(found, text)
+	if len(edits) == 0 || !terminated || len(rest) > 0 {
+		return s.forwardQuery(m, w)
+	}
+	if w == nil {
+		w = &watch{found: &sqlscan.Result{}}
+	}
+	s.backend.send('Q', s.applyEdits(text, edits, w), end)
+	return s.queryForwarded(w)
+}
+
+func (s *Session) forwardQuery(m *message, w *watch) verdict {
+	s.backend.Out.Append(m.frame)
+	return s.queryForwarded(w)
+}
+
+func (s *Session) queryForwarded(w *watch) verdict {
+	if w != nil {
+		s.hold = holdAll
+	}
+	s.Queries++
+	return s.forwarded('Q', expectation{watch: w})
+}
+
+// streamQuery forwards a query that is too long to hold. Nothing can be sent
+// ahead of it any more, so channels that it turns out to name are read back.
+func (s *Session) streamQuery(m *message, terminated bool) verdict {
+	w := &watch{found: &sqlscan.Result{}}
+	s.textEnded = terminated
+	s.scanned = func() {
+		found := s.review(s.scanner.End())
+		s.note(found)
+		w.found = found.Clone()
+	}
+	return s.forwardQuery(m, w)
+}
+
+// scan scans the SQL of a message, or its start. The result is valid until the next scan.
+func (s *Session) scan(text []byte, complete bool) *sqlscan.Result {
+	s.scanner.Reset(s.dialect, s.config.Pool.functions())
+	s.scanner.Write(text)
+	if !complete {
+		return s.review(s.scanner.Found())
+	}
+	return s.review(s.scanner.End())
+}
+
+func (s *Session) scanPiece(data []byte) {
+	if !s.textEnded {
+		data, _, s.textEnded = bytes.Cut(data, []byte{0})
+		s.scanner.Write(data)
+	}
+}
+
+// review distrusts names that Postgres will convert or fold in ways that depend on encoding and locale.
+func (s *Session) review(found *sqlscan.Result) *sqlscan.Result {
+	for i := range found.Statements {
+		statement := &found.Statements[i]
+		if statement.Exact && !s.readsAsWritten([]byte(statement.Name)) {
+			statement.Exact = false
+		}
+		switch statement.Kind {
+		case sqlscan.Listen, sqlscan.Unlisten:
+			if !statement.Exact {
+				found.Effects |= sqlscan.ListensOpaquely
+			}
+		case sqlscan.Prepare, sqlscan.Deallocate:
+			if !statement.Exact {
+				found.Effects |= sqlscan.ReadsStatements | sqlscan.Pins
+			}
+		}
+	}
+	return found
+}
+
+func (s *Session) readsAsWritten(text []byte) bool {
+	return isASCII(text) || s.dialect.Encoding == "UTF8" && s.serverEncoding == "UTF8" && utf8.Valid(text)
+}
+
+// prepareFor holds the steps that a backend needs before it can run what was found.
+func (s *Session) prepareFor(m *message, found *sqlscan.Result) (outcome verdict, done bool) {
+	effects := s.effectsOf(found)
+	if effects == 0 && !namesStatements(found) && !s.needsWatch(found) {
+		return 0, true
+	}
+	if !s.drainEarlierBatches() || !s.materializeFor(m, found) || !s.forgetSequences(m, effects) || !s.loadChannels(m, effects) {
+		return later, false
+	}
+	if s.hidesChannels(found) && (found.HiddenCall || len(found.Calls) == 0 || !m.whole() && m.kind == 'Q') {
+		return s.refuse(m, errHiddenChannels), false
+	}
+	return 0, true
+}
+
+// effectsOf includes the prepared statements that are executed.
+func (s *Session) effectsOf(found *sqlscan.Result) sqlscan.Effects {
+	effects := found.Effects
+	for _, name := range found.Executes {
+		if st := s.statements[name]; st != nil && st.found != nil {
+			effects |= st.found.Effects
+		}
+	}
+	return effects
+}
+
+// forgetSequences is the step that makes currval fail rather than return another client's value.
+func (s *Session) forgetSequences(m *message, effects sqlscan.Effects) bool {
+	b := s.backend
+	if !effects.Has(sqlscan.ReadsSequences) || !b.foreignSequences || s.busy {
+		return true
+	}
+	if s.drain() {
+		s.runFor(m, []string{"DISCARD SEQUENCES"}, func() { b.foreignSequences = false })
+	}
+	return false
+}
+
+// needsWatch reports whether the command tags of what was found must be followed.
+func (s *Session) needsWatch(found *sqlscan.Result) bool {
+	return slices.ContainsFunc(found.Statements, func(statement sqlscan.Statement) bool {
+		switch statement.Kind {
+		case sqlscan.Commit, sqlscan.Rollback, sqlscan.PrepareTransaction, sqlscan.Savepoint, sqlscan.Release, sqlscan.RollbackTo:
+			return len(s.actions) > 0 || found.Effects.Has(sqlscan.ListensOpaquely)
+		}
+		return true
+	})
+}
+
+func (s *Session) watchOf(found *sqlscan.Result, text []byte) *watch {
+	if !s.needsWatch(found) {
+		return nil
+	}
+	w := &watch{found: found.Clone()}
+	if has(found, sqlscan.Prepare) {
+		w.text = string(text)
+	}
+	return w
+}
+
+func has(found *sqlscan.Result, kinds ...sqlscan.Kind) bool {
+	return slices.ContainsFunc(found.Statements, func(statement sqlscan.Statement) bool {
+		return slices.Contains(kinds, statement.Kind)
+	})
+}

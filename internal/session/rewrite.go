@@ -1,0 +1,128 @@
+package session
+
+import (
+	"slices"
+	"strconv"
+	"strings"
+	"unicode/utf8"
+
+	"github.com/pgherald/pgherald/internal/sqlscan"
+	"github.com/pgherald/pgherald/wire"
+)
+
+// A query's text is changed in two cases only: RESET must return to a value of
+// the start-up packet, which the backend never saw; and pg_listening_channels()
+// is called in a transaction that began before the backend could be made to listen.
+
+var errHiddenChannels = func() error {
+	err := wire.Errorf("0A000", "pg_listening_channels() cannot be called from a function or a DO block in the middle of a transaction")
+	err.Hint = "Call it in the query itself, or outside a transaction block."
+	return err
+}()
+
+// edit replaces the bytes from start to end.
+type edit struct {
+	start, end int
+	text       string
+	// added counts the statements in text, which follow the statement with that index.
+	index, added int
+}
+
+// shift says that, in the edited text, characters behind position have moved by distance.
+type shift struct{ position, distance int }
+
+func (s *Session) restoreEdits(found *sqlscan.Result) (edits []edit) {
+	for _, statement := range found.Statements {
+		if statement.Local && found.Count == 1 && s.status == idle {
+			continue // it does nothing but warn, which it would not in company
+		}
+		if restore := s.restoreSQL(statement); len(restore) > 0 {
+			edits = append(edits, edit{statement.End, statement.End, ";" + strings.Join(restore, ";"), statement.Index, len(restore)})
+		}
+	}
+	return edits
+}
+
+// hidesChannels reports whether pg_listening_channels() would miss channels of the client's.
+func (s *Session) hidesChannels(found *sqlscan.Result) bool {
+	return found.Effects.Has(sqlscan.ReadsChannels) && !s.loaded && len(s.listened()) > 0 && s.status != failed
+}
+
+func (s *Session) channelEdits(found *sqlscan.Result) (edits []edit) {
+	values := s.listened()
+	for i, name := range values {
+		values[i] = textValue(name)
+	}
+	for _, call := range found.Calls {
+		text := "unnest(ARRAY[" + strings.Join(values, ",") + "]::pg_catalog.text[])"
+		if call.NamesColumn {
+			text += " AS pg_listening_channels"
+		}
+		edits = append(edits, edit{start: call.Start, end: call.End, text: text + " "})
+	}
+	return edits
+}
+
+func (s *Session) applyEdits(text []byte, edits []edit, w *watch) string {
+	characters := func(text []byte) int {
+		if s.dialect.Encoding == "UTF8" {
+			return utf8.RuneCount(text)
+		}
+		return len(text)
+	}
+	slices.SortFunc(edits, func(a, b edit) int { return a.start - b.start })
+	var edited []byte
+	w.added = map[int]int{}
+	from, position, distance := 0, 0, 0
+	for _, e := range edits {
+		edited = append(append(edited, text[from:e.start]...), e.text...)
+		position += characters(text[from:e.start]) + len(e.text)
+		distance += len(e.text) - characters(text[e.start:e.end])
+		w.shifts = append(w.shifts, shift{position, distance})
+		w.added[e.index] += e.added
+		from = e.end
+	}
+	return string(append(edited, text[from:]...))
+}
+
+// parseWithChannels prepares a variant of st that has the client's channels written in, and returns its name.
+func (s *Session) parseWithChannels(m *message, st *statement) string {
+	b := s.backend
+	variant := statement{text: s.applyEdits([]byte(st.text), s.channelEdits(st.found), &watch{}), types: st.types}
+	name := b.parse(&variant, s.config.StatementCache)
+	b.expect(m.helper('P', nil))
+	b.garbage = append(b.garbage, name)
+	return name
+}
+
+// translateError puts the client's statement name and the positions of its own text into an error.
+func (s *Session) translateError(e *expectation, frame []byte) []byte {
+	translated, start := wire.Begin(nil, 'E')
+	for rest := frame[wire.HeaderSize:]; len(rest) > 1; {
+		var field []byte
+		var ok bool
+		if field, rest, ok = wire.CutString(rest); !ok || len(field) == 0 {
+			return frame
+		}
+		switch {
+		case string(field) == "C26000" && e.renamed != "":
+			s.backend.doubtful = true // a function has deallocated what the cache holds
+		case field[0] == 'P' && e.watch != nil:
+			position, _ := strconv.Atoi(string(field[1:]))
+			field = strconv.AppendInt([]byte{'P'}, int64(e.watch.originalPosition(position)), 10)
+		case e.renamed != "":
+			field = hiddenName.ReplaceAllLiteral(field, []byte(e.renamed))
+		}
+		translated = append(append(translated, field...), 0)
+	}
+	return wire.End(append(translated, 0), start)
+}
+
+func (w *watch) originalPosition(position int) int {
+	for _, shift := range slices.Backward(w.shifts) {
+		if position > shift.position {
+			return position - shift.distance
+		}
+	}
+	return position
+}

@@ -1,0 +1,91 @@
+package session
+
+import (
+	"strings"
+
+	"github.com/pgherald/pgherald/internal/sqlscan"
+)
+
+// watch follows the command tags of one query. A statement has happened when its tag arrives, and not before.
+type watch struct {
+	found *sqlscan.Result
+	text  string // kept only if a PREPARE needs it
+	next  int    // in found.Statements
+	index int    // of the statement that runs
+
+	// added says how many statements the proxy put behind the one with some index; hiding counts them down.
+	added  map[int]int
+	hiding int
+	shifts []shift
+}
+
+// tags holds the start of the command tag of each kind. A COMMIT or PREPARE TRANSACTION may also end in ROLLBACK.
+var tags = [...]string{
+	sqlscan.Listen: "LISTEN", sqlscan.Unlisten: "UNLISTEN", sqlscan.UnlistenAll: "UNLISTEN",
+	sqlscan.Commit: "COMMIT", sqlscan.Rollback: "ROLLBACK", sqlscan.PrepareTransaction: "PREPARE TRANSACTION",
+	sqlscan.Savepoint: "SAVEPOINT", sqlscan.Release: "RELEASE", sqlscan.RollbackTo: "ROLLBACK",
+	sqlscan.Reset: "RESET", sqlscan.SetDefault: "SET", sqlscan.ResetAll: "RESET", sqlscan.DiscardAll: "DISCARD ALL",
+	sqlscan.Prepare: "PREPARE", sqlscan.Deallocate: "DEALLOCATE", sqlscan.DeallocateAll: "DEALLOCATE ALL", sqlscan.Copy: "COPY",
+}
+
+// follow reports whether the reply is the client's.
+func (s *Session) follow(w *watch, kind byte, body []byte) bool {
+	if w.hiding > 0 {
+		if kind == 'C' {
+			w.hiding--
+		}
+		return false
+	}
+	if kind != 'C' {
+		return true
+	}
+	if w.next < len(w.found.Statements) && w.found.Statements[w.next].Index == w.index {
+		s.completed(w, w.found.Statements[w.next], string(body))
+		w.next++
+	}
+	w.hiding = w.added[w.index]
+	w.index++
+	return true
+}
+
+func (s *Session) completed(w *watch, statement sqlscan.Statement, tag string) {
+	kind := statement.Kind
+	if strings.HasPrefix(tag, "ROLLBACK") && (kind == sqlscan.Commit || kind == sqlscan.PrepareTransaction) {
+		kind = sqlscan.Rollback
+	}
+	if !strings.HasPrefix(tag, tags[kind]) {
+		// The scanner has split the query differently from Postgres, so nothing that it found can be trusted.
+		s.effects |= sqlscan.SetsBuiltin | sqlscan.Pins | sqlscan.Taints | sqlscan.ReadsStatements
+		s.listenBlindly()
+		return
+	}
+	switch kind {
+	case sqlscan.Prepare:
+		s.preparedBySQL(statement, w.text)
+	case sqlscan.Deallocate:
+		if statement.Exact {
+			s.dropStatement(statement.Name)
+		}
+	case sqlscan.DeallocateAll:
+		s.dropAllStatements()
+	case sqlscan.ResetAll:
+		s.resetAll = s.status == idle && !w.found.Effects.Has(sqlscan.SetsUnknown) && !has(w.found, sqlscan.Rollback, sqlscan.RollbackTo)
+	case sqlscan.DiscardAll:
+		s.discardedAll()
+	default:
+		s.mirror(kind, statement)
+	}
+}
+
+// discardedAll follows DISCARD ALL, which commits at once.
+func (s *Session) discardedAll() {
+	b := s.backend
+	s.dropAllStatements()
+	s.mirror(sqlscan.UnlistenAll, sqlscan.Statement{Exact: true})
+	s.mirror(sqlscan.Commit, sqlscan.Statement{})
+	b.settings, b.known, b.foreignSequences = nil, nil, false
+	s.settings, s.customNames = s.startup, nil
+	s.pins &= pinnedByTaint
+	s.effects &= sqlscan.DefinesFunctions | sqlscan.Taints
+	s.hiddenStatements = nil
+}

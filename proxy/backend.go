@@ -1,0 +1,152 @@
+package proxy
+
+import (
+	"context"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/jackc/puddle/v2"
+
+	"github.com/pgherald/pgherald/internal/netloop"
+	"github.com/pgherald/pgherald/internal/session"
+	"github.com/pgherald/pgherald/internal/upstream"
+	"github.com/pgherald/pgherald/wire"
+)
+
+// exitTimeout bounds the wait for Postgres to close a backend, until when it counts against the pool's size.
+const exitTimeout = time.Second
+
+// backend is one pooled connection to Postgres.
+type backend struct {
+	pool       *pool
+	conn       *upstream.Conn // only for cancel requests and its addresses
+	socket     *netloop.Socket
+	tls        uint16
+	connected  time.Time
+	generation int
+	ended      chan struct{}
+
+	// These belong to whoever has taken it from the pool.
+	state    *session.Backend
+	resource *puddle.Resource[*backend]
+	taken    time.Time
+	paused   bool
+	fate     session.Fate
+	// statements is for the admin console, which must not touch state.
+	statements atomic.Int32
+
+	// owner is set with mu held, and cleared with the owner's lock held.
+	owner atomic.Pointer[client]
+	mu    sync.Mutex
+	dead  atomic.Bool // set with mu held: it spoke, or ended, while it had no owner
+}
+
+func (p *pool) connect(ctx context.Context) (*backend, error) {
+	d := p.database
+	d.mu.Lock()
+	login := upstream.Login{Database: d.name, User: p.user, Secret: p.identity.Secret, Wrap: netloop.Wrap}
+	b := &backend{pool: p, generation: p.generation, connected: time.Now(), ended: make(chan struct{})}
+	d.mu.Unlock()
+
+	var err error
+	if b.conn, err = d.server.options.Upstream.Connect(ctx, login); err != nil {
+		return nil, err
+	}
+	b.state, b.tls = session.NewBackend(b.conn.ProcessID, b.conn.Parameters), tlsVersion(b.conn.Conn)
+	if b.socket, err = d.server.sockets.Adopt(b.conn.Conn, b); err != nil {
+		_ = b.conn.Close()
+		return nil, wire.Errorf("53000", "pgherald cannot open a backend: %v", err)
+	}
+	b.socket.Start()
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	p.all[b] = struct{}{}
+	return b, nil
+}
+
+// close runs on a goroutine of puddle's.
+func (b *backend) close() {
+	server := b.pool.database.server
+	if b.fate == session.Abort {
+		// Closed first, so that what is queued behind the cancelled query cannot be answered either.
+		b.socket.Close()
+		ctx, stop := context.WithTimeout(context.Background(), exitTimeout)
+		_ = b.conn.Cancel(ctx) // without it the query ends when it next writes
+		stop()
+	} else {
+		_ = b.socket.Write(wire.Append(nil, 'X'))
+		select {
+		case <-b.ended:
+		case <-time.After(exitTimeout):
+		}
+		b.socket.Close()
+	}
+	b.pool.closed(b)
+	server.background.Done()
+}
+
+func (b *backend) setOwner(c *client) bool {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	if b.dead.Load() {
+		return false
+	}
+	b.owner.Store(c)
+	return true
+}
+
+func (b *backend) pause(paused bool) {
+	if paused != b.paused {
+		b.paused = paused
+		b.socket.Pause(paused)
+	}
+}
+
+// toOwner runs an event of the owner's session, and reports false if there is none.
+// Whatever Postgres says to a backend that no one uses is a reason to close it.
+func (b *backend) toOwner(event func(*session.Session)) bool {
+	for {
+		c := b.owner.Load()
+		if c == nil {
+			b.mu.Lock()
+			unowned := b.owner.Load() == nil
+			news := unowned && !b.dead.Swap(true)
+			b.mu.Unlock()
+			if news {
+				b.pool.database.update(func() {})
+			}
+			if unowned {
+				return false
+			}
+			continue
+		}
+		told := false
+		c.do(func() {
+			if told = c.backend == b; told {
+				event(c.session)
+			}
+		})
+		if told {
+			return true
+		}
+	}
+}
+
+func (b *backend) Received(data []byte) {
+	first := !b.dead.Load()
+	if !b.toOwner(func(s *session.Session) { s.FromBackend(data) }) && first && data[0] == 'A' {
+		b.pool.database.server.logHiddenListen(b.pool.database.name)
+	}
+}
+
+func (b *backend) Drained() {
+	if c := b.owner.Load(); c != nil {
+		c.advance()
+	}
+}
+
+func (b *backend) Ended(err error) {
+	close(b.ended)
+	b.toOwner(func(s *session.Session) { s.BackendEnded(err) })
+}

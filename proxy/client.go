@@ -1,0 +1,243 @@
+package proxy
+
+import (
+	"runtime/debug"
+	"sync"
+	"time"
+
+	"github.com/pgherald/pgherald/internal/netloop"
+	"github.com/pgherald/pgherald/internal/session"
+	"github.com/pgherald/pgherald/wire"
+)
+
+const (
+	// highWater is the backlog of one socket at which the other is no longer read.
+	highWater = 256 << 10
+	// floodWater is the backlog at which a client is no longer read, since the proxy's own replies must be piling up.
+	floodWater = 2 << 20
+	// linger is how long a closed client has to take its last bytes.
+	linger = 10 * time.Second
+	// hangUpGrace is how long a query may outlive its client if the session holds locks.
+	hangUpGrace = time.Second
+	// drainGrace lets a client that has just connected run its first queries before a drain closes it.
+	drainGrace = time.Second
+)
+
+// stage is how far a client's life has come.
+type stage uint8
+
+const (
+	loggingIn stage = iota
+	serving
+	disconnected // its session may still be giving back a backend
+	finished
+	forgotten
+)
+
+// client connects a session to its sockets, its pool and its subscriber.
+type client struct {
+	identity
+	server       *Server
+	pool         *pool
+	socket       *netloop.Socket
+	keepsBackend bool
+	idleLimit    time.Duration
+
+	waiter // guarded by the database's lock
+
+	mu      sync.Mutex // guards the rest, but for key.slot and key.secret, which never change
+	key     key
+	stage   stage
+	session *session.Session
+	backend *backend
+	broken  bool // a write has failed
+	paused  bool
+	// timer is the login's timeout, and later the one for being idle in a transaction, since idleSince.
+	timer     *time.Timer
+	idleSince time.Time
+	// grants are backends that go to other clients once this one is unlocked.
+	grants grants
+	// announced holds a bit for each session.Announcement that has yet to be acted on.
+	announced uint8
+}
+
+// do runs one event of the session.
+func (c *client) do(event func()) {
+	c.mu.Lock()
+	defer c.unlock()
+	if c.stage < finished {
+		event()
+	}
+}
+
+// unlock writes what the session has produced. It must be deferred, so that a fault in one session ends only that one.
+func (c *client) unlock() {
+	if fault := recover(); fault != nil {
+		c.abandon(fault)
+	}
+	if c.stage < finished {
+		if c.flush(); c.broken && c.stage < disconnected {
+			c.session.Close(session.ClientLeft, nil)
+			c.flush()
+		}
+		c.regulate()
+	}
+	pending, announced, gone := c.grants, c.announced, c.stage == finished
+	if c.grants, c.announced = (grants{}), 0; gone {
+		c.stage = forgotten
+	}
+	c.mu.Unlock()
+
+	pending.deliver()
+	if announced&(1<<session.DatabaseWanted) != 0 {
+		for _, d := range c.server.allDatabases() {
+			d.retireBackends(func(p *pool) bool { return p.clients == 0 })
+		}
+	}
+	if gone {
+		c.pool.leave()
+		c.server.forget(true, c.key.slot)
+	}
+}
+
+func (c *client) abandon(fault any) {
+	c.server.log.Error("internal error", "panic", fault, "stack", string(debug.Stack()))
+	h := (*host)(c)
+	if c.stage < disconnected {
+		c.session.Out.Reset()
+		h.Disconnect(internalError, nil)
+	}
+	if c.backend != nil {
+		h.Release(session.Abort)
+	}
+	h.StopWaiting()
+	c.stage = max(c.stage, finished)
+}
+
+func (c *client) flush() {
+	if b := c.backend; b != nil && b.state.Out.Len() > 0 {
+		_ = b.socket.Write(b.state.Out.Bytes()) // its reader reports the end, with Postgres's last words
+		b.state.Out.Reset()
+	}
+	c.flushClient()
+}
+
+func (c *client) flushClient() {
+	s, counters := c.session, &c.pool.database.counters
+	if size := s.Out.Len(); size > 0 && c.stage < disconnected {
+		c.broken = c.socket.Write(s.Out.Bytes()) != nil
+		counters.sent.Add(uint64(size))
+	}
+	s.Out.Reset()
+	if s.Transactions > 0 {
+		counters.queries.Add(uint64(s.Queries))
+		counters.transactions.Add(uint64(s.Transactions))
+		s.Queries, s.Transactions = 0, 0
+	}
+}
+
+// regulate stops reading from whichever side is ahead of the other.
+func (c *client) regulate() {
+	backlog, b := c.socket.Backlog(), c.backend
+	if b != nil {
+		b.pause(backlog > highWater && c.stage < disconnected)
+	}
+	if c.stage >= disconnected {
+		return
+	}
+	if pause := c.session.Saturated() || backlog > floodWater || b != nil && b.socket.Backlog() > highWater; pause != c.paused {
+		c.paused = pause
+		c.socket.Pause(pause)
+	}
+	if c.idleLimit > 0 && c.stage == serving {
+		c.watchIdleness()
+	}
+}
+
+func (c *client) watchIdleness() {
+	if !c.session.IdleInTransaction() {
+		c.idleSince = time.Time{}
+		return
+	}
+	if c.idleSince.IsZero() {
+		c.idleSince = time.Now()
+	}
+	if c.timer != nil {
+		return
+	}
+	c.timer = time.AfterFunc(c.idleLimit-time.Since(c.idleSince), func() {
+		c.do(func() {
+			if c.timer = nil; !c.idleSince.IsZero() && time.Since(c.idleSince) >= c.idleLimit {
+				c.session.Close(idleInTransaction, wire.Errorf("25P03", "terminating connection due to idle-in-transaction timeout"))
+			}
+		})
+	})
+}
+
+func (c *client) stopTimer() {
+	if c.timer != nil {
+		c.timer.Stop()
+		c.timer = nil
+	}
+}
+
+func (c *client) start(deadline time.Time) {
+	c.do(func() {
+		if c.session.Advance(); c.stage != loggingIn {
+			return
+		}
+		c.timer = time.AfterFunc(time.Until(deadline), func() {
+			c.do(func() {
+				if c.stage == loggingIn {
+					c.session.Close(session.LoginFailed, wire.Errorf("57014", "canceling login due to timeout: no backend was free to check the settings"))
+				}
+			})
+		})
+	})
+}
+
+func (c *client) close(reason session.Reason, err error) {
+	c.do(func() { c.session.Close(reason, err) })
+}
+
+func (c *client) drain() {
+	closeWhenIdle := func() { c.do(func() { c.session.CloseWhenIdle(shutdown, errShutdown) }) }
+	if grace := drainGrace - time.Since(c.connected); grace > 0 {
+		time.AfterFunc(grace, closeWhenIdle)
+	} else {
+		closeWhenIdle()
+	}
+}
+
+// clientEvents is a client as its socket sees it.
+type clientEvents client
+
+func (e *clientEvents) Received(data []byte) {
+	c := (*client)(e)
+	c.pool.database.counters.received.Add(uint64(len(data)))
+	c.do(func() {
+		c.idleSince = time.Time{}
+		c.session.FromClient(data)
+	})
+}
+
+func (e *clientEvents) Drained() { (*client)(e).advance() }
+
+func (e *clientEvents) Ended(error) {
+	c := (*client)(e)
+	c.do(func() {
+		if c.session.ClientEnded(); c.stage >= disconnected {
+			return
+		}
+		// Postgres lets a query run on until it writes. That would keep others waiting for the session's locks.
+		time.AfterFunc(hangUpGrace, func() {
+			c.do(func() {
+				if c.session.MayHoldLocks() {
+					c.session.Close(session.ClientLeft, nil)
+				}
+			})
+		})
+	})
+}
+
+func (c *client) advance() { c.do(c.session.Advance) }

@@ -1,0 +1,129 @@
+package proxy
+
+import (
+	"github.com/pgherald/pgherald/fanout"
+	"github.com/pgherald/pgherald/internal/session"
+)
+
+// host is a client as its session sees it. The client's lock is held in every method.
+type host client
+
+func (h *host) Acquire() *session.Backend {
+	c := (*client)(h)
+	for {
+		b := h.pool.acquire(c, &h.grants)
+		if b == nil {
+			return nil
+		}
+		if c.bind(b) {
+			return b.state
+		}
+	}
+}
+
+// bind makes b the client's, or closes it if it has died meanwhile.
+func (c *client) bind(b *backend) bool {
+	if !b.setOwner(c) {
+		c.pool.release(b, session.Discard, &c.grants)
+		return false
+	}
+	c.backend = b
+	return true
+}
+
+func (h *host) StopWaiting() bool { return h.pool.withdraw((*client)(h)) }
+
+func (h *host) Exhausted() bool { return h.pool.exhausted() }
+
+func (h *host) Release(fate session.Fate) {
+	b := h.backend
+	h.backend = nil
+	b.pause(false)
+	b.owner.Store(nil)
+	h.pool.release(b, fate, &h.grants)
+}
+
+func (h *host) Flush() bool {
+	(*client)(h).flushClient()
+	return h.socket.Backlog() == 0 && !h.broken
+}
+
+func (h *host) Welcome() (uint32, []byte) {
+	h.stage = serving
+	(*client)(h).stopTimer()
+	if h.keepsBackend {
+		h.key.processID = h.backend.conn.ProcessID
+	}
+	return h.key.processID, h.key.secret
+}
+
+func (h *host) Announce(what session.Announcement) {
+	switch what {
+	case session.HiddenListen:
+		h.server.logHiddenListen(h.database)
+	case session.FunctionsChanged:
+		h.pool.database.checkFunctions()
+	default:
+		h.announced |= 1 << what
+	}
+}
+
+func (s *Server) logHiddenListen(database string) {
+	s.log.Warn("a backend listens because of a LISTEN that pgherald could not see, in a trigger for instance; no client gets those notifications",
+		"database", database)
+}
+
+func (h *host) Disconnect(reason session.Reason, err error) {
+	c := (*client)(h)
+	c.flushClient()
+	c.stopTimer()
+	h.stage = disconnected
+	if err == nil && h.socket.Backlog() == 0 {
+		h.socket.Close()
+	} else {
+		h.socket.Shutdown(linger)
+	}
+	h.server.disconnected(reason, err, &h.identity)
+}
+
+func (h *host) Finished() { h.stage = finished }
+
+func (h *host) Subscribe() session.Feed {
+	c := (*client)(h)
+	return feed{
+		h.server.options.Notifications.Subscribe(h.database, c.advance),
+		func(err error) { c.do(func() { c.session.FeedPassed(err) }) },
+	}
+}
+
+// feed is a subscriber as a session sees it.
+type feed struct {
+	*fanout.Subscriber
+	passed func(error)
+}
+
+func (f feed) Listen(channels []string) {
+	if len(channels) == 0 {
+		f.Barrier(f.passed)
+	} else {
+		f.Subscriber.Listen(channels, f.passed)
+	}
+}
+
+func (f feed) Read(dst []byte, limit int) ([]byte, error) {
+	dst, loss := f.Subscriber.Read(dst, limit)
+	return dst, lossError(loss)
+}
+
+func (f feed) Loss() error { return lossError(f.Subscriber.Loss()) }
+
+func (f feed) SetStall(stall session.Stall) {
+	f.SetStalled([...]fanout.Stall{session.Flowing: fanout.Flowing, session.SocketFull: fanout.SocketFull, session.Busy: fanout.InTransaction}[stall])
+}
+
+func lossError(loss *fanout.Loss) error {
+	if loss == nil {
+		return nil
+	}
+	return loss.Err()
+}

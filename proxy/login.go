@@ -1,0 +1,200 @@
+package proxy
+
+import (
+	"context"
+	"crypto/tls"
+	"errors"
+	"fmt"
+	"io"
+	"net"
+	"time"
+
+	"github.com/pgherald/pgherald/internal/netloop"
+	"github.com/pgherald/pgherald/internal/session"
+	"github.com/pgherald/pgherald/wire"
+)
+
+const (
+	consoleDatabase = "pgherald"
+	// spareConnections is room beyond MaxClients for cancel requests, the console and polite refusals.
+	spareConnections = 256
+	// lastWords bounds the wait for a client to take an error.
+	lastWords = time.Second
+)
+
+// identity is what is known of a connection from its login.
+type identity struct {
+	database, user string
+	remote, local  net.Addr
+	tls            uint16 // the version, or 0
+	connected      time.Time
+}
+
+func tlsVersion(conn net.Conn) uint16 {
+	if secured, ok := conn.(*tls.Conn); ok {
+		return secured.ConnectionState().Version
+	}
+	return 0
+}
+
+func (s *Server) accept(listener net.Listener) {
+	for pause := time.Duration(0); ; {
+		conn, err := listener.Accept()
+		if errors.Is(err, net.ErrClosed) || err != nil && s.accepting.Err() != nil {
+			return
+		}
+		if err != nil {
+			// Most likely there are no descriptors left, and a client that leaves will free one.
+			if pause == 0 {
+				s.log.Error("cannot accept connections", "error", err)
+			}
+			pause = min(2*pause+time.Millisecond, 100*time.Millisecond)
+			time.Sleep(pause)
+			continue
+		}
+		pause = 0
+		s.connections.Add(1)
+		if s.count(&s.accepted, s.settings.Load().MaxClients+spareConnections) {
+			go s.serve(conn)
+			continue
+		}
+		// A new socket has room for one message, so this does not block.
+		_, _ = conn.Write(wire.AppendError(nil, "FATAL", s.errTooManyClients()))
+		_ = conn.Close()
+		s.disconnected(tooManyClients, s.errTooManyClients(), &identity{remote: conn.RemoteAddr()})
+		s.connections.Done()
+	}
+}
+
+func (s *Server) errTooManyClients() error {
+	err := wire.Errorf("53300", "sorry, too many clients already")
+	err.Detail = fmt.Sprintf("pgherald accepts %d clients.", s.settings.Load().MaxClients)
+	return err
+}
+
+// count adds one to a counter of the server's, unless it is at its limit.
+func (s *Server) count(counter *int, limit int) bool {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if *counter >= limit {
+		return false
+	}
+	*counter++
+	return true
+}
+
+// forget ends a connection's place in the server's counts and tables.
+func (s *Server) forget(admitted bool, processID uint32) {
+	s.mu.Lock()
+	if s.accepted--; admitted {
+		s.admitted--
+	}
+	delete(s.clients, processID)
+	delete(s.tunnels, processID)
+	s.mu.Unlock()
+	s.connections.Done()
+}
+
+// login is a connection on its way to becoming a client.
+type login struct {
+	identity
+	server    *Server
+	settings  *Settings
+	conn      net.Conn
+	startup   *wire.Startup
+	admitted  bool
+	processID uint32
+	adopted   bool // a client has taken over
+}
+
+func (s *Server) serve(conn net.Conn) {
+	l := &login{server: s, settings: s.settings.Load(), conn: netloop.Wrap(conn)}
+	l.remote, l.local, l.connected = conn.RemoteAddr(), conn.LocalAddr(), time.Now()
+	ctx, cancel := context.WithTimeout(s.life, l.settings.LoginTimeout)
+	defer cancel()
+	reason, err := l.run(ctx)
+	if l.adopted {
+		return
+	}
+	defer s.forget(l.admitted, l.processID)
+	if err == nil || errors.Is(err, io.EOF) {
+		_ = l.conn.Close()
+		return
+	}
+	s.disconnected(reason, err, &l.identity)
+	_ = l.conn.SetDeadline(time.Now().Add(lastWords))
+	_, _ = l.conn.Write(wire.AppendError(nil, "FATAL", err))
+	// Closing with unread input would reset the connection, and the error could be lost.
+	if half, ok := conn.(interface{ CloseWrite() error }); ok && half.CloseWrite() == nil {
+		_, _ = io.Copy(io.Discard, conn)
+	}
+	_ = conn.Close()
+}
+
+func (l *login) run(ctx context.Context) (reason session.Reason, err error) {
+	s := l.server
+	if l.conn, l.startup, err = wire.Negotiate(ctx, l.conn, l.settings.TLS); err != nil {
+		return session.ProtocolViolation, err
+	}
+	if key := l.startup.CancelKey; key != nil {
+		if !s.Cancel(ctx, key) && s.options.ForwardCancel != nil {
+			s.options.ForwardCancel(ctx, key)
+		}
+		return "", nil
+	}
+	l.database, l.user, l.tls = l.startup.Database, l.startup.User, tlsVersion(l.conn)
+	if l.settings.RequireTLS && l.tls == 0 && l.local.Network() != "unix" {
+		return session.LoginFailed, wire.Errorf("28000", "pgherald requires TLS for this connection")
+	}
+	console := l.database == consoleDatabase && s.options.Console != nil
+	if !console {
+		if l.admitted = s.count(&s.admitted, l.settings.MaxClients); !l.admitted {
+			return tooManyClients, s.errTooManyClients()
+		}
+	}
+	proof, err := s.options.Auth.Authenticate(ctx, l.conn, l.user, l.database)
+	switch {
+	case err != nil:
+	case console:
+		s.options.Console(s.accepting, l.conn, l.user)
+	case l.startup.Replication != "":
+		err = l.replicate(ctx, proof.Secret)
+	default:
+		var p *pool
+		if p, err = s.join(l.database, l.user, proof); err == nil {
+			err = l.becomeClient(p)
+		}
+	}
+	return session.LoginFailed, err
+}
+
+func (l *login) becomeClient(p *pool) (err error) {
+	s := l.server
+	c := &client{identity: l.identity, server: s, pool: p, key: newKey(l.startup.Minor)}
+	if c.socket, err = s.sockets.Adopt(l.conn, (*clientEvents)(c)); err != nil {
+		p.leave()
+		return wire.Errorf("53000", "pgherald cannot take the connection: %v", err)
+	}
+	l.adopted = true
+	poolSettings := l.settings.of(l.database, l.user)
+	c.keepsBackend, c.idleLimit = poolSettings.Mode == sessionMode, poolSettings.IdleInTransactionTimeout
+	config := session.Config{
+		Limits: session.Limits{Channels: l.settings.MaxChannels, Statements: l.settings.MaxStatements, StatementCache: l.settings.StatementCache},
+		Pool:   &p.shared, User: l.user, KeepBackend: c.keepsBackend, WarnOnLoss: l.settings.WarnOnLoss,
+	}
+	for _, setting := range l.startup.Settings {
+		config.Settings = append(config.Settings, session.Pair(setting))
+	}
+	c.session = session.New((*host)(c), config)
+	s.register(&c.key, func() { s.clients[c.key.slot] = c })
+
+	c.start(l.connected.Add(l.settings.LoginTimeout))
+	c.socket.Start()
+	// A shutdown that began before register has not seen this client.
+	if s.life.Err() != nil {
+		c.close(shutdown, errShutdown)
+	} else if s.accepting.Err() != nil {
+		c.drain()
+	}
+	return nil
+}

@@ -1,0 +1,277 @@
+package proxy
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"log/slog"
+	"maps"
+	"net"
+	"runtime"
+	"slices"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/pgherald/pgherald/fanout"
+	"github.com/pgherald/pgherald/internal/auth"
+	"github.com/pgherald/pgherald/internal/netloop"
+	"github.com/pgherald/pgherald/internal/session"
+	"github.com/pgherald/pgherald/internal/upstream"
+	"github.com/pgherald/pgherald/wire"
+)
+
+// The reasons for a disconnect that are not a session's own.
+const (
+	shutdown          session.Reason = "shutdown"
+	tooManyClients    session.Reason = "too_many_clients"
+	idleInTransaction session.Reason = "idle_in_transaction_timeout"
+	internalError     session.Reason = "internal_error"
+)
+
+var errShutdown = wire.Errorf("57P01", "terminating connection because pgherald is shutting down")
+
+// tendInterval is how often pools look at their idle backends and their list of functions.
+const tendInterval = time.Second
+
+// Options are fixed for a server's life. The first three are required.
+type Options struct {
+	Upstream      *upstream.Server
+	Auth          *auth.Authenticator
+	Notifications *fanout.Router
+	Log           *slog.Logger
+	// Console serves an authenticated client of the database "pgherald". It gets
+	// the connection after AuthenticationOk and owns it until it returns.
+	Console func(ctx context.Context, conn net.Conn, user string)
+	// ForwardCancel gets the keys of cancel requests that belong to no client here.
+	ForwardCancel func(ctx context.Context, key []byte)
+	// DatabaseUsed is told when a database gets its first pool. It must not block.
+	DatabaseUsed func(database string)
+}
+
+// Server is the pooler. Its methods are safe for concurrent use.
+type Server struct {
+	options  Options
+	log      *slog.Logger
+	settings atomic.Pointer[Settings]
+	sockets  *netloop.Group
+
+	// life ends with Run. accepting ends before it, when the server drains.
+	life, accepting    context.Context
+	end, stopAccepting context.CancelFunc
+	// connections counts accepted connections, and accept loops, until they are done with.
+	connections sync.WaitGroup
+	// background counts the goroutines that open and close backends.
+	background sync.WaitGroup
+	drained    chan struct{}
+
+	mu          sync.Mutex // guards the rest
+	accepted    int        // connections, logged in or not
+	admitted    int        // those that count against MaxClients
+	clients     map[uint32]*client
+	tunnels     map[uint32]*tunnel
+	databases   map[string]*database
+	paused      map[string]bool // by database; "" for all, unless one is false
+	disconnects sync.Map        // session.Reason to *atomic.Uint64
+}
+
+// New returns a server that does nothing until Run.
+func New(options Options, settings Settings) (*Server, error) {
+	if options.Upstream == nil || options.Auth == nil || options.Notifications == nil {
+		return nil, errors.New("proxy: Upstream, Auth and Notifications are required")
+	}
+	s := &Server{
+		options: options, log: cmp.Or(options.Log, slog.Default()), drained: make(chan struct{}),
+		clients: map[uint32]*client{}, tunnels: map[uint32]*tunnel{}, databases: map[string]*database{}, paused: map[string]bool{},
+	}
+	s.life, s.end = context.WithCancel(context.Background())
+	s.accepting, s.stopAccepting = context.WithCancel(s.life)
+	return s, s.Reload(settings)
+}
+
+// Run serves the listeners until ctx ends, which closes every client at once,
+// or until Drain has finished. It closes the listeners, and can be called once.
+func (s *Server) Run(ctx context.Context, listeners ...net.Listener) (err error) {
+	defer s.end()
+	// Half of the processors are left to TLS handshakes, the fan-out and the collector.
+	if s.sockets, err = netloop.NewGroup(max(1, runtime.GOMAXPROCS(0)/2)); err != nil {
+		return err
+	}
+	defer context.AfterFunc(ctx, s.end)()
+	for _, listener := range listeners {
+		s.connections.Go(func() { s.accept(listener) })
+	}
+	s.background.Go(func() {
+		<-s.accepting.Done()
+		for _, listener := range listeners {
+			_ = listener.Close() // nothing is left to do about a failure
+		}
+		s.connections.Wait()
+		close(s.drained)
+	})
+
+	ticker := time.NewTicker(tendInterval)
+	defer ticker.Stop()
+	for ended := s.life.Done(); ; {
+		select {
+		case <-ticker.C:
+			s.tend()
+		case <-ended:
+			ended = nil
+			for _, c := range s.allClients() {
+				c.close(shutdown, errShutdown)
+			}
+		case <-s.drained:
+			s.closePools()
+			return nil
+		}
+	}
+}
+
+func (s *Server) closePools() {
+	s.end()
+	for _, d := range s.allDatabases() {
+		d.retireBackends(func(*pool) bool { return true })
+	}
+	s.background.Wait()
+	s.tend()
+	s.sockets.Close()
+}
+
+// Drain stops accepting, lets transactions finish, and closes each client with
+// FATAL once it is idle. It returns when all are gone, or when ctx ends.
+func (s *Server) Drain(ctx context.Context) error {
+	s.stopAccepting()
+	for _, c := range s.allClients() {
+		c.drain()
+	}
+	select {
+	case <-s.drained:
+		return nil
+	case <-ctx.Done():
+		return ctx.Err()
+	}
+}
+
+// Reload applies new settings. After an error the old ones stay.
+func (s *Server) Reload(settings Settings) error {
+	complete, err := settings.withDefaults()
+	if err != nil {
+		return err
+	}
+	s.settings.Store(complete)
+	for _, d := range s.allDatabases() {
+		d.update(func() {
+			for _, p := range d.pools {
+				p.settings = s.settings.Load().of(d.name, p.user)
+			}
+		})
+	}
+	return nil
+}
+
+// Pause makes the clients of a database, or of all if it is empty, wait instead
+// of getting a backend. It returns once its pooled backends are all closed.
+func (s *Server) Pause(ctx context.Context, database string) error {
+	s.setPaused(database, true)
+	for _, d := range s.databasesNamed(database) {
+		if err := d.awaitEmpty(ctx); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// Resume undoes Pause.
+func (s *Server) Resume(database string) { s.setPaused(database, false) }
+
+// Reconnect closes the backends of a database, or of all if it is empty, each as soon as it is unused.
+func (s *Server) Reconnect(database string) {
+	for _, d := range s.databasesNamed(database) {
+		d.retireBackends(func(*pool) bool { return true })
+	}
+}
+
+func (s *Server) setPaused(database string, paused bool) {
+	s.mu.Lock()
+	if database == "" {
+		clear(s.paused)
+	}
+	if s.paused[database] = paused; !paused && !s.paused[""] {
+		delete(s.paused, database)
+	}
+	for name, d := range s.databases {
+		d.paused.Store(s.isPaused(name))
+	}
+	s.mu.Unlock()
+	for _, d := range s.databasesNamed(database) {
+		d.update(func() {})
+	}
+}
+
+func (s *Server) isPaused(database string) bool {
+	if paused, named := s.paused[database]; named {
+		return paused
+	}
+	return s.paused[""]
+}
+
+// tend closes backends that are too old, and forgets pools and databases that nothing uses.
+func (s *Server) tend() {
+	for _, d := range s.allDatabases() {
+		for _, p := range d.tend() {
+			p.backends.Close()
+		}
+	}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	maps.DeleteFunc(s.databases, func(_ string, d *database) bool { return d.unused() })
+}
+
+// join returns the pool of a client that has authenticated, which must leave it again.
+func (s *Server) join(name, user string, identity auth.Identity) (*pool, error) {
+	s.mu.Lock()
+	d := s.databases[name]
+	first := d == nil
+	if first {
+		d = &database{server: s, name: name, pools: map[string]*pool{}}
+		d.paused.Store(s.isPaused(name))
+		s.databases[name] = d
+	}
+	p, err := d.join(user, identity)
+	s.mu.Unlock()
+	if first && s.options.DatabaseUsed != nil {
+		s.options.DatabaseUsed(name)
+	}
+	return p, err
+}
+
+func (s *Server) allClients() []*client {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return slices.Collect(maps.Values(s.clients))
+}
+
+func (s *Server) allDatabases() []*database { return s.databasesNamed("") }
+
+func (s *Server) databasesNamed(name string) []*database {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return slices.DeleteFunc(slices.Collect(maps.Values(s.databases)), func(d *database) bool { return name != "" && d.name != name })
+}
+
+// disconnected logs and counts the end of a connection.
+func (s *Server) disconnected(reason session.Reason, err error, who *identity) {
+	counter, found := s.disconnects.Load(reason)
+	if !found {
+		counter, _ = s.disconnects.LoadOrStore(reason, new(atomic.Uint64))
+	}
+	counter.(*atomic.Uint64).Add(1)
+	level := slog.LevelWarn
+	if reason == session.ClientLeft || reason == shutdown {
+		level = slog.LevelDebug
+	}
+	if s.log.Enabled(s.life, level) {
+		s.log.Log(s.life, level, "client disconnected", "reason", reason, "database", who.database, "user", who.user, "address", who.remote, "error", err)
+	}
+}
