@@ -1,0 +1,189 @@
+package main
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"log/slog"
+	"net"
+	"net/http"
+	"reflect"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/alecthomas/kong"
+	"github.com/prometheus/client_golang/prometheus"
+	"github.com/prometheus/client_golang/prometheus/collectors"
+	"github.com/prometheus/client_golang/prometheus/promhttp"
+	"golang.org/x/sync/errgroup"
+
+	"github.com/pgherald/pgherald/internal/relaymetrics"
+	"github.com/pgherald/pgherald/internal/upstream"
+	"github.com/pgherald/pgherald/jobqueue/outbox"
+)
+
+func init() {
+	subcommands = append(subcommands, kong.DynamicCommand("relay", "Turn an outbox table's rows into jobs or NATS messages.", "", &relayCommand{}))
+}
+
+type relayCommand struct {
+	Start relayRunCommand  `cmd:"" name:"run" default:"withargs" help:"Run the relay. This is the default."`
+	Drop  relayDropCommand `cmd:"" help:"Remove a relay's slot, publication, trigger and checkpoint."`
+}
+
+type relayRunCommand struct {
+	Upstream string `required:"" secret:"" placeholder:"DSN" help:"Postgres itself, not a pooler, and the database of the table."`
+	Table    string `placeholder:"NAME" help:"The table to follow. Without it, the file's [[relay]] sections are run."`
+	To       string `secret:"" placeholder:"jobs:QUEUE|nats://..." help:"The destination."`
+	Mode     string `placeholder:"wal|poll" help:"Logical replication (wal, the default), or a trigger and NOTIFY (poll)."`
+	Name     string `placeholder:"NAME" help:"The relay's name; by default the table's. Processes with one name take turns."`
+
+	IDColumn        string `name:"id-column" group:"Columns" placeholder:"id" help:"The event's id."`
+	AggregateColumn string `group:"Columns" placeholder:"aggregate_id" help:"What events are kept in order by."`
+	TypeColumn      string `group:"Columns" placeholder:"event_type" help:"The job's kind, or the end of the subject."`
+	PayloadColumn   string `group:"Columns" placeholder:"payload" help:"The job's arguments, or the message's body."`
+
+	IgnoreTypes   []string `placeholder:"PATTERN" help:"Event types to pass over; * stands for any text."`
+	Backfill      bool     `help:"At the first start, also relay the rows that are in the table."`
+	BackfillOrder []string `placeholder:"COLUMN" help:"What orders those rows; by default an integer id, or else storage."`
+	DeleteSent    bool     `help:"Delete each row from the table once it has been relayed."`
+	Redirect      bool     `help:"Accept a destination other than the one the relay had before."`
+	WarnWALMiB    int64    `name:"warn-wal-mib" placeholder:"1024" help:"Warn when the slot retains this many MiB of WAL."`
+	HTTPListen    string   `name:"http-listen" placeholder:"ADDR" help:"Serve /metrics and /healthz here."`
+
+	NATSSubject     string `name:"nats-subject" group:"NATS" placeholder:"PREFIX" help:"What precedes the event type in subjects; by default the relay's name."`
+	NATSIDPrefix    string `name:"nats-id-prefix" group:"NATS" placeholder:"TEXT" help:"What precedes the id in message ids, for tables that share a stream."`
+	NATSCredentials string `name:"nats-credentials" group:"NATS" placeholder:"FILE" help:"A .creds file."`
+	NATSCAFile      string `name:"nats-ca-file" group:"NATS" placeholder:"FILE" help:"The certificates that vouch for the broker."`
+
+	Routes []outbox.Route  `kong:"-" toml:"route"`
+	Relays []outbox.Config `kong:"-" toml:"relay"`
+}
+
+func (c *relayRunCommand) Run(ctx context.Context, log *slog.Logger) error {
+	relays, err := c.relays(log)
+	if err != nil {
+		return err
+	}
+	group, ctx := errgroup.WithContext(ctx)
+	if c.HTTPListen != "" {
+		listener, err := net.Listen("tcp", c.HTTPListen)
+		if err != nil {
+			return fmt.Errorf("--http-listen: %w", err)
+		}
+		log.Info("ready", "http", listener.Addr().String())
+		group.Go(func() error { return serveRelayMetrics(ctx, listener, relays) })
+	}
+	for _, relay := range relays {
+		group.Go(func() error { return relay.Run(ctx) })
+	}
+	return group.Wait()
+}
+
+// relays returns the relay that the flags describe, or else those of the file.
+func (c *relayRunCommand) relays(log *slog.Logger) ([]*outbox.Relay, error) {
+	server, err := upstream.New(c.Upstream)
+	if err != nil {
+		return nil, err
+	}
+	flags := outbox.Config{
+		Name: c.Name, Table: c.Table, Mode: c.Mode, To: c.To, Routes: c.Routes, IgnoreTypes: c.IgnoreTypes,
+		IDColumn: c.IDColumn, AggregateColumn: c.AggregateColumn, TypeColumn: c.TypeColumn, PayloadColumn: c.PayloadColumn,
+		Backfill: c.Backfill, BackfillOrder: c.BackfillOrder, DeleteSent: c.DeleteSent, Redirect: c.Redirect, WarnWALMiB: c.WarnWALMiB,
+		NATSSubject: c.NATSSubject, NATSIDPrefix: c.NATSIDPrefix, NATSCredentials: c.NATSCredentials, NATSCAFile: c.NATSCAFile,
+	}
+	configs := c.Relays
+	switch {
+	case c.Table != "":
+		configs = []outbox.Config{flags}
+	case len(configs) == 0:
+		return nil, errors.New("give --table and --to, or a --config file with [[relay]] sections")
+	case !reflect.DeepEqual(flags, outbox.Config{Name: c.Name, Backfill: c.Backfill, Redirect: c.Redirect}):
+		return nil, errors.New("without --table the file's [[relay]] sections are run, and only --name, --backfill and --redirect apply to them: put the other settings in the sections")
+	}
+	var relays []*outbox.Relay
+	for _, config := range configs {
+		config.Backfill, config.Redirect = config.Backfill || c.Backfill, config.Redirect || c.Redirect
+		relay, err := outbox.New(server.ServiceConfig(config.Database), config, log)
+		if err != nil {
+			return nil, err
+		}
+		stats := relay.Stats()
+		if slices.ContainsFunc(relays, func(r *outbox.Relay) bool {
+			return r.Stats().Name == stats.Name && r.Stats().Database == stats.Database
+		}) {
+			return nil, fmt.Errorf("two [[relay]] sections have the name %q: give each its own", stats.Name)
+		}
+		if c.Name == "" || c.Name == stats.Name {
+			relays = append(relays, relay)
+		}
+	}
+	if len(relays) == 0 {
+		return nil, fmt.Errorf("no [[relay]] section has the name %q", c.Name)
+	}
+	return relays, nil
+}
+
+func serveRelayMetrics(ctx context.Context, listener net.Listener, relays []*outbox.Relay) error {
+	registry := prometheus.NewRegistry()
+	registry.MustRegister(relaymetrics.Collector(relays...), collectors.NewGoCollector(), collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}))
+	mux := http.NewServeMux()
+	mux.Handle("GET /metrics", promhttp.HandlerFor(registry, promhttp.HandlerOpts{}))
+	// It says that the process lives: restarting it would not help a relay that waits.
+	mux.HandleFunc("GET /healthz", func(w http.ResponseWriter, _ *http.Request) {
+		_, _ = fmt.Fprintln(w, "ok") // the client has gone
+	})
+	server := &http.Server{Handler: mux, ReadTimeout: 10 * time.Second, WriteTimeout: 30 * time.Second, IdleTimeout: 2 * time.Minute}
+	defer context.AfterFunc(ctx, func() { _ = server.Close() })()
+	if err := server.Serve(listener); ctx.Err() == nil {
+		return fmt.Errorf("serve metrics: %w", err)
+	}
+	return nil
+}
+
+type relayDropCommand struct {
+	Upstream string `required:"" secret:"" placeholder:"DSN" help:"Postgres itself, and the database of the table."`
+	Name     string `placeholder:"NAME" help:"The relay's name."`
+	Table    string `placeholder:"NAME" help:"Its table, if it was given no name."`
+
+	Relays []outbox.Config `kong:"-" toml:"relay"`
+}
+
+func (c *relayDropCommand) Run(ctx context.Context, log *slog.Logger) error {
+	server, err := upstream.New(c.Upstream)
+	if err != nil {
+		return err
+	}
+	if c.Name == "" && c.Table == "" {
+		return errors.New("give --name or --table")
+	}
+	// A section of the file may put the relay in another database.
+	sections := slices.DeleteFunc(c.Relays, func(section outbox.Config) bool {
+		if c.Name == "" {
+			return section.Table != c.Table
+		}
+		relay, err := outbox.New(server.ServiceConfig(section.Database), section, log)
+		return err != nil || relay.Stats().Name != c.Name
+	})
+	if len(sections) > 1 {
+		return errors.New("several [[relay]] sections match: leave out --config, and give --name and the database in --upstream")
+	}
+	config := append(sections, outbox.Config{Name: c.Name, Table: c.Table})[0]
+	dropped, err := outbox.Drop(ctx, server.ServiceConfig(config.Database), config)
+	if err == nil && len(dropped.Objects) == 0 {
+		return errors.New("this database has no such relay: the table pgherald.relays lists those it has")
+	}
+	var report strings.Builder
+	for _, object := range dropped.Objects {
+		fmt.Fprintln(&report, "dropped", object)
+	}
+	if dropped.UnsentRows > 0 {
+		fmt.Fprintf(&report, "%d rows were waiting and have not been relayed\n", dropped.UnsentRows)
+	}
+	if dropped.UnreadWALBytes > 0 {
+		fmt.Fprintf(&report, "%d bytes of WAL were unread: rows inserted since the relay stopped have not been relayed\n", dropped.UnreadWALBytes)
+	}
+	_, printErr := fmt.Print(report.String())
+	return errors.Join(err, printErr)
+}

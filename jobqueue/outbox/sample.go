@@ -1,0 +1,65 @@
+package outbox
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"time"
+
+	"github.com/jackc/pgx/v5"
+)
+
+// Counting the rows set aside reads them all, so most samples go without.
+const countSetAsideEvery = 15
+
+// sample reads the statistics that only Postgres knows, and warns of retained WAL.
+func (s *session) sample(ctx context.Context) error {
+	var lag, retained, total, left int64
+	var safe, setAside *int64
+	var statements pgx.Batch
+	statements.Queue(indexScansOnly)
+	statements.Queue(`
+		SELECT CASE WHEN lsn > '0/0' THEN greatest(pg_current_wal_lsn() - lsn, 0) ELSE 0 END::bigint,
+		       coalesce(greatest(pg_current_wal_lsn() - restart_lsn, 0), 0)::bigint, safe_wal_size, backfill_total,
+		       coalesce(backfill_total + 1 + $3::bigint - (SELECT min(seq) FROM pgherald._relay_pending WHERE relay = $1 AND seq < 0), 0),
+		       CASE WHEN $4 THEN (SELECT count(*) FROM pgherald.relay_set_aside WHERE relay = $1) END
+		FROM pgherald.relays LEFT JOIN pg_replication_slots ON slot_name = $2 WHERE name = $1`,
+		s.settings.Name, s.slot, int64(backfillBase), s.samples%countSetAsideEvery == 0,
+	).QueryRow(func(row pgx.Row) error {
+		if err := row.Scan(&lag, &retained, &safe, &total, &left, &setAside); !errors.Is(err, pgx.ErrNoRows) {
+			return err
+		}
+		return nil // the leader has yet to make the row
+	})
+	if err := s.conn.SendBatch(ctx, &statements).Close(); err != nil {
+		return err
+	}
+	s.samples++
+
+	warning := walWarning(retained, safe, s.settings.WarnWALMiB)
+	s.status.update(func(st *status) {
+		st.LagBytes, st.RetainedWALBytes, st.Warning = lag, retained, warning
+		st.BackfillDone, st.BackfillTotal = total-left, total
+		if setAside != nil {
+			st.SetAside = *setAside
+		}
+	})
+	if warning != "" && time.Since(s.warnedAt) > time.Minute {
+		s.log.Warn(warning, "slot", s.slot)
+		s.warnedAt = time.Now()
+	}
+	return nil
+}
+
+// walWarning is given as safe the WAL that may yet be written before Postgres invalidates the slot, if it ever does.
+func walWarning(retained int64, safe *int64, limitMiB int64) string {
+	switch {
+	case safe != nil && *safe < retained:
+		return fmt.Sprintf("the replication slot retains %d MiB of WAL, and after %d MiB more Postgres invalidates it: "+
+			"get the relay moving, or raise max_slot_wal_keep_size", retained>>20, max(*safe, 0)>>20)
+	case retained>>20 >= limitMiB:
+		return fmt.Sprintf("the replication slot retains %d MiB of WAL, which can fill the server's disk: "+
+			"get the relay moving and end long transactions, or remove it with `pgherald relay drop`", retained>>20)
+	}
+	return ""
+}

@@ -1,0 +1,185 @@
+package outbox
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"strconv"
+	"strings"
+	"time"
+
+	"github.com/jackc/pglogrepl"
+	"github.com/jackc/pgx/v5"
+	"github.com/jackc/pgx/v5/pgconn"
+)
+
+func (s *session) checkReplication(ctx context.Context) error {
+	var level, senders string
+	if err := s.conn.QueryRow(ctx, "SELECT current_setting('wal_level'), current_setting('max_wal_senders')").Scan(&level, &senders); err != nil {
+		return err
+	}
+	if level != "logical" {
+		return refuse("wal_level is %s: run ALTER SYSTEM SET wal_level = logical and restart Postgres, or use --mode poll", level)
+	}
+	if senders == "0" {
+		return refuse("max_wal_senders is 0: run ALTER SYSTEM SET max_wal_senders = 10 and restart Postgres, or use --mode poll")
+	}
+	conn, err := s.connectReplication(ctx)
+	if sqlState(err) == insufficientPrivilege {
+		return refuse("%w: run ALTER ROLE %s REPLICATION, or use --mode poll", err, s.role)
+	} else if err != nil {
+		return err
+	}
+	hangUp(conn)
+	return nil
+}
+
+func (s *session) connectReplication(ctx context.Context) (*pgconn.PgConn, error) {
+	ctx, cancel := context.WithTimeout(ctx, statementLimit)
+	defer cancel()
+	config := s.upstream.Config.Copy()
+	config.RuntimeParams["replication"] = "database"
+	conn, err := pgconn.ConnectConfig(ctx, config)
+	if err != nil {
+		return nil, fmt.Errorf("open a replication connection: %w", err)
+	}
+	// The timeout frees the slot of a leader that has frozen.
+	if err := conn.Exec(ctx, sessionSettings+"; SET wal_sender_timeout = "+strconv.FormatInt(s.pacing.silence.Milliseconds(), 10)).Close(); err != nil {
+		hangUp(conn)
+		return nil, fmt.Errorf("configure the replication connection: %w", err)
+	}
+	return conn, nil
+}
+
+// slotState is a row of pg_replication_slots.
+type slotState struct {
+	exists    bool
+	lost      bool
+	confirmed pglogrepl.LSN // 0 while the slot is being created
+}
+
+func (s *session) readSlot(ctx context.Context) (slotState, error) {
+	slot := slotState{exists: true}
+	err := s.conn.QueryRow(ctx, `
+		SELECT coalesce(wal_status = 'lost', false), coalesce(confirmed_flush_lsn, '0/0')::text
+		FROM pg_replication_slots WHERE slot_name = $1`, s.slot).Scan(&slot.lost, &slot.confirmed)
+	if errors.Is(err, pgx.ErrNoRows) {
+		return slotState{}, nil
+	}
+	return slot, err
+}
+
+// readPublication returns the OID of the table's entry in the relay's publication,
+// or 0 unless the publication carries all of the table's inserts.
+func (s *session) readPublication(ctx context.Context) (exists bool, entry uint32, err error) {
+	// to_jsonb, because Postgres 14 has no row filters and no column for them.
+	err = s.conn.QueryRow(ctx, `
+		SELECT count(*) > 0, coalesce(min(r.oid), 0) FROM pg_publication p
+		LEFT JOIN pg_publication_rel r ON r.prpubid = p.oid AND r.prrelid = $2 AND p.pubinsert AND to_jsonb(r)->>'prqual' IS NULL
+		     AND (p.pubviaroot OR (SELECT relkind FROM pg_class WHERE oid = $2) = 'r')
+		WHERE p.pubname = $1`, objectName(s.settings.Name), s.table.oid).Scan(&exists, &entry)
+	return exists, entry, err
+}
+
+func (s *session) verifySlot(ctx context.Context, r record) error {
+	slot, err := s.readSlot(ctx)
+	switch {
+	case err != nil:
+		return err
+	case !slot.exists:
+		return s.gap("the replication slot %s is gone: it was dropped, or this server was restored or promoted without it", s.slot)
+	case slot.lost:
+		return s.gap("Postgres has invalidated the replication slot %s and removed WAL that it needed (see max_slot_wal_keep_size)", s.slot)
+	case slot.confirmed > r.checkpoint.lsn:
+		return s.gap("the replication slot %s is at %s, beyond the checkpoint %s: it was recreated, advanced or read by something else",
+			s.slot, slot.confirmed, r.checkpoint.lsn)
+	}
+	_, entry, err := s.readPublication(ctx)
+	if err == nil && entry != r.publishedAs {
+		return s.gap("the publication %s was dropped, recreated or altered, and has not carried all inserts into %s",
+			objectName(s.settings.Name), s.table.name)
+	}
+	return err
+}
+
+// publish creates the publication unless an administrator has.
+func (s *session) publish(ctx context.Context) (created bool, entry uint32, err error) {
+	// Inserts only: publishing updates and deletes would make them need a replica identity.
+	create := fmt.Sprintf("CREATE PUBLICATION %s FOR TABLE %s WITH (publish = 'insert', publish_via_partition_root = true)",
+		objectName(s.settings.Name), s.table.name)
+	exists, entry, err := s.readPublication(ctx)
+	switch {
+	case err != nil || entry != 0:
+		return false, entry, err
+	case exists:
+		return false, 0, refuse("the publication %[1]s does not carry all inserts into %s: run DROP PUBLICATION %[1]s; %[3]s",
+			objectName(s.settings.Name), s.table.name, create)
+	}
+	if _, err := s.conn.Exec(ctx, create); sqlState(err) == insufficientPrivilege {
+		return false, 0, refuse("%w: have the table's owner run %s", err, create)
+	} else if err != nil {
+		return false, 0, fmt.Errorf("create the publication: %w", err)
+	}
+	_, entry, err = s.readPublication(ctx)
+	return true, entry, err
+}
+
+func (s *session) establishSlot(ctx context.Context) error {
+	published, entry, err := s.publish(ctx)
+	if err != nil {
+		return err
+	}
+	slot, err := s.readSlot(ctx)
+	if err != nil {
+		return err
+	}
+	// The slot of an interrupted first start is kept, unless it is older than
+	// the publication or a backfill needs its snapshot, which is gone.
+	if slot.confirmed != 0 && !slot.lost && !published && !s.settings.Backfill {
+		return pgx.BeginFunc(ctx, s.conn, func(tx pgx.Tx) error { return s.markStarted(ctx, tx, position{lsn: slot.confirmed}, entry) })
+	}
+	if slot.exists {
+		if _, err := s.conn.Exec(ctx, "SELECT pg_drop_replication_slot($1)", s.slot); err != nil {
+			return fmt.Errorf("drop the slot of an interrupted first start: %w", err)
+		}
+	}
+	err = s.createSlot(ctx, entry)
+	if isRefusal(err) {
+		// The relay is about to stop, and nobody would know of a slot that fills the disk.
+		_, undoErr := s.conn.Exec(ctx, "SELECT pg_drop_replication_slot(slot_name) FROM pg_replication_slots WHERE slot_name = $1", s.slot)
+		err = errors.Join(err, undoErr)
+	}
+	return err
+}
+
+func (s *session) createSlot(ctx context.Context, entry uint32) error {
+	conn, err := s.connectReplication(ctx)
+	if err != nil {
+		return err
+	}
+	defer hangUp(conn)
+	slow := time.AfterFunc(5*time.Second, func() {
+		s.log.Warn("creating the replication slot waits for open transactions to end: see pg_stat_activity and pg_prepared_xacts")
+	})
+	created, err := pglogrepl.CreateReplicationSlot(ctx, conn, s.slot, "pgoutput", pglogrepl.CreateReplicationSlotOptions{SnapshotAction: "EXPORT_SNAPSHOT"})
+	slow.Stop()
+	if sqlState(err) == configurationLimitExceeded {
+		return refuse("%w: drop an unused slot, raise max_replication_slots, or use --mode poll", err)
+	} else if err != nil {
+		return fmt.Errorf("create the replication slot: %w", err)
+	}
+	start, err := pglogrepl.ParseLSN(created.ConsistentPoint)
+	if err != nil {
+		return err
+	}
+	// The snapshot sees exactly the transactions that the stream will leave out.
+	return pgx.BeginTxFunc(ctx, s.conn, pgx.TxOptions{IsoLevel: pgx.RepeatableRead}, func(tx pgx.Tx) error {
+		if _, err := tx.Exec(ctx, "SET TRANSACTION SNAPSHOT "+quoteLiteral(created.SnapshotName)); err != nil {
+			return err
+		}
+		return s.markStarted(ctx, tx, position{lsn: start}, entry)
+	})
+}
+
+// quoteLiteral counts on standard_conforming_strings, which sessionSettings turns on.
+func quoteLiteral(text string) string { return "'" + strings.ReplaceAll(text, "'", "''") + "'" }

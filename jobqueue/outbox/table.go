@@ -1,0 +1,112 @@
+package outbox
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"maps"
+	"slices"
+	"strings"
+
+	"github.com/jackc/pgx/v5"
+)
+
+// table is what the catalog says of the followed table.
+type table struct {
+	oid      uint32
+	name     string // qualified and quoted
+	idType   string // as written in a cast
+	idUnique bool
+}
+
+// inspect finds the table, and refuses a set-up in which its rows could not be relayed.
+func (s *session) inspect(ctx context.Context) error {
+	var kind, persistence string
+	var inherited bool
+	err := s.conn.QueryRow(ctx, `
+		SELECT c.oid, format('%I.%I', n.nspname, c.relname), c.relkind::text, c.relpersistence::text,
+		       c.relkind = 'r' AND EXISTS (SELECT FROM pg_inherits WHERE inhparent = c.oid)
+		FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace WHERE c.oid = to_regclass($1)`,
+		s.settings.Table).Scan(&s.table.oid, &s.table.name, &kind, &persistence, &inherited)
+	switch {
+	case errors.Is(err, pgx.ErrNoRows):
+		return refuse("table %s does not exist in database %s: create it, or name it with its schema in --table", s.settings.Table, s.database)
+	case sqlState(err) == insufficientPrivilege:
+		return refuse("%w: GRANT USAGE on the schema of %s TO %s", err, s.settings.Table, s.role)
+	case sqlClass(err) == "42" || sqlClass(err) == "0A" || sqlClass(err) == "22":
+		return refuse("--table %q is not the name of a table: %w", s.settings.Table, err)
+	case err != nil:
+		return err
+	case kind != "r" && kind != "p":
+		return refuse("%s is not a table: give --table the table that the rows are inserted into", s.table.name)
+	case inherited:
+		return refuse("%s has inheritance children, whose inserts would be missed: use declarative partitions, or a relay for each child", s.table.name)
+	case persistence != "p" && s.settings.Mode == modeWAL:
+		return refuse("%[1]s is unlogged, so its inserts are not in the WAL: run ALTER TABLE %[1]s SET LOGGED, or use --mode poll", s.table.name)
+	}
+	if err := s.inspectColumns(ctx); err != nil {
+		return err
+	}
+	if s.settings.DeleteSent {
+		return s.require(ctx, s.table.name, "SELECT", "DELETE")
+	}
+	return nil
+}
+
+func (s *session) inspectColumns(ctx context.Context) error {
+	type attribute struct {
+		typeName, generated string
+		unique              bool
+	}
+	attributes := map[string]attribute{}
+	var name string
+	var a attribute
+	rows, _ := s.conn.Query(ctx, `
+		SELECT attname, format_type(atttypid, -1), attgenerated::text,
+		       EXISTS (SELECT FROM pg_index WHERE indrelid = attrelid AND indisunique AND indkey[0] = attnum AND indnkeyatts = 1)
+		FROM pg_attribute WHERE attrelid = $1 AND attnum > 0 AND NOT attisdropped`, s.table.oid)
+	_, err := pgx.ForEachRow(rows, []any{&name, &a.typeName, &a.generated, &a.unique}, func() error {
+		attributes[name] = a
+		return nil
+	})
+	if err != nil {
+		return err
+	}
+	missing := func(name, flag string) error {
+		return refuse("table %s has no column %q: set %s to one of %s",
+			s.table.name, name, flag, strings.Join(slices.Sorted(maps.Keys(attributes)), ", "))
+	}
+	flags := [4]string{"--id-column", "--aggregate-column", "--type-column", "--payload-column"}
+	for i, name := range s.settings.mappedNames() {
+		switch a, found := attributes[name]; {
+		case !found:
+			return missing(name, flags[i])
+		case a.generated == "v":
+			return refuse("column %q is virtual, so inserts do not carry it: set %s to another", name, flags[i])
+		case a.generated != "" && s.settings.Mode == modeWAL:
+			return refuse("column %q is generated, so replication does not carry it: set %s to another, or use --mode poll", name, flags[i])
+		}
+	}
+	for _, name := range s.settings.BackfillOrder {
+		if _, found := attributes[name]; !found {
+			return missing(name, "--backfill-order")
+		}
+	}
+	id := attributes[s.settings.IDColumn]
+	s.table.idType, s.table.idUnique = id.typeName, id.unique
+	return nil
+}
+
+// require refuses if the role lacks one of the privileges on a table.
+func (s *session) require(ctx context.Context, table string, privileges ...string) error {
+	var lacking []string
+	err := s.conn.QueryRow(ctx, `SELECT array_agg(p) FROM unnest($2::text[]) p WHERE NOT has_table_privilege($1::text, p)`,
+		table, privileges).Scan(&lacking)
+	if err != nil {
+		return fmt.Errorf("check privileges on %s: %w", table, err)
+	}
+	if len(lacking) > 0 {
+		return refuse("a privilege is missing: run GRANT %s ON %s TO %s", strings.Join(lacking, ", "), table, s.role)
+	}
+	return nil
+}
