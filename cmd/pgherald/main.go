@@ -3,6 +3,7 @@ package main
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"log/slog"
 	"os"
@@ -22,6 +23,9 @@ type commandLine struct {
 	LogLevel  string `default:"info" enum:"debug,info,warn,error" reload:"" help:"The least level that is logged: ${enum}."`
 	LogFormat string `default:"text" enum:"text,json" help:"The format of the log on standard error: ${enum}."`
 
+	Dev     devCommand     `cmd:"" help:"Run a throwaway Postgres and the proxy, and print what to try."`
+	Serve   serveCommand   `cmd:"" help:"Run the proxy."`
+	Doctor  doctorCommand  `cmd:"" help:"Check the settings of serve and their upstream, and say what to fix."`
 	Version versionCommand `cmd:"" help:"Print the version."`
 }
 
@@ -42,15 +46,15 @@ func main() {
 	}
 	invoked, err := parse(args)
 	if err != nil {
-		exit(2, err)
+		exit(settingsError{err})
 	}
 	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
-	defer stop()
+	context.AfterFunc(ctx, stop) // a second signal then ends a command that hangs
 	log := invoked.newLogger()
 	slog.SetDefault(log)
 	invoked.parsed.BindTo(ctx, (*context.Context)(nil))
 	if err := invoked.parsed.Run(log, invoked); err != nil {
-		exit(1, err)
+		exit(err)
 	}
 }
 
@@ -78,7 +82,13 @@ func (c *commandLine) applyLogLevel() {
 	_ = logLevel.UnmarshalText([]byte(c.LogLevel)) // the flag admits only names that slog knows
 }
 
-func exit(status int, err error) {
+// settingsError is a fault that starting again would not cure.
+type settingsError struct{ error }
+
+func exit(err error) {
 	fmt.Fprintln(os.Stderr, "pgherald: error:", err)
-	os.Exit(status)
+	if _, inSettings := errors.AsType[settingsError](err); inSettings {
+		os.Exit(2)
+	}
+	os.Exit(1)
 }

@@ -37,8 +37,12 @@ type Process struct {
 // Serve starts `serve` and waits until it is ready. Unless args say otherwise, it trusts every role on a free port.
 func Serve(t testing.TB, upstream string, args ...string) *Process {
 	t.Helper()
-	// Of two equal flags the later one counts.
-	return Start(t, append([]string{"serve", "--upstream", upstream, "--listen", "127.0.0.1:0", "--auth", "trust"}, args...)...)
+	// Of two equal flags the later one counts, except for a list such as --listen.
+	defaults := []string{"serve", "--upstream", upstream, "--auth", "trust"}
+	if !slices.ContainsFunc(args, func(arg string) bool { return strings.HasPrefix(arg, "--listen") }) {
+		defaults = append(defaults, "--listen", "127.0.0.1:0")
+	}
+	return Start(t, append(defaults, args...)...)
 }
 
 // Start runs serve, gateway or dev, and waits until it is ready.

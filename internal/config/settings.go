@@ -27,7 +27,7 @@ func Settings(parsed *kong.Context) []Setting {
 		}
 	}
 	settings = appendTable(settings, nil, reflect.Indirect(parsed.Selected().Target), Setting{})
-	slices.SortFunc(settings, func(a, b Setting) int { return strings.Compare(a.Key, b.Key) })
+	slices.SortFunc(settings, byKey)
 	return settings
 }
 
@@ -76,3 +76,27 @@ func format(value reflect.Value) string {
 	}
 	return fmt.Sprint(value)
 }
+
+// Merge returns what is in force after a reload, and the changed keys that a reload cannot apply.
+func Merge(running, fresh []Setting) (merged []Setting, needRestart []string) {
+	for _, setting := range running {
+		if !setting.Reloadable {
+			merged = append(merged, setting)
+			if !slices.Contains(fresh, setting) {
+				needRestart = append(needRestart, setting.Key)
+			}
+		}
+	}
+	for _, setting := range fresh {
+		if setting.Reloadable {
+			merged = append(merged, setting)
+		} else if !slices.Contains(running, setting) {
+			needRestart = append(needRestart, setting.Key)
+		}
+	}
+	slices.SortFunc(merged, byKey)
+	slices.Sort(needRestart)
+	return merged, slices.Compact(needRestart)
+}
+
+func byKey(a, b Setting) int { return strings.Compare(a.Key, b.Key) }

@@ -1,0 +1,80 @@
+package main
+
+import (
+	"context"
+	"log/slog"
+	"time"
+
+	"github.com/pgherald/pgherald/internal/config"
+)
+
+// serveCommand holds the settings of a server. docs/configuration.md lists each, and a test compares the two.
+type serveCommand struct {
+	Upstream      string        `group:"Connections" required:"" secret:"" placeholder:"DSN" help:"The Postgres server and the service role, as a URL or key=value pairs. With several hosts the primary is followed."`
+	Listen        []string      `group:"Connections" default:"127.0.0.1:6432" placeholder:"ADDR" help:"Where clients connect (${default}). Port 0 picks a free one."`
+	UnixSocketDir string        `group:"Connections" placeholder:"DIR" help:"Also listen on a Unix socket in this directory."`
+	SoReuseport   bool          `group:"Connections" help:"Share the ports with another process, so that it can take over."`
+	DrainTimeout  time.Duration `group:"Connections" reload:"" default:"1m" min:"0" help:"How long transactions may go on after SIGTERM. 0 is no limit."`
+
+	Auth              string   `group:"Security" reload:"" default:"scram" enum:"scram,password,trust" help:"How clients log in: ${enum}."`
+	AuthFile          string   `group:"Security" reload:"" placeholder:"FILE" help:"Roles and their verifiers, in the format of PgBouncer's userlist.txt."`
+	AuthQuery         string   `group:"Security" reload:"" placeholder:"SQL" help:"A query for the name and the verifier of the role $1, in place of reading pg_authid."`
+	AllowRemoteTrust  bool     `group:"Security" reload:"" help:"Allow --auth trust on an address other than loopback."`
+	AdminUsers        []string `group:"Security" reload:"" placeholder:"ROLE" help:"Who may use the admin console. By default, the service role."`
+	ClientTLSCertFile string   `group:"Security" reload:"" placeholder:"FILE" help:"The certificate chain offered to clients, in PEM."`
+	ClientTLSKeyFile  string   `group:"Security" reload:"" placeholder:"FILE" help:"Its private key."`
+	ClientTLSSslmode  string   `group:"Security" reload:"" default:"allow" enum:"allow,require" help:"Whether TCP clients must use TLS: ${enum}."`
+
+	PoolMode               string        `group:"Pools" reload:"" default:"transaction" enum:"transaction,session" help:"How long a client keeps a backend: ${enum}."`
+	PoolSize               int           `group:"Pools" reload:"" default:"20" min:"1" help:"The most backends of one database and role."`
+	MaxDBConnections       int           `group:"Pools" reload:"" default:"0" min:"0" help:"The most pooled backends of one database. 0 is no limit."`
+	QueryWaitTimeout       time.Duration `group:"Pools" reload:"" default:"30s" min:"0" help:"How long a client waits for a backend. 0 is no limit."`
+	ServerIdleTimeout      time.Duration `group:"Pools" reload:"" default:"5m" min:"0" help:"Close a backend that was unused for so long. 0 is never."`
+	ServerLifetime         time.Duration `group:"Pools" reload:"" default:"1h" min:"0" help:"Close a backend of this age when it is next idle. 0 is never."`
+	IdleTransactionTimeout time.Duration `group:"Pools" reload:"" default:"0" min:"0" help:"Close a client that is idle in a transaction for so long. 0 is never."`
+	MaxPreparedStatements  int           `group:"Pools" reload:"" default:"500" min:"1" help:"The most statements kept prepared on one backend."`
+
+	MaxClients          int           `group:"Limits" reload:"" default:"20000" min:"1" help:"The most client connections."`
+	ClientLoginTimeout  time.Duration `group:"Limits" reload:"" default:"30s" min:"0" help:"How long a login may take. 0 is no limit."`
+	MaxClientChannels   int           `group:"Limits" reload:"" default:"10000" min:"1" help:"The most channels that one client listens on."`
+	MaxClientStatements int           `group:"Limits" reload:"" default:"10000" min:"1" help:"The most prepared statements of one client."`
+	MaxClientLag        config.Bytes  `group:"Limits" reload:"" default:"8MiB" min:"16KiB" help:"The most notifications queued for one client."`
+	MaxTotalLag         config.Bytes  `group:"Limits" reload:"" default:"256MiB" min:"16KiB" help:"The most notifications queued for all clients."`
+	OnLoss              string        `group:"Limits" reload:"" default:"close" enum:"close,warn" help:"What happens to a client that has lost notifications: ${enum}."`
+
+	HTTPListen   string `group:"Monitoring" placeholder:"ADDR" help:"Serve the status page, /metrics, /healthz and /readyz here."`
+	HTTPPassword string `group:"Monitoring" reload:"" secret:"" placeholder:"TEXT" help:"The password of the status page and /metrics. Without one they are served on loopback only."`
+
+	Databases map[string]databaseOverride `kong:"-" toml:"databases" reload:""`
+	Roles     map[string]poolOverride     `kong:"-" toml:"roles" reload:""`
+}
+
+// poolOverride has pointers, because 0 is a value that overrides.
+type poolOverride struct {
+	PoolMode               *string        `toml:"pool_mode" enum:"transaction,session"`
+	PoolSize               *int           `toml:"pool_size" min:"1"`
+	QueryWaitTimeout       *time.Duration `toml:"query_wait_timeout" min:"0"`
+	ServerIdleTimeout      *time.Duration `toml:"server_idle_timeout" min:"0"`
+	ServerLifetime         *time.Duration `toml:"server_lifetime" min:"0"`
+	IdleTransactionTimeout *time.Duration `toml:"idle_transaction_timeout" min:"0"`
+}
+
+type databaseOverride struct {
+	poolOverride
+	MaxDBConnections *int `toml:"max_db_connections" min:"0"`
+}
+
+func (c *serveCommand) Run(ctx context.Context, log *slog.Logger, invoked *invocation) error {
+	s, err := newServer(invoked, log, nil)
+	if err != nil {
+		return err
+	}
+	return s.run(ctx)
+}
+
+// serverSettings gives a command that embeds serveCommand's flags to the server.
+func (c *serveCommand) serverSettings() *serveCommand { return c }
+
+func (i *invocation) serverSettings() *serveCommand {
+	return i.parsed.Selected().Target.Addr().Interface().(interface{ serverSettings() *serveCommand }).serverSettings()
+}

@@ -1,0 +1,111 @@
+package main
+
+import (
+	"crypto/tls"
+	"errors"
+	"fmt"
+	"log/slog"
+	"math"
+	"net"
+	"time"
+
+	"github.com/pgherald/pgherald/internal/auth"
+	"github.com/pgherald/pgherald/internal/upstream"
+	"github.com/pgherald/pgherald/proxy"
+)
+
+// To users 0 means no limit, and to the proxy it means the default; these stand in.
+const (
+	forever   = 100 * 365 * 24 * time.Hour
+	unlimited = math.MaxInt32
+)
+
+func (c *serveCommand) proxySettings() (proxy.Settings, error) {
+	settings := proxy.Settings{
+		Pool: proxy.PoolSettings{
+			Mode: c.PoolMode, Size: c.PoolSize, MaxDatabaseBackends: c.MaxDBConnections,
+			WaitTimeout:              limit(&c.QueryWaitTimeout, forever),
+			IdleTimeout:              limit(&c.ServerIdleTimeout, forever),
+			Lifetime:                 limit(&c.ServerLifetime, forever),
+			IdleInTransactionTimeout: c.IdleTransactionTimeout,
+		},
+		Databases: map[string]proxy.PoolSettings{}, Roles: map[string]proxy.PoolSettings{},
+
+		RequireTLS:     c.ClientTLSSslmode == "require",
+		MaxClients:     c.MaxClients,
+		MaxChannels:    c.MaxClientChannels,
+		MaxStatements:  c.MaxClientStatements,
+		StatementCache: c.MaxPreparedStatements,
+		LoginTimeout:   limit(&c.ClientLoginTimeout, forever),
+		WarnOnLoss:     c.OnLoss == "warn",
+	}
+	for name, override := range c.Databases {
+		pool := override.poolSettings()
+		pool.MaxDatabaseBackends = limit(override.MaxDBConnections, unlimited)
+		settings.Databases[name] = pool
+	}
+	for name, override := range c.Roles {
+		settings.Roles[name] = override.poolSettings()
+	}
+	var err error
+	settings.TLS, err = c.clientTLS()
+	return settings, err
+}
+
+func (o poolOverride) poolSettings() proxy.PoolSettings {
+	return proxy.PoolSettings{
+		Mode: limit(o.PoolMode, ""), Size: limit(o.PoolSize, unlimited),
+		WaitTimeout:              limit(o.QueryWaitTimeout, forever),
+		IdleTimeout:              limit(o.ServerIdleTimeout, forever),
+		Lifetime:                 limit(o.ServerLifetime, forever),
+		IdleInTransactionTimeout: limit(o.IdleTransactionTimeout, forever),
+	}
+}
+
+// limit is zero for a setting that is absent, and none for one that is zero.
+func limit[T comparable](setting *T, none T) (zero T) {
+	switch {
+	case setting == nil:
+		return zero
+	case *setting == zero:
+		return none
+	}
+	return *setting
+}
+
+func (c *serveCommand) clientTLS() (*tls.Config, error) {
+	if c.ClientTLSCertFile == "" && c.ClientTLSKeyFile == "" && c.ClientTLSSslmode != "require" {
+		return nil, nil
+	}
+	if c.ClientTLSCertFile == "" || c.ClientTLSKeyFile == "" {
+		return nil, errors.New("TLS to clients needs both --client-tls-cert-file and --client-tls-key-file")
+	}
+	certificate, err := tls.LoadX509KeyPair(c.ClientTLSCertFile, c.ClientTLSKeyFile)
+	if err != nil {
+		return nil, fmt.Errorf("load the certificate %s and the key %s: %w", c.ClientTLSCertFile, c.ClientTLSKeyFile, err)
+	}
+	return &tls.Config{Certificates: []tls.Certificate{certificate}}, nil
+}
+
+func (c *serveCommand) authConfig(postgres *upstream.Server, log *slog.Logger) auth.Config {
+	return auth.Config{Upstream: postgres, Log: log, Mode: c.Auth, UserFile: c.AuthFile, Query: c.AuthQuery}
+}
+
+// checkTrust keeps a server without passwords off the network, unless that was asked for by name.
+func (c *serveCommand) checkTrust(addresses []*net.TCPAddr) error {
+	for _, address := range addresses {
+		if c.Auth == auth.Trust && !c.AllowRemoteTrust && isRemote(address) {
+			return fmt.Errorf("with --auth trust, anyone who can reach %s could log in as any role: listen on loopback, use --auth scram, or add --allow-remote-trust", address)
+		}
+	}
+	return nil
+}
+
+func isRemote(address *net.TCPAddr) bool { return !address.IP.IsLoopback() }
+
+func (c *serveCommand) admins(postgres *upstream.Server) []string {
+	if len(c.AdminUsers) == 0 {
+		return []string{postgres.ServiceRole()}
+	}
+	return c.AdminUsers
+}

@@ -1,0 +1,122 @@
+package admin
+
+import (
+	"context"
+	"maps"
+	"slices"
+	"strings"
+
+	"github.com/pgherald/pgherald/internal/report"
+	"github.com/pgherald/pgherald/wire"
+)
+
+// statement is a command ready to run. The zero value is the empty query.
+type statement struct {
+	tag     string
+	columns []column // nil if it returns no rows
+	run     func(context.Context, *session) ([][]any, error)
+}
+
+// parse returns at least one statement.
+func parse(text string) ([]statement, error) {
+	all, err := split(text)
+	if err != nil {
+		return nil, err
+	}
+	statements := make([]statement, max(1, len(all)))
+	for i, words := range all {
+		if statements[i], err = lookUp(strings.ToUpper(words[0]), words[1:]); err != nil {
+			return nil, err
+		}
+	}
+	return statements, nil
+}
+
+func lookUp(verb string, args []string) (statement, error) {
+	action := func(do func(context.Context, *session) error) (statement, error) {
+		return statement{tag: verb, run: func(ctx context.Context, s *session) ([][]any, error) { return nil, do(ctx, s) }}, nil
+	}
+	switch verb {
+	case "SHOW":
+		what := strings.ToUpper(strings.Join(args, " "))
+		if what == "HELP" {
+			return show(columns("command"), help), nil
+		}
+		if view, exists := views[what]; exists {
+			return view, nil
+		}
+	case "PAUSE", "RESUME", "RECONNECT":
+		// An empty name must not come to mean every database.
+		if len(args) == 0 || len(args) == 1 && args[0] != "" {
+			return action(func(ctx context.Context, s *session) error { return s.steer(ctx, verb, strings.Join(args, "")) })
+		}
+	case "RELOAD":
+		if len(args) == 0 {
+			return action(func(_ context.Context, s *session) error { return s.reload() })
+		}
+	// The rest is what drivers send by themselves.
+	case "BEGIN":
+		return action(func(_ context.Context, s *session) error { s.transaction = 'T'; return nil })
+	case "COMMIT", "ROLLBACK":
+		return action(func(_ context.Context, s *session) error { s.transaction = 'I'; return nil })
+	case "SET":
+		return action(func(context.Context, *session) error { return nil })
+	case "DEALLOCATE":
+		if len(args) == 1 {
+			return action(func(_ context.Context, s *session) error {
+				maps.DeleteFunc(s.statements, func(name string, _ statement) bool { return name == args[0] || strings.EqualFold(args[0], "ALL") })
+				return nil
+			})
+		}
+	}
+	err := wire.Errorf("42601", "the admin console does not know the command %.100q", strings.Join(append([]string{verb}, args...), " "))
+	err.Hint = "SHOW HELP lists the commands."
+	return statement{}, err
+}
+
+func help(context.Context, *session) (rows [][]any, _ error) {
+	for _, name := range slices.Sorted(maps.Keys(views)) {
+		rows = append(rows, []any{"SHOW " + name})
+	}
+	return append(rows, []any{"PAUSE [database]"}, []any{"RESUME [database]"}, []any{"RECONNECT [database]"}, []any{"RELOAD"}), nil
+}
+
+// steer acts on the pools of a database, or of all if it is "".
+func (s *session) steer(ctx context.Context, verb, database string) error {
+	proxy := s.console.Monitor.Proxy
+	s.console.Log.Info("admin command", "command", verb, "database", database, "user", s.user)
+	if database != "" && !slices.ContainsFunc(proxy.Report().Pools, func(pool report.Pool) bool { return pool.Database == database }) {
+		s.warn("database %q has no pool at present; names are case-sensitive", database)
+	}
+	switch verb {
+	case "RESUME":
+		proxy.Resume(database)
+	case "RECONNECT":
+		proxy.Reconnect(database)
+	case "PAUSE":
+		if err := proxy.Pause(ctx, database); err != nil {
+			canceled := wire.Errorf("57014", "canceling PAUSE while backends are still in use")
+			canceled.Hint = "New transactions go on waiting until RESUME."
+			return canceled
+		}
+	}
+	return nil
+}
+
+func (s *session) reload() error {
+	s.console.Log.Info("admin command", "command", "RELOAD", "user", s.user)
+	needRestart, err := s.console.Reload()
+	if err != nil {
+		failed := wire.Errorf("F0000", "%v", err)
+		failed.Detail = "The old settings stay in force."
+		return failed
+	}
+	if len(needRestart) > 0 {
+		s.warn("these changes take effect only at a restart: %s", strings.Join(needRestart, ", "))
+	}
+	return nil
+}
+
+func (s *session) warn(format string, args ...any) {
+	s.out = wire.AppendError(s.out, "WARNING", wire.Errorf("01000", format, args...))
+}

@@ -1,0 +1,124 @@
+package admin
+
+import (
+	"context"
+	"net"
+	"strconv"
+	"time"
+
+	"github.com/pgherald/pgherald/internal/monitor"
+)
+
+// views are what SHOW can show.
+var views = map[string]statement{
+	"POOLS": view("database user #cl_active #cl_waiting #sv_active #sv_idle #sv_login #maxwait #maxwait_us pool_mode #pool_size #paused", pools),
+	"CLIENTS": view("type user database replication state addr #port local_addr #local_port connect_time #wait #wait_us tls application_name "+
+		"#prepared_statements #pid #server_pid pinned #channels #lag_bytes", clients),
+	"SERVERS": view("type user database state addr #port local_addr #local_port connect_time #remote_pid tls #prepared_statements #client_pid", servers),
+	"STATS": show(columns("database #total_server_assignment_count #total_xact_count #total_query_count #total_received #total_sent #total_xact_time #total_wait_time "+
+		"#avg_server_assignment_count #avg_xact_count #avg_query_count #avg_recv #avg_sent #avg_xact_time #avg_wait_time"), stats),
+	"CONFIG":   show(columns("key value default changeable"), settings),
+	"CHANNELS": view("database channel #listeners #notifications #lag_bytes", channels),
+	"QUEUES":   show(columns("database queue #paused #pending #ready #in_progress #failed #oldest_ready_ms #oldest_xact_ms"), queues),
+	"VERSION":  view("version", func(m *monitor.Monitor) [][]any { return [][]any{{"pgherald " + m.Version}} }),
+}
+
+func show(columns []column, rows func(context.Context, *session) ([][]any, error)) statement {
+	return statement{tag: "SHOW", columns: columns, run: rows}
+}
+
+// view is a SHOW that needs only the monitor, and cannot fail.
+func view(names string, rows func(*monitor.Monitor) [][]any) statement {
+	return show(columns(names), func(_ context.Context, s *session) ([][]any, error) { return rows(s.console.Monitor), nil })
+}
+
+func pools(m *monitor.Monitor) (rows [][]any) {
+	for _, p := range m.Proxy.Report().Pools {
+		rows = append(rows, []any{
+			p.Database, p.User, p.ClientsActive, p.ClientsWaiting, p.ServersActive, p.ServersIdle, p.ServersLogin,
+			p.MaxWait / time.Second, (p.MaxWait % time.Second).Microseconds(), p.Mode, p.Size, p.Paused,
+		})
+	}
+	return rows
+}
+
+func clients(m *monitor.Monitor) (rows [][]any) {
+	for _, c := range m.Proxy.Clients() {
+		replication := "none"
+		if c.Replication {
+			replication = "yes"
+		}
+		host, port := hostAndPort(c.Addr)
+		localHost, localPort := hostAndPort(c.LocalAddr)
+		rows = append(rows, []any{
+			"C", c.User, c.Database, replication, c.State, host, port, localHost, localPort, timestamp(c.ConnectTime),
+			c.Wait / time.Second, (c.Wait % time.Second).Microseconds(), c.TLS, c.ApplicationName,
+			c.Statements, c.ProcessID, orNull(c.ServerProcessID), orNull(c.Pinned), c.Channels, c.Lag,
+		})
+	}
+	return rows
+}
+
+func servers(m *monitor.Monitor) (rows [][]any) {
+	for _, s := range m.Proxy.Servers() {
+		host, port := hostAndPort(s.Addr)
+		localHost, localPort := hostAndPort(s.LocalAddr)
+		rows = append(rows, []any{
+			"S", s.User, s.Database, s.State, host, port, localHost, localPort, timestamp(s.ConnectTime),
+			s.ProcessID, s.TLS, s.Statements, orNull(s.ClientProcessID),
+		})
+	}
+	return rows
+}
+
+func settings(_ context.Context, s *session) (rows [][]any, _ error) {
+	for _, setting := range s.console.Settings() {
+		changeable := "no"
+		if setting.Reloadable {
+			changeable = "yes"
+		}
+		rows = append(rows, []any{setting.Key, setting.Value, setting.Default, changeable})
+	}
+	return rows, nil
+}
+
+func channels(m *monitor.Monitor) (rows [][]any) {
+	for _, c := range m.Router.Channels() {
+		rows = append(rows, []any{c.Database, c.Name, c.Subscribers, c.Notifications, c.QueuedBytes})
+	}
+	return rows
+}
+
+func queues(ctx context.Context, s *session) (rows [][]any, _ error) {
+	databases, err := s.console.Monitor.Queues(ctx)
+	if err != nil {
+		s.warn("some databases are left out: %v", err)
+	}
+	for _, d := range databases {
+		for _, q := range d.Queues {
+			rows = append(rows, []any{
+				d.Database, q.Queue, q.Paused, q.Pending, q.Ready, q.InProgress, q.Failed,
+				q.OldestReady.Milliseconds(), d.OldestTransaction.Milliseconds(),
+			})
+		}
+	}
+	return rows, nil
+}
+
+// hostAndPort calls a Unix socket "unix", as PgBouncer does.
+func hostAndPort(address string) (string, int) {
+	host, port, _ := net.SplitHostPort(address)
+	if number, err := strconv.Atoi(port); err == nil {
+		return host, number
+	}
+	return "unix", 0
+}
+
+func timestamp(t time.Time) string { return t.UTC().Format(time.DateTime + " MST") }
+
+func orNull[T comparable](value T) any {
+	if value == *new(T) {
+		return nil
+	}
+	return value
+}

@@ -1,0 +1,108 @@
+// Package web serves the health checks, the metrics and the status page.
+//
+// The health checks tell nothing but their verdict, and are open to all. The
+// metrics and the page show names of databases, roles and channels. With a
+// password they require it. Without one they require a peer on loopback and a
+// loopback name in the Host header, which keeps out a web page that points its
+// own name at 127.0.0.1.
+package web
+
+import (
+	"context"
+	"crypto/sha256"
+	"crypto/subtle"
+	"embed"
+	"errors"
+	"fmt"
+	"io/fs"
+	"log/slog"
+	"net"
+	"net/http"
+	"net/url"
+	"time"
+
+	"golang.org/x/net/netutil"
+
+	"github.com/pgherald/pgherald/internal/monitor"
+)
+
+const (
+	maxConnections = 256 // so that HTTP cannot use up the clients' descriptors
+	requestTimeout = 30 * time.Second
+)
+
+//go:embed page
+var page embed.FS
+
+// Site is read-only. Set every field before use.
+type Site struct {
+	Monitor  *monitor.Monitor
+	Log      *slog.Logger
+	Password func() string // "" if there is none
+}
+
+// Run serves until ctx ends, and closes the listener.
+func (s *Site) Run(ctx context.Context, listener net.Listener) error {
+	files, err := fs.Sub(page, "page")
+	if err != nil {
+		return err
+	}
+	errorLog := slog.NewLogLogger(s.Log.Handler(), slog.LevelWarn)
+	routes := http.NewServeMux()
+	routes.HandleFunc("GET /healthz", func(w http.ResponseWriter, _ *http.Request) { _, _ = fmt.Fprintln(w, "ok") })
+	routes.HandleFunc("GET /readyz", s.serveReadiness)
+	routes.Handle("GET /metrics", s.guard(metricsHandler(s.Monitor, errorLog)))
+	routes.Handle("GET /page.json", s.guard(http.HandlerFunc(s.serveStatus)))
+	routes.Handle("GET /", s.guard(http.FileServerFS(files)))
+
+	server := &http.Server{
+		Handler: routes, ErrorLog: errorLog, MaxHeaderBytes: 32 << 10,
+		ReadTimeout: 10 * time.Second, WriteTimeout: requestTimeout, IdleTimeout: requestTimeout,
+		BaseContext: func(net.Listener) context.Context { return ctx },
+	}
+	defer context.AfterFunc(ctx, func() { _ = server.Close() })()
+	if err := server.Serve(netutil.LimitListener(listener, maxConnections)); !errors.Is(err, http.ErrServerClosed) {
+		return err
+	}
+	return nil
+}
+
+func (s *Site) serveReadiness(w http.ResponseWriter, _ *http.Request) {
+	switch {
+	case s.Monitor.Proxy.Report().Draining:
+		http.Error(w, "draining", http.StatusServiceUnavailable)
+	case s.Monitor.Postgres().Err != nil:
+		http.Error(w, "Postgres does not answer", http.StatusServiceUnavailable)
+	default:
+		_, _ = fmt.Fprintln(w, "ok") // the prober has gone, if this fails
+	}
+}
+
+func (s *Site) guard(next http.Handler) http.Handler {
+	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		w.Header().Set("Content-Security-Policy", "default-src 'self'; img-src data:; base-uri 'none'; form-action 'none'; frame-ancestors 'none'")
+		w.Header().Set("X-Content-Type-Options", "nosniff")
+		w.Header().Set("Cache-Control", "no-store")
+		_, given, _ := r.BasicAuth()
+		switch password := s.Password(); {
+		case password != "" && !equalSecrets(given, password):
+			w.Header().Set("WWW-Authenticate", `Basic realm="pgherald", charset="UTF-8"`)
+			http.Error(w, "give any user name, and http_password", http.StatusUnauthorized)
+		case password == "" && (!isLoopback(r.RemoteAddr) || !isLoopback(r.Host)):
+			http.Error(w, "without --http-password this is served on loopback only", http.StatusForbidden)
+		default:
+			next.ServeHTTP(w, r)
+		}
+	})
+}
+
+// equalSecrets compares digests, so that its time tells not even the length.
+func equalSecrets(a, b string) bool {
+	first, second := sha256.Sum256([]byte(a)), sha256.Sum256([]byte(b))
+	return subtle.ConstantTimeCompare(first[:], second[:]) == 1
+}
+
+func isLoopback(address string) bool {
+	host := (&url.URL{Host: address}).Hostname()
+	return host == "localhost" || net.ParseIP(host).IsLoopback()
+}
