@@ -1,0 +1,264 @@
+package compat_test
+
+import (
+	"bufio"
+	"encoding/binary"
+	"io"
+	"net"
+	"sync"
+	"testing"
+	"time"
+
+	"github.com/jackc/pgproto3/v2"
+
+	"github.com/pgherald/pgherald/compat_tests/internal/conversation"
+	"github.com/pgherald/pgherald/compat_tests/internal/rawclient"
+	"github.com/pgherald/pgherald/compat_tests/internal/rig"
+	"github.com/pgherald/pgherald/internal/localpg"
+	"github.com/pgherald/pgherald/internal/pgtest"
+)
+
+func TestBlackHoledListenerConnectionIsNoticed(t *testing.T) {
+	t.Parallel()
+	link := rig.NewLink(t, postgres(t))
+	s := newSceneVia(t, link.Addr, poolOf(4))
+	idle, busy, warned := s.connect(), s.connect(), s.connect("pgherald.on_loss", "warn")
+	for _, listener := range []client{idle, busy, warned} {
+		listener.run("LISTEN ch")
+	}
+	busy.run("BEGIN")
+
+	link.BlackHole()
+	start := time.Now()
+	s.direct.run("NOTIFY ch, 'lost'")
+	requireReport(t, idle.Rest(), "FATAL", "08", "notifications")
+	requireReport(t, busy.Rest(), "FATAL", "08", "notifications")
+	requireReport(t, warned.Next(1), "WARNING", "", "notifications")
+	if took := time.Since(start); took > lossDeadline {
+		t.Errorf("listeners were told after %v", took)
+	}
+
+	link.Heal()
+	s.awaitRecovery(warned)
+}
+
+func TestDelayedListenMissesNothing(t *testing.T) {
+	t.Parallel()
+	link := rig.NewLink(t, postgres(t))
+	s := newSceneVia(t, link.Addr, poolOf(4))
+	link.DelayRequests(50 * time.Millisecond)
+	extended := func(sql string) []pgproto3.FrontendMessage {
+		return []pgproto3.FrontendMessage{&pgproto3.Parse{Query: sql}, &pgproto3.Bind{}, &pgproto3.Execute{}, &pgproto3.Sync{}}
+	}
+	for _, way := range []struct {
+		channel  string
+		messages []pgproto3.FrontendMessage
+	}{
+		{"opening", []pgproto3.FrontendMessage{query("LISTEN opening")}},
+		{"plain", []pgproto3.FrontendMessage{query("LISTEN plain")}},
+		{"extended", extended("LISTEN extended")},
+		{"committed", []pgproto3.FrontendMessage{query("BEGIN"), query("LISTEN committed"), query("COMMIT")}},
+		{"implicit", []pgproto3.FrontendMessage{query("SELECT 1; LISTEN implicit")}},
+		{"opaque", []pgproto3.FrontendMessage{query("DO $$BEGIN LISTEN opaque; END$$")}},
+	} {
+		// The second listener finds the channel already there.
+		for range 2 {
+			listener := s.connect()
+			s.direct.run("NOTIFY " + way.channel + ", 'before'")
+			if reply := listener.Replies(way.messages...); reply.Err() != nil || len(reply.Only("A")) > 0 {
+				t.Fatalf("%s: %v", way.channel, reply)
+			}
+			s.direct.run("NOTIFY " + way.channel + ", 'after'")
+			listener.hears("after")
+		}
+	}
+}
+
+func TestDelayedNotificationsKeepTheirPlace(t *testing.T) {
+	t.Parallel()
+	link := rig.NewLink(t, postgres(t))
+	s := newSceneVia(t, link.Addr, poolOf(4))
+	old, late := s.connect(), s.connect()
+	old.run("LISTEN ch")
+	link.DelayReplies(100 * time.Millisecond)
+
+	s.direct.run("NOTIFY ch, 'before'")
+	if heard := late.run("LISTEN ch").Only("A"); len(heard) > 0 {
+		t.Fatalf("a notification from before LISTEN arrived: %v", heard)
+	}
+	s.direct.run("NOTIFY ch, 'after'")
+	if heard := late.run("UNLISTEN ch").Only("A"); len(heard) != 1 || heard[0].Payload != "after" {
+		t.Fatalf("between LISTEN and UNLISTEN came %v", heard)
+	}
+	old.hears("before")
+	old.hears("after")
+}
+
+func TestStandbyRefusesListen(t *testing.T) {
+	t.Parallel()
+	standby := pgtest.Start(t, localpg.Options{Files: map[string][]byte{"standby.signal": nil}})
+	cases, err := conversation.Load("testdata/standby/*.cases")
+	if err != nil {
+		t.Fatal(err)
+	}
+	server := rig.Start(t, standby.DSN("postgres"), poolOfFour())
+	requireReport(t, connect(t, server.Addr, "postgres").Query("LISTEN ch"), "ERROR", "25006")
+	stage := conversation.Stage{Postgres: standby.Addr(), Database: "postgres", Patience: *patience}
+	for _, c := range cases {
+		if err := playBoth(stage, c, server.Addr); err != nil {
+			t.Errorf("%s: %v", c.Title, err)
+		}
+	}
+}
+
+func TestDelayedCancelSparesTheNextClient(t *testing.T) {
+	t.Parallel()
+	trap := newCancelTrap(t, postgres(t))
+	s := newSceneVia(t, trap.addr, poolOf(1))
+	a, b := s.connect(), s.connect()
+	openFirst, openSecond := s.closeGate("first"), s.closeGate("second")
+
+	a.Send(query("TABLE first"))
+	s.awaitAtGate("first")
+	b.Send(query("TABLE second"))
+	cancelled := make(chan error, 1)
+	go func() { cancelled <- rawclient.Cancel(s.Addr, a.Key, *patience) }()
+	<-trap.caught
+	openFirst()
+
+	// A correct proxy may keep b waiting, which no event shows. A wrong one gets this long to start b's query.
+	for end := time.Now().Add(time.Second); time.Now().Before(end) && s.direct.value(waitersAt("second")) == "0"; {
+		s.direct.run("SELECT pg_sleep(0.01)")
+	}
+	trap.release()
+	<-trap.delivered
+	if err := <-cancelled; err != nil {
+		t.Fatal(err)
+	}
+	openSecond()
+	for _, c := range []client{a, b} {
+		if err := c.Replies().Err(); err != nil {
+			t.Error(err)
+		}
+	}
+}
+
+// cancelTrap forwards connections, and holds back a cancel request until it is released.
+type cancelTrap struct {
+	addr              string
+	caught, delivered chan struct{}
+	released          chan struct{}
+	release           func()
+}
+
+func newCancelTrap(t *testing.T, target string) *cancelTrap {
+	listener, err := net.Listen("tcp", "127.0.0.1:0")
+	if err != nil {
+		t.Fatal(err)
+	}
+	trap := &cancelTrap{addr: listener.Addr().String(), caught: make(chan struct{}, 8), delivered: make(chan struct{}, 8), released: make(chan struct{})}
+	trap.release = sync.OnceFunc(func() { close(trap.released) })
+	var forwarders sync.WaitGroup
+	forwarders.Go(func() {
+		for {
+			conn, err := listener.Accept()
+			if err != nil {
+				return
+			}
+			forwarders.Go(func() { trap.forward(conn, target) })
+		}
+	})
+	t.Cleanup(func() {
+		trap.release()
+		_ = listener.Close()
+		forwarders.Wait()
+	})
+	return trap
+}
+
+func (trap *cancelTrap) forward(conn net.Conn, target string) {
+	defer func() { _ = conn.Close() }()
+	reader := bufio.NewReader(conn)
+	if head, err := reader.Peek(8); err == nil && binary.BigEndian.Uint32(head[4:]) == rawclient.CancelRequestCode {
+		trap.caught <- struct{}{}
+		<-trap.released
+		defer func() { trap.delivered <- struct{}{} }()
+	}
+	server, err := net.Dial("tcp", target)
+	if err != nil {
+		return
+	}
+	var requests sync.WaitGroup
+	requests.Go(func() {
+		_, _ = io.Copy(server, reader)
+		_ = server.Close()
+	})
+	_, _ = io.Copy(conn, server)
+	_ = conn.Close()
+	requests.Wait()
+}
+
+// Postgres itself would finish the query first: it notices a vanished client only when it writes.
+func TestLockOfAClientKilledInMidQueryIsFreed(t *testing.T) {
+	t.Parallel()
+	s := newScene(t, poolOf(1))
+	for _, steps := range [][2]string{
+		{"SELECT pg_advisory_lock(1)", "SELECT pg_sleep(600)"},
+		{"BEGIN; SELECT pg_advisory_xact_lock(1)", "SELECT pg_sleep(600)"},
+		{"SELECT 1", "SELECT pg_advisory_lock(1), pg_sleep(600)"},
+		{"LISTEN ch; SELECT pg_advisory_lock(1)", "SELECT pg_sleep(600); SELECT pg_sleep(600)"},
+	} {
+		holder := s.connect()
+		holder.run(steps[0])
+		holder.Send(query(steps[1]))
+		s.direct.until("SELECT count(*)"+proxyBackends+" AND wait_event = 'PgSleep'", "1")
+		s.direct.expect("SELECT pg_try_advisory_xact_lock(1)", "f")
+		holder.Close()
+		s.direct.until("SELECT pg_try_advisory_xact_lock(1)", "t")
+		s.connect().expect("SELECT 1", "1")
+	}
+}
+
+func TestTerminatedIdleBackendsGoUnnoticed(t *testing.T) {
+	t.Parallel()
+	s := newScene(t, poolOf(4))
+	c := s.connect()
+	c.run("SET app.tenant = 'kept'; PREPARE q AS SELECT current_setting('app.tenant')")
+	s.direct.until("SELECT count(pg_terminate_backend(pid))"+proxyBackends, "0")
+	pgtest.Eventually(t, "the proxy has dropped its backends", func() bool { return len(s.Servers()) == 0 })
+	c.expect("EXECUTE q", "kept")
+}
+
+func TestPostgresGoesAwayAndComesBack(t *testing.T) {
+	t.Parallel()
+	pg := pgtest.Start(t, localpg.Options{})
+	server := rig.Start(t, pg.DSN("postgres"), poolOf(4))
+	for _, goAway := range []func(){pg.Stop, pg.Crash} {
+		idle, unlucky, busy, listener := connect(t, server.Addr, "postgres"), connect(t, server.Addr, "postgres"),
+			connect(t, server.Addr, "postgres"), connect(t, server.Addr, "postgres")
+		idle.run("SET app.tenant = 'kept'")
+		busy.run("BEGIN; SELECT 1")
+		listener.run("LISTEN ch")
+
+		goAway()
+		requireReport(t, busy.Rest().Without("N"), "FATAL", "")
+		requireReport(t, listener.Rest(), "FATAL", "", "notifications")
+		requireReport(t, dial(t, server.Addr).login("postgres"), "FATAL", "08", "refused")
+		pgtest.Eventually(t, "the proxy has dropped its backends", func() bool { return len(server.Servers()) == 0 })
+		for _, sql := range []string{"LISTEN ch", "SELECT 1"} {
+			reply := unlucky.Query(sql)
+			if reports := reply.Only("E"); len(reports) != 1 || reports[0].Code[:2] != "08" {
+				t.Errorf("%s without Postgres: %v", sql, reply)
+			}
+		}
+
+		if err := pg.Restart(t.Context()); err != nil {
+			t.Fatal(err)
+		}
+		idle.expect("SHOW app.tenant", "kept")
+		fresh := connect(t, server.Addr, "postgres")
+		fresh.run("LISTEN ch")
+		idle.run("NOTIFY ch, 'back'")
+		fresh.hears("back")
+	}
+}

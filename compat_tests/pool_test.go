@@ -1,0 +1,226 @@
+package compat_test
+
+import (
+	"fmt"
+	"strings"
+	"sync"
+	"testing"
+	"time"
+
+	"github.com/jackc/pgproto3/v2"
+
+	"github.com/pgherald/pgherald/compat_tests/internal/rawclient"
+	"github.com/pgherald/pgherald/compat_tests/internal/rig"
+	"github.com/pgherald/pgherald/internal/pgtest"
+	"github.com/pgherald/pgherald/proxy"
+)
+
+func TestIdlePoolsShrinkAndVanish(t *testing.T) {
+	t.Parallel()
+	s := newScene(t, proxy.Settings{Pool: proxy.PoolSettings{Size: 4, IdleTimeout: 300 * time.Millisecond}})
+	clients := []client{s.connect(), s.connect(), s.connect(), s.connect()}
+	for _, c := range clients {
+		c.run("BEGIN; SET app.tenant = 'kept'")
+	}
+	s.direct.expect("SELECT count(*)"+proxyBackends, "4")
+	for _, c := range clients {
+		c.run("COMMIT")
+	}
+	pgtest.Eventually(t, "one busy client keeps one backend", func() bool {
+		clients[0].run("SELECT 1")
+		return s.direct.value("SELECT count(*)"+proxyBackends) == "1"
+	})
+	s.direct.until("SELECT count(*)"+proxyBackends, "0")
+	clients[1].expect("SHOW app.tenant", "kept")
+
+	for _, c := range clients {
+		c.Close()
+	}
+	pgtest.Eventually(t, "the pool has vanished", func() bool { return len(s.Report().Pools) == 0 })
+	s.connect().expect("SELECT 1", "1")
+}
+
+func TestOldBackendsAreReplaced(t *testing.T) {
+	t.Parallel()
+	s := newScene(t, proxy.Settings{Pool: proxy.PoolSettings{Size: 1, Lifetime: 200 * time.Millisecond}})
+	c := s.connect()
+	c.run("SET app.tenant = 'kept'; CREATE TEMP TABLE pin()")
+	first := s.direct.value("SELECT pid" + proxyBackends)
+	c.run("SELECT pg_sleep(0.4)")
+	c.run("DROP TABLE pin")
+	pgtest.Eventually(t, "the backend is replaced", func() bool {
+		c.expect("SHOW app.tenant", "kept")
+		return s.direct.value("SELECT count(*)"+proxyBackends+" AND pid = "+first) == "0"
+	})
+}
+
+func TestListenersShareOneConnection(t *testing.T) {
+	t.Parallel()
+	s := newScene(t, proxy.Settings{Pool: proxy.PoolSettings{Size: 4, IdleTimeout: 100 * time.Millisecond}})
+	listeners := make([]client, 300)
+	for i := range listeners {
+		listeners[i] = s.connect()
+		listeners[i].run(fmt.Sprintf("LISTEN everyone; LISTEN only_%d", i))
+	}
+	s.direct.until("SELECT count(*)"+proxyBackends, "1")
+	s.direct.run("NOTIFY only_7, 'one'; NOTIFY everyone, 'all'")
+	listeners[7].hears("one")
+	for i, listener := range listeners {
+		listener.hears("all")
+		if i%2 == 0 {
+			listener.Close()
+		} else {
+			listener.run("UNLISTEN *")
+		}
+	}
+	s.direct.until("SELECT count(*)"+proxyBackends, "0")
+}
+
+func TestHiddenListenIsLogged(t *testing.T) {
+	t.Parallel()
+	s := newScene(t, poolOf(1))
+	s.direct.run("CREATE FUNCTION subscribe() RETURNS void LANGUAGE plpgsql AS $$BEGIN LISTEN hidden; END$$")
+	s.connect().run("SELECT subscribe()")
+	other := s.connect()
+	pgtest.Eventually(t, "the LISTEN is logged", func() bool {
+		if heard := other.run("NOTIFY hidden, 'private'").Only("A"); len(heard) > 0 {
+			t.Fatalf("a client that never listened got %v", heard)
+		}
+		return strings.Contains(s.Log(), "LISTEN")
+	})
+	if strings.Contains(s.Log(), "private") {
+		t.Errorf("a payload is in the log:\n%s", s.Log())
+	}
+}
+
+func TestWaitingClientsTakeTurns(t *testing.T) {
+	t.Parallel()
+	s := newScene(t, poolOf(1))
+	s.direct.run("CREATE SEQUENCE turn")
+	holder, waiters := s.connect(), make([]client, 6)
+	for i := range waiters {
+		waiters[i] = s.connect()
+	}
+	holder.run("BEGIN; SELECT 1")
+	for i, waiter := range waiters {
+		waiter.Send(query("SELECT nextval('turn')"))
+		s.awaitWaitingClients(i + 1)
+	}
+
+	if err := rawclient.Cancel(s.Addr, waiters[0].Key, *patience); err != nil {
+		t.Fatal(err)
+	}
+	requireReport(t, waiters[0].Replies(), "ERROR", "57014")
+	s.awaitWaitingClients(5)
+	waiters[5].Close()
+	s.awaitWaitingClients(4)
+
+	holder.run("COMMIT")
+	for i := 1; i < 5; i++ {
+		if reply := waiters[i].Replies(); fmt.Sprint(reply.Column()) != fmt.Sprintf("[%d]", i) {
+			t.Errorf("waiter %d got %v", i, reply)
+		}
+	}
+}
+
+func TestBackendsOfADatabaseAreCapped(t *testing.T) {
+	t.Parallel()
+	s := newScene(t, proxy.Settings{Pool: proxy.PoolSettings{Size: 4, MaxDatabaseBackends: 2}})
+	first, second, other := s.connect(), s.connect(), s.connect("user", "other")
+	first.run("BEGIN; SELECT 1")
+	second.run("BEGIN; SELECT 1")
+	other.Send(query("SELECT current_user"))
+	s.awaitWaitingClients(1)
+	// The backend that this frees belongs to another role, and must make room.
+	first.run("COMMIT")
+	if reply := other.Replies(); fmt.Sprint(reply.Column()) != "[other]" {
+		t.Fatal(reply)
+	}
+	s.direct.until("SELECT count(*)"+proxyBackends, "2")
+}
+
+// Clients with equal settings pay no round trip of the proxy's own.
+func TestEqualSettingsCostNoExtraStatement(t *testing.T) {
+	t.Parallel()
+	s := newScene(t, poolOf(1))
+	clients := []client{s.connect("application_name", "same"), s.connect("application_name", "same")}
+	for _, c := range clients {
+		c.run("SET log_statement = 'all'; SET work_mem = '5MB'")
+	}
+	clients[0].run("SELECT 'start of " + s.database + "'")
+	backend := s.direct.value("SELECT pid" + proxyBackends)
+	for i := range 10 {
+		clients[i%2].run("SELECT 1")
+	}
+	_, log, _ := strings.Cut(pgtest.Shared(t).Log(), "start of "+s.database+"'")
+	if count := strings.Count(log, "["+backend+"] LOG:"); count != 10 {
+		t.Errorf("10 queries made the backend log %d statements", count)
+	}
+}
+
+func TestBusyClientsSeeOnlyTheirOwnState(t *testing.T) {
+	t.Parallel()
+	s := newScene(t, poolOf(4))
+	var clients sync.WaitGroup
+	for id := range 16 {
+		c := s.connect("application_name", fmt.Sprint("client", id%3))
+		c.run(fmt.Sprintf("LISTEN everyone; SET app.id = %d", id))
+		c.Queue(&pgproto3.Parse{Name: "s", Query: fmt.Sprintf(
+			"SELECT concat_ws(' ', %d, current_setting('app.id'), current_setting('application_name')), pg_notify('everyone', '%[1]d')", id)})
+		clients.Go(func() {
+			for range 40 {
+				reply := c.Replies(&pgproto3.Bind{PreparedStatement: "s"}, &pgproto3.Execute{}, &pgproto3.Sync{})
+				own := 0
+				for _, m := range reply.Only("A") {
+					if mine := m.Payload == fmt.Sprint(id); mine != strings.HasSuffix(m.Text, "itself") {
+						t.Errorf("client %d got %v", id, m)
+					} else if mine {
+						own++
+					}
+				}
+				if own != 1 || fmt.Sprint(reply.Column()) != fmt.Sprintf("[%d %[1]d client%d]", id, id%3) {
+					t.Errorf("client %d got %v", id, reply)
+					return
+				}
+			}
+		})
+	}
+	clients.Wait()
+}
+
+func TestCasesInSessionMode(t *testing.T) {
+	t.Parallel()
+	playCases(t, func(t *testing.T, upstream string) string {
+		return rig.Start(t, upstream, proxy.Settings{Pool: proxy.PoolSettings{Mode: "session"}}).Addr
+	}, "testdata/listen.cases", "testdata/session.cases", "testdata/session_mode/*.cases")
+}
+
+func TestSessionModeKeepsTheBackendUntilTheClientLeaves(t *testing.T) {
+	t.Parallel()
+	s := newScene(t, poolOf(1))
+	s.direct.run(`CREATE FUNCTION hide() RETURNS void LANGUAGE sql AS $$SELECT set_config('app.hidden', 'left', false), pg_advisory_lock(1)$$`)
+	session := proxy.PoolSettings{Mode: "session"}
+	for name, settings := range map[string]proxy.Settings{
+		"everywhere":  {Pool: proxy.PoolSettings{Mode: "session", Size: 1}},
+		"by database": {Pool: proxy.PoolSettings{Size: 1}, Databases: map[string]proxy.PoolSettings{s.database: session}},
+		"by role":     {Pool: proxy.PoolSettings{Size: 1}, Roles: map[string]proxy.PoolSettings{"postgres": session}},
+	} {
+		t.Run(name, func(t *testing.T) {
+			s := s.in(t)
+			s.Proxy = rig.Start(t, dsn(postgres(t), "postgres"), settings)
+			first, second := s.connect(), dial(t, s.Addr)
+			first.run("SELECT hide()")
+			// The second client may be kept waiting at its login or at its first query.
+			second.QueueBytes(rawclient.StartupPacket(rawclient.Version30, "user", "postgres", "database", s.database))
+			second.Queue(query("SELECT current_setting('app.hidden', true) IS DISTINCT FROM 'left' AND NOT pg_advisory_unlock(1)"))
+			second.Send()
+			s.awaitWaitingClients(1)
+			first.expect("SHOW app.hidden", "left")
+			first.Close()
+			seen := second.Replies()
+			if seen = append(seen, second.Next(3)...); fmt.Sprint(seen.Column()) != "[t]" {
+				t.Fatal(seen)
+			}
+		})
+	}
+}
