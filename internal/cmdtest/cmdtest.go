@@ -107,7 +107,8 @@ func Command(ctx context.Context, t testing.TB, args ...string) *exec.Cmd {
 	cmd := exec.CommandContext(ctx, Binary(t), args...)
 	cmd.SysProcAttr = dieWithParent()
 	cmd.Env = slices.DeleteFunc(os.Environ(), func(variable string) bool {
-		return strings.HasPrefix(variable, "PG") && !strings.HasPrefix(variable, localpg.BinVariable+"=")
+		name, _, _ := strings.Cut(variable, "=")
+		return strings.HasPrefix(name, "PG") && name != localpg.BinVariable && name != "PGHERALD_PORTABLE_IO"
 	})
 	// The race detector otherwise sleeps for a second at exit.
 	cmd.Env = append(cmd.Env, "GORACE=atexit_sleep_ms=0")
