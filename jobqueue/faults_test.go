@@ -20,6 +20,9 @@ func TestADeepKeyDoesNotFillTheWindow(t *testing.T) {
 	f := newFixture(t)
 	f.exec("SELECT pgherald.enqueue('q', 'k', key => 'deep') FROM generate_series(1, 5000)")
 	f.exec("SELECT pgherald.enqueue('q', 'k', key => i::text) FROM generate_series(1, 1000) i")
+	for _, want := range []string{"deep", "1", "2"} { // even a claim of one
+		f.expect(want, "SELECT key FROM pgherald.claim('q', 1), pgherald.complete(id, attempt)")
+	}
 	for round := range 10 {
 		ids := f.claim(101, "1 hour")
 		if len(ids) != 101 && round < 9 {
@@ -122,7 +125,8 @@ func TestTheCostOfAClaimDoesNotFollowTheBacklog(t *testing.T) {
 	f := newFixture(t)
 	f.exec("VACUUM ANALYZE") // so that the plans are made for empty tables
 	conn := pgtest.Connect(t, f.dsn)
-	cost := func() (rows int) {
+	const tick = "SELECT pgherald._tick(), pgherald._ring_ready(), pgherald._prune()"
+	cost := func(then string) (rows int) {
 		f.exec("SELECT pgherald.enqueue('q', 'k', key => nullif(i % 40, 0)::text, priority => -1) FROM generate_series(1, 39 * 3) i")
 		tx, err := conn.Begin(t.Context())
 		f.ok(err)
@@ -134,23 +138,27 @@ func TestTheCostOfAClaimDoesNotFollowTheBacklog(t *testing.T) {
 			SELECT pgherald.extend(id, attempt, '1s'), pgherald.fail(id, attempt, '') FROM pgherald.claim('q', 10);
 			SELECT pgherald._exchange('q', ids, attempts, 10, '1h', true)
 			FROM (SELECT array_agg(id) ids, array_agg(attempt) attempts FROM pgherald.claim('q', 10)) claimed;
-			SELECT pgherald._tick(), pgherald._ring_ready(), pgherald._prune()`)
+			`+then)
 		f.ok(err)
 		f.ok(tx.QueryRow(t.Context(), readSQL).Scan(&rows))
 		f.ok(tx.Commit(t.Context()))
 		return rows - before
 	}
-	short := cost()
+	short := cost(tick)
 
 	f.exec(`SELECT count(*) FROM pgherald.enqueue_many((SELECT jsonb_agg(jsonb_build_object('queue', 'q', 'kind', 'k',
 		'key', CASE i % 4 WHEN 0 THEN 'deep' WHEN 1 THEN NULL ELSE 'key ' || i END,
 		'run_at', CASE i % 4 WHEN 2 THEN now() + '1 hour' END)) FROM generate_series(1, 20000) i))`)
+	f.exec("VACUUM")
+	if fresh := cost("SELECT 'no tick'"); fresh > 2*short {
+		t.Errorf("read %d rows with 20,000 jobs just enqueued and %d with none", fresh, short)
+	}
 	f.await("false", "SELECT EXISTS (SELECT FROM pgherald._hints) FROM pgherald._tick()")
 	f.claim(2000, "1 hour")
 	for _, statistics := range []string{"SELECT 'stale'", "ANALYZE"} {
 		f.exec("VACUUM")
 		f.exec(statistics)
-		if long := cost(); short == 0 || long > 2*short {
+		if long := cost(tick); short == 0 || long > 2*short {
 			t.Errorf("after %s, read %d rows with 20,000 jobs waiting and %d with none", statistics, long, short)
 		}
 	}

@@ -57,33 +57,54 @@ BEGIN
         SELECT FROM pgherald._heads WHERE queue = q AND state = 'ready' ORDER BY priority, due, id LIMIT most) ready);
 END $$;
 
--- _drain consumes a batch of hints, and more while fewer than `wanted` heads are
--- ready. The caller sees to the keys in `spared`. Needs the queue's lock.
-CREATE FUNCTION pgherald._drain(q text, wanted int, spared text[], OUT readied int, OUT more boolean) LANGUAGE plpgsql AS $$
+-- _drain consumes up to `batch` hints, none later than the horizon, and counts the keys that
+-- lacked a head. The caller sees to the keys in `spared`. Needs the queue's lock.
+CREATE FUNCTION pgherald._drain(q text, batch int, horizon timestamptz, spared text[],
+    OUT headless int, OUT readied int, OUT more boolean) LANGUAGE plpgsql AS $$
 DECLARE
-    batch   CONSTANT int := 1000;
-    started timestamptz := clock_timestamp();
-    horizon timestamptz := 'infinity';
-    tids    tid[];
-    keys    text[];
-    turns   timestamptz[];
+    tids  tid[] := ARRAY(SELECT ctid FROM pgherald._hints WHERE queue = q AND turn <= horizon ORDER BY priority, turn LIMIT batch);
+    keys  text[];
+    turns timestamptz[];
 BEGIN
-    readied := 0;
-    LOOP
-        tids := ARRAY(SELECT ctid FROM pgherald._hints WHERE queue = q AND turn <= horizon ORDER BY priority, turn LIMIT batch);
-        more := cardinality(tids) = batch;
-        EXIT WHEN tids = '{}';
+    more := cardinality(tids) = batch;
+    IF tids <> '{}' THEN
         WITH hint AS (DELETE FROM pgherald._hints WHERE ctid = ANY (tids) RETURNING key, turn)
         SELECT array_agg(key), array_agg(turn) INTO keys, turns
         FROM (SELECT key, min(turn) AS turn FROM hint GROUP BY key) k
         WHERE key NOT IN (SELECT unnest(spared))
           AND (SELECT true FROM pgherald._heads h WHERE h.queue = q AND h.key = k.key) IS NULL;
-        IF keys IS NOT NULL THEN
-            readied := readied + (pgherald._promote(q, keys, turns, NULL)).readied;
+    END IF;
+    headless := coalesce(cardinality(keys), 0);
+    readied := 0;
+    IF headless > 0 THEN
+        readied := (pgherald._promote(q, keys, turns, NULL)).readied;
+    END IF;
+END $$;
+
+-- _drain_for does a claim's share of the hints, and returns how many heads became ready. It
+-- stops at about n keys, so that a backlog of keys costs nothing, but reads past any
+-- number of repeats, so that a deep key hides nobody. Each hint is read once.
+CREATE FUNCTION pgherald._drain_for(q text, n int, spared text[]) RETURNS int LANGUAGE plpgsql AS $$
+DECLARE
+    wanted  int := greatest(n, 16);
+    batch   int := wanted;
+    started timestamptz := clock_timestamp();
+    horizon timestamptz := 'infinity';
+    readied int := 0;
+    drained record;
+BEGIN
+    LOOP
+        drained := pgherald._drain(q, batch, horizon, spared);
+        readied := readied + drained.readied;
+        wanted := wanted - drained.headless;
+        EXIT WHEN NOT drained.more OR n = 0;
+        IF wanted <= 0 THEN
+            EXIT WHEN readied >= n OR pgherald._count_ready(q, n) = n;
         END IF;
-        EXIT WHEN NOT more OR pgherald._count_ready(q, wanted) >= wanted;
+        batch := least(2 * batch, 4000);
         horizon := started; -- or newer hints could keep this loop going
     END LOOP;
+    RETURN readied;
 END $$;
 
 -- _end_attempt ends an attempt, and returns false if it does not hold the job. Verdicts:
@@ -235,7 +256,7 @@ BEGIN
     IF paused THEN
         n := 0;
     END IF;
-    readied := (pgherald._drain(q, n, freed)).readied;
+    readied := pgherald._drain_for(q, n, freed);
 
     t := clock_timestamp();
     IF freed IS NOT NULL THEN

@@ -44,7 +44,7 @@ BEGIN
         q := (SELECT queue FROM pgherald._hints WHERE queue > q ORDER BY queue LIMIT 1);
         EXIT WHEN q IS NULL;
         IF pg_try_advisory_xact_lock(1885825125, hashtext(q)) THEN
-            drained := pgherald._drain(q, 0, NULL);
+            drained := pgherald._drain(q, 2000, 'infinity', NULL);
             IF drained.readied > 0 THEN
                 PERFORM pgherald._ring('pgherald_jobs_' || q);
             END IF;
