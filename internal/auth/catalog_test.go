@@ -4,9 +4,11 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"strconv"
 	"strings"
 	"sync"
 	"sync/atomic"
+	"syscall"
 	"testing"
 	"testing/synctest"
 	"time"
@@ -113,6 +115,17 @@ func testCatalog(t *testing.T, postgres *localpg.Server) {
 		pgtest.Eventually(t, "the connections are closed", func() bool {
 			return scalar(t, postgres, "SELECT count(*) FROM pg_stat_activity WHERE application_name = 'flood'") == "0"
 		})
+	})
+
+	t.Run("a connection that has gone silent is replaced", func(t *testing.T) {
+		stalled := openDoor(t, Config{Upstream: must(upstream.New(postgres.DSN("postgres") + "&application_name=stalled"))}, nil)
+		stalled.expect(t, "alice", "pw", "postgres", "ok")
+		pid := must(strconv.Atoi(scalar(t, postgres, "SELECT pid FROM pg_stat_activity WHERE application_name = 'stalled'")))
+		if err := syscall.Kill(pid, syscall.SIGSTOP); err != nil {
+			t.Fatal(err)
+		}
+		defer func() { _ = syscall.Kill(pid, syscall.SIGCONT) }()
+		stalled.expect(t, "alice", "pw", "postgres", "ok")
 	})
 
 	t.Run("lost connections", func(t *testing.T) {
