@@ -55,6 +55,8 @@ func (l *Loss) Err() *pgconn.PgError {
 // hubError marks a failure of the way to the hub.
 type hubError struct{ error }
 
+func (e hubError) Unwrap() error { return e.error }
+
 func lossOfSource(cause error) Loss {
 	if errors.As(cause, &hubError{}) {
 		return Loss{Reason: reasonHubLost, cause: cause}

@@ -34,14 +34,13 @@ const (
 	pauseTick = 10 * time.Millisecond
 )
 
-var clockStart = time.Now()
-
-func clock() time.Duration { return time.Since(clockStart) }
+func (r *Router) clock() time.Duration { return time.Since(r.began) }
 
 // pace is the state of one database's back-pressure.
 type pace struct {
 	unaudited int64 // bytes since the last audit
 	awaited   int   // subscribers that the source waits for
+	resumeAt  int   // once so few are left, it is worth asking whether they deserve it
 	resume    chan struct{}
 }
 
@@ -68,11 +67,8 @@ func (p *pace) release(s *Subscriber) {
 		return
 	}
 	s.awaited = false
-	if p.awaited--; p.awaited == 0 {
-		select {
-		case p.resume <- struct{}{}:
-		default:
-		}
+	if p.awaited--; p.awaited == p.resumeAt {
+		signal(p.resume)
 	}
 }
 
@@ -82,7 +78,7 @@ func (s *Subscriber) rateAt(now time.Duration) float64 {
 
 // noteRead caps the rate, so that a client that stops is not waited for long on past merit.
 func (s *Subscriber) noteRead(size int) {
-	now := clock()
+	now := s.db.router.clock()
 	s.rate = min(s.rateAt(now)+float64(size)/rateMemory.Seconds(), 2*crowdRate)
 	s.lastRead, s.neglected = now, 0
 	s.grace = min(s.grace+time.Duration(size)*time.Second/crowdRate, maxGrace)
@@ -93,14 +89,14 @@ func (db *database) regulate() {
 	db.Flush()
 	db.router.shed()
 	for paused := time.Duration(0); db.audit(paused); {
-		began := clock()
+		began := time.Now()
 		select {
 		case <-db.pace.resume:
 		case <-time.After(pauseTick):
 		case <-db.stopped:
 			return
 		}
-		paused = clock() - began
+		paused = time.Since(began)
 		db.router.counters.paused.Add(int64(paused))
 	}
 }
@@ -117,7 +113,7 @@ func (db *database) audit(paused time.Duration) bool {
 	var laggards, overflowing []*Subscriber
 	var rate float64
 	var unready int
-	now, wait := clock(), false
+	now, wait := r.clock(), false
 
 	db.mu.Lock()
 	for _, s := range db.behind {
@@ -137,25 +133,33 @@ func (db *database) audit(paused time.Duration) bool {
 	alone := len(laggards)+unready == db.subscribers
 	fast := rate >= crowdRate || alone && rate >= loneRate
 	for _, s := range laggards {
-		switch {
-		case fast:
-		case s.stall == Flowing && (s.queued.Load() || s.neglected < flowingPatience):
-			s.neglected += paused
-		case s.grace > 0 && now-s.lastRead < maxGrace && s.queue.size().bytes > danger:
-			s.grace -= paused
-		default:
+		if fast || s.deservesWait(now, paused, danger) {
+			db.pace.await(s)
+			wait = true
+		} else {
 			db.pace.release(s)
-			continue
 		}
-		db.pace.await(s)
-		wait = true
 	}
+	db.pace.resumeAt = db.pace.awaited / 2
 	db.mu.Unlock()
 
 	if len(overflowing) > 0 {
 		r.log.Warn("notifications lost", "reason", reasonOverflow, "database", db.name, "subscribers", len(overflowing), "limit_bytes", limit)
 	}
 	return wait
+}
+
+// deservesWait judges a laggard on its own, and charges it for the last pause.
+func (s *Subscriber) deservesWait(now, paused time.Duration, danger int64) bool {
+	if !s.awaited {
+		paused = 0
+	}
+	if s.stall == Flowing {
+		s.neglected += paused
+		return s.queued.Load() || s.neglected < flowingPatience
+	}
+	s.grace = max(s.grace-paused, -pauseTick)
+	return s.grace > 0 && now-s.lastRead < maxGrace && s.queue.size().bytes > danger
 }
 
 // shed brings all queues together back under their bound, and an eighth further

@@ -42,6 +42,7 @@ type Router struct {
 	source   Source
 	log      *slog.Logger
 	sweepers *sweepers
+	began    time.Time
 
 	maxSubscriberBytes, maxTotalBytes atomic.Int64
 	totalBytes                        atomic.Int64
@@ -60,7 +61,7 @@ type Router struct {
 func New(source Source, options Options) *Router {
 	r := &Router{
 		source: source, log: cmp.Or(options.Log, slog.Default()),
-		sweepers: newSweepers(), databases: map[string]*database{},
+		sweepers: newSweepers(), began: time.Now(), databases: map[string]*database{},
 	}
 	r.ctx, r.stop = context.WithCancel(context.Background())
 	r.SetLimits(options.MaxSubscriberBytes, options.MaxTotalBytes)

@@ -63,7 +63,7 @@ func (r *Router) Channels() []ChannelStats {
 	for _, db := range r.allDatabases() {
 		db.mu.Lock()
 		for _, ch := range db.channels {
-			stats := ChannelStats{Database: db.name, Name: ch.name, Subscribers: ch.cursors, Notifications: uint64(ch.carried.count)} //nolint:gosec // A count.
+			stats := ChannelStats{Database: db.name, Name: ch.name, Subscribers: ch.cursors, Notifications: uint64(ch.carried.count)}
 			if ch.head != nil {
 				stats.QueuedBytes = int(ch.carried.bytes - ch.head.before.bytes)
 			}

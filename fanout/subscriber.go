@@ -43,7 +43,7 @@ type Subscriber struct {
 	owner       owner
 	pastOwners  []owner       // those that still apply to something queued
 	rate        float64       // bytes per second lately, as of lastRead
-	lastRead    time.Duration // on the package's clock
+	lastRead    time.Duration // on the Router's clock
 	grace       time.Duration // how much longer it may hold the source up by itself
 	neglected   time.Duration // how long the source has waited for it, Flowing, since lastRead
 }
@@ -183,6 +183,12 @@ func (s *Subscriber) Lag() int {
 	s.db.mu.Lock()
 	defer s.db.mu.Unlock()
 	return int(s.queue.size().bytes)
+}
+
+func (s *Subscriber) channelCount() int {
+	s.db.mu.Lock()
+	defer s.db.mu.Unlock()
+	return len(s.cursors)
 }
 
 // SetStalled says why s is not being read, which decides whether the source waits for it.

@@ -91,3 +91,11 @@ func (w *sweepers) take(batch []*Subscriber) int {
 	}
 	return count
 }
+
+// signal leaves a token in a channel of capacity 1, unless there is one.
+func signal(ready chan<- struct{}) {
+	select {
+	case ready <- struct{}{}:
+	default:
+	}
+}

@@ -174,7 +174,7 @@ func (l *Listener) rest(ctx context.Context, backOff time.Duration) {
 	case <-time.After(minBackOff):
 	case <-ctx.Done():
 	}
-	over := time.After(backOff/2 + rand.N(backOff/2) - minBackOff) //nolint:gosec // Jitter needs no secrecy.
+	over := time.After(backOff/2 + rand.N(backOff/2) - minBackOff)
 	for {
 		l.mu.Lock()
 		wanted := len(l.ledger.queue) > 0
@@ -209,6 +209,8 @@ func (l *Listener) serve(ctx context.Context) (wasWhole bool, err error) {
 		helpers.Go(func() { <-ctx.Done(); link.Close() })
 		hangUp(l.read(link))
 		helpers.Wait()
+	}
+	if ctx.Err() != nil {
 		err = context.Cause(ctx)
 	}
 
@@ -279,7 +281,7 @@ func (l *Listener) reportFailure(cause error, wasWhole bool) {
 	}
 	l.mu.Lock()
 	gap := len(l.ledger.held) > 0 && !l.broken
-	failed := l.ledger.expire(wasWhole)
+	failed := l.ledger.expire(wasWhole || errors.Is(cause, errMoved))
 	l.mu.Unlock()
 	if gap {
 		l.broken = true

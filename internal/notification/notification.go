@@ -4,6 +4,7 @@ package notification
 
 import (
 	"encoding/binary"
+	"iter"
 	"strings"
 
 	"github.com/pgherald/pgherald/wire"
@@ -29,6 +30,25 @@ func Parse(frame []byte) (Fields, bool) {
 	channel, rest, _ := wire.CutString(frame[senderEnd:])
 	payload, rest, ended := wire.CutString(rest)
 	return Fields{Sender(frame), channel, payload}, kind == 'A' && size == len(frame) && ended && len(rest) == 0
+}
+
+// Frames splits messages that stand back to back. Where a length word is
+// invalid, the rest comes as one piece, which Parse refuses.
+func Frames(data []byte) iter.Seq[[]byte] {
+	return func(yield func([]byte) bool) {
+		for rest := data; len(rest) > 0; {
+			size := len(rest)
+			if size >= wire.HeaderSize {
+				if _, claimed := wire.Header(rest); claimed >= wire.HeaderSize {
+					size = min(size, claimed)
+				}
+			}
+			if !yield(rest[:size]) {
+				return
+			}
+			rest = rest[size:]
+		}
+	}
 }
 
 // Append appends the message with these fields.

@@ -1,0 +1,192 @@
+package fanout
+
+import (
+	"cmp"
+	"context"
+	"crypto/sha256"
+	"crypto/subtle"
+	"crypto/tls"
+	"errors"
+	"fmt"
+	"maps"
+	"net"
+	"slices"
+	"strings"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/credentials"
+	"google.golang.org/grpc/health"
+	healthv1 "google.golang.org/grpc/health/grpc_health_v1"
+	"google.golang.org/grpc/keepalive"
+	"google.golang.org/grpc/reflection"
+	"google.golang.org/grpc/status"
+	"google.golang.org/grpc/tap"
+
+	"github.com/pgherald/pgherald/fanout/pgheraldv1"
+)
+
+const (
+	heartbeatInterval = time.Second
+	// windowSize is fixed, because gRPC's own estimate costs a ping per message.
+	windowSize     = 4 << 20
+	maxMessageSize = 128 << 20 // a round with maxSessionChannels
+	maxStreams     = 20000
+	// stopPatience is how long peers get to learn that the hub stops.
+	stopPatience = time.Second
+)
+
+var errHubStopping = status.Error(codes.Unavailable, "the hub is shutting down")
+
+// HubOptions configure a Hub.
+type HubOptions struct {
+	// TLS encrypts the connections, and with RequireAndVerifyClientCert also guards them.
+	TLS *tls.Config
+	// Token, if set, must come with every call but health checks, as "authorization: Bearer TOKEN".
+	Token string
+	// ReplayBytes bounds what is kept for a gateway until it acknowledges it, per
+	// database. All gateways together get four times as much. Default 64 MiB.
+	ReplayBytes int
+	// Cancel gets the cancel keys that gateways did not know, and reports whether it knew one.
+	Cancel func(ctx context.Context, key []byte) bool
+}
+
+// Hub serves a Router's notifications over gRPC, to gateways and to other services.
+type Hub struct {
+	router   *Router
+	socket   net.Listener
+	options  HubOptions
+	cancels  cancelExchange
+	buffered atomic.Int64 // bytes in the replay buffers
+	streams  atomic.Int64
+	stopping chan struct{}
+	// helpers are goroutines that may block on a stream until its handler has returned.
+	helpers sync.WaitGroup
+
+	mu       sync.Mutex // taken after a session's
+	sessions map[string]*session
+}
+
+// NewHub returns a Hub that will serve on socket. Since a hub reads the
+// notifications of every database, it refuses a socket that other machines can
+// reach unless it has TLS and either a token or client certificates.
+func NewHub(router *Router, socket net.Listener, options HubOptions) (*Hub, error) {
+	guarded := options.TLS != nil && (options.Token != "" || options.TLS.ClientAuth == tls.RequireAndVerifyClientCert)
+	if addr, isTCP := socket.Addr().(*net.TCPAddr); isTCP && !addr.IP.IsLoopback() && !guarded {
+		return nil, fmt.Errorf("a hub on %v, which is not a loopback address, needs TLS and either a token or client certificates", addr)
+	}
+	options.ReplayBytes = cmp.Or(options.ReplayBytes, 64<<20)
+	return &Hub{
+		router: router, socket: socket, options: options,
+		cancels:  cancelExchange{watchers: map[*watcher]struct{}{}},
+		stopping: make(chan struct{}), sessions: map[string]*session{},
+	}, nil
+}
+
+// Run serves until ctx ends, and closes the socket.
+func (h *Hub) Run(ctx context.Context) error {
+	server := grpc.NewServer(h.serverOptions()...)
+	pgheraldv1.RegisterHubServer(server, hubService{Hub: h})
+	pgheraldv1.RegisterNotificationsServer(server, notificationsService{Hub: h})
+	reflection.Register(server)
+	checks := health.NewServer()
+	for name := range server.GetServiceInfo() {
+		checks.SetServingStatus(name, healthv1.HealthCheckResponse_SERVING)
+	}
+	healthv1.RegisterHealthServer(server, checks)
+
+	served := make(chan error, 1)
+	h.helpers.Go(func() { served <- server.Serve(h.socket) })
+	var err error
+	select {
+	case err = <-served:
+	case <-ctx.Done():
+	}
+
+	checks.Shutdown()
+	close(h.stopping)
+	h.endSessions()
+	impatient := time.AfterFunc(stopPatience, server.Stop)
+	server.GracefulStop()
+	impatient.Stop()
+	h.endSessions() // Those that began meanwhile.
+	h.helpers.Wait()
+	return err
+}
+
+func (h *Hub) serverOptions() []grpc.ServerOption {
+	options := []grpc.ServerOption{
+		grpc.WaitForHandlers(true),
+		grpc.ConnectionTimeout(5 * time.Second),
+		grpc.MaxRecvMsgSize(maxMessageSize),
+		grpc.StaticStreamWindowSize(windowSize), grpc.StaticConnWindowSize(windowSize),
+		grpc.KeepaliveParams(keepalive.ServerParameters{Time: 5 * time.Second, Timeout: 10 * time.Second}),
+		grpc.KeepaliveEnforcementPolicy(keepalive.EnforcementPolicy{MinTime: time.Second, PermitWithoutStream: true}),
+		grpc.InTapHandle(h.admit),
+		grpc.StreamInterceptor(func(service any, stream grpc.ServerStream, _ *grpc.StreamServerInfo, handle grpc.StreamHandler) error {
+			defer h.streams.Add(-1)
+			if h.streams.Add(1) > maxStreams {
+				return status.Errorf(codes.ResourceExhausted, "the hub already serves %d streams", maxStreams)
+			}
+			return handle(service, stream)
+		}),
+	}
+	if h.options.TLS != nil {
+		options = append(options, grpc.Creds(credentials.NewTLS(h.options.TLS)))
+	}
+	return options
+}
+
+// admit checks the token before any message of the call is read.
+func (h *Hub) admit(ctx context.Context, call *tap.Info) (context.Context, error) {
+	if h.options.Token == "" || strings.HasPrefix(call.FullMethodName, "/"+healthv1.Health_ServiceDesc.ServiceName+"/") {
+		return ctx, nil
+	}
+	// Digests, so that the comparison does not give the length away.
+	want := sha256.Sum256([]byte("Bearer " + h.options.Token))
+	for _, offered := range call.Header.Get("authorization") {
+		if got := sha256.Sum256([]byte(offered)); subtle.ConstantTimeCompare(got[:], want[:]) == 1 {
+			return ctx, nil
+		}
+	}
+	return ctx, status.Error(codes.Unauthenticated, "the hub's token is missing or wrong")
+}
+
+func (h *Hub) allSessions() []*session {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	return slices.Collect(maps.Values(h.sessions))
+}
+
+func (h *Hub) endSessions() {
+	for _, s := range h.allSessions() {
+		s.close(errors.New("the hub is shutting down"))
+	}
+}
+
+// GatewayStats are the state of one gateway's session for one database.
+type GatewayStats struct {
+	Name, Addr, Database string
+	Connected            bool // false while the hub waits for it to resume
+	ConnectTime          time.Time
+	Channels             int
+	Notifications        uint64 // passed on to it
+	BufferedBytes        int    // that it has yet to acknowledge
+	Resumes              int
+}
+
+// Gateways lists the sessions, by name and database. A gateway has one only
+// while its clients listen.
+func (h *Hub) Gateways() []GatewayStats {
+	var list []GatewayStats
+	for _, s := range h.allSessions() {
+		list = append(list, s.stats())
+	}
+	slices.SortFunc(list, func(a, b GatewayStats) int {
+		return cmp.Or(cmp.Compare(a.Name, b.Name), cmp.Compare(a.Database, b.Database))
+	})
+	return list
+}
