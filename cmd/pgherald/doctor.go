@@ -8,6 +8,7 @@ import (
 	"slices"
 
 	"github.com/pgherald/pgherald/internal/doctor"
+	"github.com/pgherald/pgherald/jobqueue/outbox"
 )
 
 // doctorCommand takes the settings of serve, so that it judges the server that they would start.
@@ -28,10 +29,12 @@ func (c *doctorCommand) Run(ctx context.Context, log *slog.Logger, invoked *invo
 	failures := doctor.Examine(ctx, os.Stdout, doctor.Subject{
 		Upstream: s.upstream, Auth: s.auth, AuthMode: c.Auth, ClientTLS: clientTLS,
 		PoolSize: c.PoolSize, MaxClients: c.MaxClients,
-		Remote: slices.ContainsFunc(s.ports.clientAddrs, isRemote),
+		Remote: slices.ContainsFunc(s.ports.clientAddrs, isRemote), NeedsWAL: slices.ContainsFunc(s.relays, followsWAL),
 	})
 	if failures > 0 {
 		return fmt.Errorf("%d of the checks failed", failures)
 	}
 	return nil
 }
+
+func followsWAL(relay *outbox.Relay) bool { return relay.Stats().Mode == "wal" }

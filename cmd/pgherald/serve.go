@@ -6,6 +6,7 @@ import (
 	"time"
 
 	"github.com/pgherald/pgherald/internal/config"
+	"github.com/pgherald/pgherald/jobqueue/outbox"
 )
 
 // serveCommand holds the settings of a server. docs/configuration.md lists each, and a test compares the two.
@@ -47,6 +48,7 @@ type serveCommand struct {
 
 	Databases map[string]databaseOverride `kong:"-" toml:"databases" reload:""`
 	Roles     map[string]poolOverride     `kong:"-" toml:"roles" reload:""`
+	Relays    []outbox.Config             `kong:"-" toml:"relay"`
 }
 
 // poolOverride has pointers, because 0 is a value that overrides.

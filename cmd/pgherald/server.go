@@ -3,6 +3,7 @@ package main
 import (
 	"context"
 	"errors"
+	"fmt"
 	"log/slog"
 	"os"
 	"os/signal"
@@ -22,6 +23,7 @@ import (
 	"github.com/pgherald/pgherald/internal/sockets"
 	"github.com/pgherald/pgherald/internal/upstream"
 	"github.com/pgherald/pgherald/internal/web"
+	"github.com/pgherald/pgherald/jobqueue/outbox"
 	"github.com/pgherald/pgherald/proxy"
 )
 
@@ -52,6 +54,7 @@ type server struct {
 	router   *fanout.Router
 	proxy    *proxy.Server
 	jobs     *scheduler.Supervisor
+	relays   []*outbox.Relay
 	monitor  *monitor.Monitor
 	console  *admin.Console
 }
@@ -85,10 +88,13 @@ func newServer(invoked *invocation, log *slog.Logger, hubs uplink) (_ *server, e
 		MaxSubscriberBytes: int(c.MaxClientLag), MaxTotalBytes: int(c.MaxTotalLag), Log: log,
 	})
 	s.jobs = scheduler.NewSupervisor(s.upstream.ServiceConfig, log)
+	if err := s.newRelays(); err != nil {
+		return nil, err
+	}
 	if s.auth, err = auth.New(c.authConfig(s.upstream, log)); err != nil {
 		return nil, err
 	}
-	s.monitor = &monitor.Monitor{Version: version(), Upstream: s.upstream, Router: s.router, Jobs: s.jobs}
+	s.monitor = &monitor.Monitor{Version: version(), Upstream: s.upstream, Router: s.router, Jobs: s.jobs, Relays: s.relays}
 	s.console = &admin.Console{
 		Monitor: s.monitor, Log: log, Reload: s.reload, Settings: s.shownSettings,
 		Admins: func() []string { return s.current.Load().admins(s.upstream) },
@@ -103,6 +109,31 @@ func newServer(invoked *invocation, log *slog.Logger, hubs uplink) (_ *server, e
 	}
 	s.monitor.Proxy = s.proxy
 	return s, nil
+}
+
+func (s *server) newRelays() error {
+	seen := map[[2]string]bool{}
+	for i, table := range s.fixed.Relays {
+		database := s.upstream.ServiceConfig(table.Database)
+		relay, err := outbox.New(database, table, s.log)
+		if err != nil {
+			return fmt.Errorf("[[relay]] number %d: %w", i+1, err)
+		}
+		name := [2]string{database.Database, relay.Stats().Name}
+		if seen[name] {
+			return fmt.Errorf("[[relay]] number %d: database %q already has a relay named %q", i+1, name[0], name[1])
+		}
+		seen[name], s.relays = true, append(s.relays, relay)
+	}
+	return nil
+}
+
+// runRelay never fails: a relay that has stopped is no reason to cut the clients off.
+func (s *server) runRelay(ctx context.Context, relay *outbox.Relay) error {
+	if err := relay.Run(ctx); err != nil {
+		s.log.Error("a relay has stopped", "relay", relay.Stats().Name, "error", err)
+	}
+	return nil
 }
 
 // run serves until stop ends, and then drains.
@@ -136,6 +167,9 @@ func (s *server) run(stop context.Context) error {
 	}
 	start(s.console.Run)
 	start(s.jobs.Run)
+	for _, relay := range s.relays {
+		start(func(ctx context.Context) error { return s.runRelay(ctx, relay) })
+	}
 	start(func(ctx context.Context) error { return s.upstream.Watch(ctx, s.followPrimary) })
 	start(s.warnOfFaults)
 	if s.ports.http != nil {

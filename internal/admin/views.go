@@ -20,6 +20,7 @@ var views = map[string]statement{
 	"CONFIG":   show(columns("key value default changeable"), settings),
 	"CHANNELS": view("database channel #listeners #notifications #lag_bytes", channels),
 	"QUEUES":   show(columns("database queue #paused #pending #ready #in_progress #failed #oldest_ready_ms #oldest_xact_ms"), queues),
+	"RELAYS":   view("name database table mode destination state #relayed #set_aside #lag_ms #lag_bytes #retained_wal_bytes error", relays),
 	"VERSION":  view("version", func(m *monitor.Monitor) [][]any { return [][]any{{"pgherald " + m.Version}} }),
 }
 
@@ -103,6 +104,17 @@ func queues(ctx context.Context, s *session) (rows [][]any, _ error) {
 		}
 	}
 	return rows, nil
+}
+
+func relays(m *monitor.Monitor) (rows [][]any) {
+	for _, relay := range m.Relays {
+		r := relay.Stats()
+		rows = append(rows, []any{
+			r.Name, r.Database, r.Table, r.Mode, r.Destination, r.State, r.Relayed, r.SetAside,
+			r.Lag.Milliseconds(), r.LagBytes, r.RetainedWALBytes, orNull(r.Error),
+		})
+	}
+	return rows
 }
 
 // hostAndPort calls a Unix socket "unix", as PgBouncer does.

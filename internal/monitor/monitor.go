@@ -17,6 +17,7 @@ import (
 	"github.com/pgherald/pgherald/fanout"
 	"github.com/pgherald/pgherald/internal/scheduler"
 	"github.com/pgherald/pgherald/internal/upstream"
+	"github.com/pgherald/pgherald/jobqueue/outbox"
 	"github.com/pgherald/pgherald/proxy"
 )
 
@@ -32,6 +33,7 @@ type Monitor struct {
 	Proxy    *proxy.Server
 	Router   *fanout.Router
 	Jobs     *scheduler.Supervisor
+	Relays   []*outbox.Relay
 
 	postgres atomic.Pointer[Postgres]
 }

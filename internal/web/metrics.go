@@ -12,13 +12,14 @@ import (
 	"github.com/prometheus/client_golang/prometheus/promhttp"
 
 	"github.com/pgherald/pgherald/internal/monitor"
+	"github.com/pgherald/pgherald/internal/relaymetrics"
 )
 
 func metricsHandler(m *monitor.Monitor, errorLog *log.Logger) http.Handler {
 	registry := prometheus.NewRegistry()
 	registry.MustRegister(
 		collectors.NewGoCollector(), collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}),
-		&collector{monitor: m},
+		relaymetrics.Collector(m.Relays...), &collector{monitor: m},
 	)
 	return promhttp.HandlerFor(registry, promhttp.HandlerOpts{ErrorLog: errorLog, ErrorHandling: promhttp.ContinueOnError, MaxRequestsInFlight: 8})
 }

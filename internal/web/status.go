@@ -117,4 +117,12 @@ func (s *status) addJobs(ctx context.Context, m *monitor.Monitor) {
 			s.addRow("queues", d.Database, q.Queue, q.Pending, q.Ready, q.InProgress, q.Failed)
 		}
 	}
+	for _, relay := range m.Relays {
+		r := relay.Stats()
+		s.Figures["relayLag"] = max(s.Figures["relayLag"], r.Lag.Seconds())
+		s.addRow("relays", r.Name, r.Table, r.Destination, r.State, r.Relayed, r.Lag.Seconds())
+		if r.Error != "" {
+			s.Problems = append(s.Problems, "relay "+r.Name+": "+r.Error)
+		}
+	}
 }

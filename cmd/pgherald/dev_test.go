@@ -1,0 +1,70 @@
+package main
+
+import (
+	"net"
+	"net/http"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"regexp"
+	"syscall"
+	"testing"
+
+	"github.com/pgherald/pgherald/internal/cmdtest"
+	"github.com/pgherald/pgherald/internal/pgtest"
+)
+
+func TestDevPrintsCommandsThatWorkAndLeavesNothing(t *testing.T) {
+	for _, signal := range []os.Signal{os.Interrupt, syscall.SIGHUP} {
+		t.Run(signal.String(), func(t *testing.T) {
+			t.Parallel()
+			p := cmdtest.Start(t, "dev", "--listen", "127.0.0.1:0")
+			p.AwaitLog("Ctrl-C")
+			var output []byte
+			for _, line := range regexp.MustCompile(`(?m)^ +\S*psql .*`).FindAllString(p.Log(), -1) {
+				printed, err := exec.CommandContext(patiently(t), "sh", "-c", line).CombinedOutput()
+				if output = append(output, printed...); err != nil {
+					t.Fatalf("%s: %v\n%s", line, err, printed)
+				}
+			}
+			wantText(t, string(output), `Asynchronous notification "a" with payload "hi"`, "enqueue")
+			wantText(t, p.Log(), "http://"+p.HTTPAddr+"/")
+			if status, _ := httpGet(t, p, "/"); status != http.StatusOK {
+				t.Errorf("the status page: %d", status)
+			}
+
+			data := queryValue[string](t, pgtest.Connect(t, p.DSN("postgres")), "SHOW data_directory")
+			p.Signal(signal)
+			if err := p.Wait(); err != nil {
+				t.Fatal(err)
+			}
+			if _, err := os.Stat(filepath.Dir(data)); !os.IsNotExist(err) {
+				t.Fatalf("the files are still there: %v", err)
+			}
+		})
+	}
+}
+
+func TestDevStaysOnLoopback(t *testing.T) {
+	t.Parallel()
+	for _, flag := range []string{"--listen", "--http-listen"} {
+		_, stderr, err := cmdtest.Run(t, "dev", flag, "0.0.0.0:0")
+		if wantText(t, stderr, "loopback only"); exitStatus(err) != 2 {
+			t.Errorf("got %v", err)
+		}
+	}
+}
+
+func TestDevAvoidsATakenPort(t *testing.T) {
+	taken, err := net.Listen("tcp", anyLoopbackPort)
+	if err != nil {
+		t.Fatal(err)
+	}
+	defer func() { _ = taken.Close() }()
+	if got := ifFree(taken.Addr().String()); got != anyLoopbackPort {
+		t.Fatalf("got %s", got)
+	}
+	if free := "localhost:0"; ifFree(free) != free {
+		t.Fatal("a free address was passed over")
+	}
+}

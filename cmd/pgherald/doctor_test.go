@@ -1,0 +1,52 @@
+package main
+
+import (
+	"regexp"
+	"strings"
+	"testing"
+
+	"github.com/pgherald/pgherald/internal/cmdtest"
+	"github.com/pgherald/pgherald/internal/localpg"
+	"github.com/pgherald/pgherald/internal/pgtest"
+	"github.com/pgherald/pgherald/internal/testcert"
+)
+
+// wantDoctor compares with the output's runs of white space made one space.
+func wantDoctor(t *testing.T, status int, args []string, parts ...string) {
+	t.Helper()
+	stdout, stderr, err := cmdtest.Run(t, append([]string{"doctor"}, args...)...)
+	if exitStatus(err) != status {
+		t.Errorf("%v: got %v, want status %d\n%s%s", args, err, status, stdout, stderr)
+	}
+	wantText(t, regexp.MustCompile(`\s+`).ReplaceAllString(stdout+stderr, " "), parts...)
+}
+
+func TestDoctorSaysWhatToFix(t *testing.T) {
+	t.Parallel()
+	postgres := pgtest.Start(t, localpg.Options{Settings: map[string]string{"max_connections": "40"}})
+	dsn := postgres.DSN("postgres")
+	as := func(role string) string { return strings.Replace(dsn, "postgres@", role+"@", 1) }
+	wantDoctor(t, 0, []string{"--upstream", dsn}, "ok notifications LISTEN and NOTIFY work", "ok logins", "ok job schema not installed", "ok backends", "ok relays")
+	wantDoctor(t, 2, []string{"--upstream", dsn, "--config", configFile(t, "\npool_size = 0")}, "pgherald.toml:2: pool_size")
+	wantDoctor(t, 1, []string{"--upstream", as("nobody")}, `FAIL connection role "nobody" does not exist fix: Create the role`)
+	wantDoctor(t, 1, []string{"--upstream", postgres.DSN("missing")}, "fix: Name an existing database")
+
+	if err := installJobSchema(patiently(t), dsn); err != nil {
+		t.Fatal(err)
+	}
+	pgtest.Exec(t, dsn, "SELECT pg_create_logical_replication_slot('pgherald_forgotten_1', 'pgoutput')")
+	pgtest.Exec(t, dsn, "CREATE ROLE plain LOGIN; SET password_encryption = md5; CREATE ROLE dated LOGIN PASSWORD 'x'")
+	certificate := testcert.NewAuthority(t).Issue(t)
+	wantDoctor(t, 0, []string{"--upstream", dsn, "--pool-size", "50", "--max-clients", "2000000000",
+		"--client-tls-cert-file", certificate.CertFile, "--client-tls-key-file", certificate.KeyFile},
+		"warn open files", "warn client TLS the certificate expires", "SCRAM cannot use: dated", "warn backends Postgres allows 37",
+		"ok job schema up to date", "keep WAL: pgherald_forgotten_1")
+	wantDoctor(t, 1, []string{"--upstream", as("plain")}, "FAIL logins", "pg_authid", "FAIL job schema", "fix: GRANT USAGE ON SCHEMA pgherald")
+
+	standby := pgtest.Start(t, localpg.Options{StandbyOf: postgres, Settings: map[string]string{"wal_level": "replica"}})
+	relay := configFile(t, "[[relay]]\ntable = 'outbox'\nto = 'jobs:events'\nmode = 'wal'")
+	wantDoctor(t, 1, []string{"--upstream", standby.DSN("postgres"), "--config", relay},
+		"FAIL notifications the server is a standby", "fix: Name the primary", "FAIL relays a relay follows the WAL, and wal_level is replica")
+	standby.Stop()
+	wantDoctor(t, 1, []string{"--upstream", standby.DSN("postgres")}, "FAIL connection could not connect", "fix: Check the host")
+}

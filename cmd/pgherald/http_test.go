@@ -1,0 +1,66 @@
+package main
+
+import (
+	"net/http"
+	"strings"
+	"testing"
+
+	"github.com/pgherald/pgherald/internal/pgtest"
+)
+
+func TestMetricsFollowTheTraffic(t *testing.T) {
+	t.Parallel()
+	p, database := serveWithJobs(t, "--http-listen", "127.0.0.1:0")
+	first, second := pgtest.Connect(t, p.DSN(database)), pgtest.Connect(t, p.DSN(database))
+	mustExec(t, first, "LISTEN a")
+	mustExec(t, second, "LISTEN a")
+	mustExec(t, second, "NOTIFY a, 'confidential'; SELECT pgherald.enqueue('mail', 'a')")
+	awaitReadiness(t, p, http.StatusOK, "ok")
+
+	var metrics string
+	defer func() {
+		if t.Failed() {
+			t.Log(metrics)
+		}
+	}()
+	for _, line := range []string{
+		"pgherald_clients 2", "pgherald_postgres_up 1", "pgherald_postgres_notification_queue_usage_ratio ",
+		`pgherald_pool_clients{database="DB",state="active",user="postgres"} 2`, `pgherald_pool_size{database="DB",user="postgres"} 20`,
+		`pgherald_transactions_total{database="DB"} `, `pgherald_listeners{database="DB"} 2`, `pgherald_channels{database="DB"} 1`,
+		"pgherald_notifications_received_total 1", "pgherald_notifications_delivered_total 2", "pgherald_notification_losses_total{reason=",
+		`pgherald_jobs{database="DB",queue="mail",state="ready"} 1`, "go_goroutines ",
+	} {
+		pgtest.Eventually(t, "the metrics have "+line, func() bool {
+			_, metrics = httpGet(t, p, "/metrics")
+			return strings.Contains(metrics, "\n"+strings.ReplaceAll(line, "DB", database))
+		})
+	}
+	if _, page := httpGet(t, p, "/page.json"); strings.Contains(metrics+page+p.Log(), "confidential") {
+		t.Error("a payload shows")
+	}
+}
+
+func TestThePageAndTheMetricsAreGuarded(t *testing.T) {
+	t.Parallel()
+	open, locked := serveShared(t, "--http-listen", "127.0.0.1:0"), serveShared(t, "--http-listen", "127.0.0.1:0", "--http-password", "sesame")
+	foreignHost := func(r *http.Request) { r.Host = "example.test" }
+	password := func(text string) func(*http.Request) { return func(r *http.Request) { r.SetBasicAuth("any", text) } }
+	want := func(path string, want int) func(int, string) {
+		return func(status int, _ string) {
+			t.Helper()
+			if status != want {
+				t.Errorf("%s: got %d, want %d", path, status, want)
+			}
+		}
+	}
+	for _, path := range []string{"/", "/page.js", "/page.json", "/metrics"} {
+		want(path, http.StatusOK)(httpGet(t, open, path))
+		want(path, http.StatusForbidden)(httpGet(t, open, path, foreignHost))
+		want(path, http.StatusMethodNotAllowed)(httpGet(t, open, path, func(r *http.Request) { r.Method = http.MethodPost }))
+		want(path, http.StatusUnauthorized)(httpGet(t, locked, path))
+		want(path, http.StatusUnauthorized)(httpGet(t, locked, path, password("wrong")))
+		want(path, http.StatusOK)(httpGet(t, locked, path, password("sesame"), foreignHost))
+	}
+	want("/healthz", http.StatusOK)(httpGet(t, open, "/healthz", foreignHost))
+	awaitReadiness(t, locked, http.StatusOK, "ok")
+}

@@ -1,0 +1,148 @@
+package main
+
+import (
+	"fmt"
+	"log/slog"
+	"net"
+	"os"
+	"path/filepath"
+	"strings"
+	"syscall"
+	"testing"
+
+	"github.com/pgherald/pgherald/internal/pgtest"
+	"github.com/pgherald/pgherald/internal/testcert"
+)
+
+func saveFile(t *testing.T, path, content string) string {
+	t.Helper()
+	if err := os.WriteFile(path, []byte(content), 0o600); err != nil {
+		t.Fatal(err)
+	}
+	return path
+}
+
+func configFile(t *testing.T, content string) string {
+	t.Helper()
+	return saveFile(t, filepath.Join(t.TempDir(), "pgherald.toml"), content)
+}
+
+func TestSIGHUPAppliesTheFileOrKeepsEverything(t *testing.T) {
+	t.Parallel()
+	file := configFile(t, "pool_size = 3\n")
+	p := serveShared(t, "--config", file)
+	client, console := pgtest.Connect(t, p.DSN("postgres")), pgtest.Connect(t, p.DSN("pgherald"))
+	mustExec(t, client, "SELECT 1")
+	wantRow(t, console, "SHOW POOLS", "database=postgres pool_size=3")
+
+	saveFile(t, file, "\ufeffpool_size = 4\r\nmax_client_channels = 1\r\nso_reuseport = true\r\n")
+	p.Signal(syscall.SIGHUP)
+	p.AwaitLog("msg=reloaded")
+	wantText(t, p.Log(), `only at a restart" keys=[so_reuseport]`)
+	wantRow(t, console, "SHOW POOLS", "database=postgres pool_size=4")
+	wantRow(t, console, "SHOW CONFIG", "key=pool_size value=4 default=20 changeable=yes")
+	wantRow(t, console, "SHOW CONFIG", "key=so_reuseport value=false changeable=no")
+	client = pgtest.Connect(t, p.DSN("postgres"))
+	mustExec(t, client, "LISTEN a")
+	_, err := client.Exec(patiently(t), "LISTEN b")
+	wantSQLState(t, err, "54000")
+
+	for i, broken := range []string{"pool_sise = 1", "auth_file = 'missing.txt'", "client_tls_cert_file = 'missing'\nclient_tls_key_file = 'missing'"} {
+		saveFile(t, file, "pool_size = 9\n"+broken)
+		p.Signal(syscall.SIGHUP)
+		p.AwaitLogCount("reload failed; the old settings stay", i+1)
+		wantRow(t, console, "SHOW POOLS", "database=postgres pool_size=4")
+		wantRow(t, console, "SHOW CONFIG", "key=pool_size value=4")
+	}
+	wantText(t, p.Log(), `pgherald.toml:2: unknown key \"pool_sise\"; the nearest valid key is \"pool_size\"`)
+}
+
+func TestSIGHUPReplacesTheCertificate(t *testing.T) {
+	t.Parallel()
+	oldAuthority, newAuthority := testcert.NewAuthority(t), testcert.NewAuthority(t)
+	inUse, renewed := oldAuthority.Issue(t), newAuthority.Issue(t)
+	p := serveShared(t, "--client-tls-cert-file", inUse.CertFile, "--client-tls-key-file", inUse.KeyFile, "--client-tls-sslmode", "require")
+	trusting := func(authority *testcert.Authority) string {
+		return fmt.Sprintf("postgres://postgres@%s/postgres?sslmode=verify-full&sslrootcert=%s", p.Addr, authority.CertFile)
+	}
+	connected := pgtest.Connect(t, trusting(oldAuthority))
+	wantSQLState(t, selectOnce(patiently(t), p.DSN("postgres")), "28000")
+
+	// Halfway through a renewal the two files do not match.
+	saveFile(t, inUse.CertFile, string(renewed.CertPEM))
+	p.Signal(syscall.SIGHUP)
+	p.AwaitLog("reload failed")
+	if err := selectOnce(patiently(t), trusting(oldAuthority)); err != nil {
+		t.Fatal(err)
+	}
+	saveFile(t, inUse.KeyFile, string(renewed.KeyPEM))
+	p.Signal(syscall.SIGHUP)
+	p.AwaitLog("msg=reloaded")
+	if err := selectOnce(patiently(t), trusting(newAuthority)); err != nil {
+		t.Fatal(err)
+	}
+	mustExec(t, connected, "SELECT 1")
+}
+
+func TestOverridesApplyByDatabaseAndRole(t *testing.T) {
+	t.Parallel()
+	postgres := pgtest.Shared(t)
+	database := pgtest.Database(t, postgres)
+	role := database + "_role"
+	pgtest.Exec(t, postgres.DSN("postgres"), "CREATE ROLE "+role+" LOGIN")
+	p := serveShared(t, "--config", configFile(t, fmt.Sprintf(`
+		pool_size = 5
+		[databases.%s]
+		pool_size = 6
+		max_db_connections = 1
+		query_wait_timeout = "50ms"
+		[roles.%s]
+		pool_size = 7
+		pool_mode = "session"`, database, role)))
+	asRole := func(database string) string { return strings.Replace(p.DSN(database), "postgres@", role+"@", 1) }
+	for _, dsn := range []string{p.DSN("postgres"), asRole("postgres")} {
+		mustExec(t, pgtest.Connect(t, dsn), "SELECT 1")
+	}
+	holder := pgtest.Connect(t, p.DSN(database))
+	mustExec(t, holder, "BEGIN; SELECT 1")
+	if err := selectOnce(patiently(t), asRole(database)); err == nil {
+		t.Error("the database got a second backend")
+	}
+	console := pgtest.Connect(t, p.DSN("pgherald"))
+	wantRow(t, console, "SHOW POOLS", "database=postgres user=postgres pool_size=5 pool_mode=transaction")
+	wantRow(t, console, "SHOW POOLS", "database=postgres user="+role+" pool_size=7 pool_mode=session")
+	wantRow(t, console, "SHOW POOLS", "database="+database+" user=postgres pool_size=6")
+	wantRow(t, console, "SHOW CONFIG", "key=roles."+role+".pool_size value=7 changeable=yes")
+}
+
+// The server is never run, so nothing listens on the address.
+func TestAReloadCannotTurnOnRemoteTrust(t *testing.T) {
+	file := configFile(t, "auth = 'scram'")
+	invoked, err := parse([]string{"serve", "--upstream", pgtest.Shared(t).DSN("postgres"), "--listen", "127.0.0.1:0", "--config", file})
+	if err != nil {
+		t.Fatal(err)
+	}
+	s, err := newServer(invoked, slog.New(slog.DiscardHandler), nil)
+	if err != nil {
+		t.Fatal(err)
+	}
+	defer s.auth.Close()
+	s.ports.clientAddrs = []*net.TCPAddr{{}}
+	saveFile(t, file, "auth = 'trust'")
+	if _, err := s.reload(); err == nil || !strings.Contains(err.Error(), "--allow-remote-trust") {
+		t.Fatalf("got %v", err)
+	}
+}
+
+func TestZeroMeansNoLimit(t *testing.T) {
+	invoked, err := parse([]string{"serve", "--upstream", "host=unused", "--server-lifetime", "0", "--max-db-connections", "2",
+		"--config", configFile(t, "[databases.a]\nmax_db_connections = 0\nidle_transaction_timeout = 0\n[databases.b]")})
+	if err != nil {
+		t.Fatal(err)
+	}
+	got, err := invoked.serverSettings().proxySettings()
+	if a, b := got.Databases["a"], got.Databases["b"]; err != nil || got.Pool.Lifetime != forever ||
+		a.MaxDatabaseBackends != unlimited || a.IdleInTransactionTimeout != forever || b.MaxDatabaseBackends != 0 || b.Size != 0 {
+		t.Fatalf("got %+v, %v", got, err)
+	}
+}
