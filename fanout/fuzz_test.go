@@ -61,7 +61,7 @@ func FuzzGatewayRequests(f *testing.F) {
 	f.Fuzz(func(t *testing.T, first, second []byte, settle bool) {
 		source := make(feed)
 		r := startRouter(t, source.source, Options{})
-		h := &Hub{router: r, options: HubOptions{ReplayBytes: 1}, sessions: map[string]*session{}}
+		h := NewHub(r, HubOptions{ReplayBytes: 1})
 		s, err := h.newSession("db", "fuzz")
 		if err != nil {
 			t.Fatal(err)

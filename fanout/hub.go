@@ -57,7 +57,6 @@ type HubOptions struct {
 // Hub serves a Router's notifications over gRPC, to gateways and to other services.
 type Hub struct {
 	router   *Router
-	socket   net.Listener
 	options  HubOptions
 	cancels  cancelExchange
 	buffered atomic.Int64 // bytes in the replay buffers
@@ -70,24 +69,32 @@ type Hub struct {
 	sessions map[string]*session
 }
 
-// NewHub returns a Hub that will serve on socket. Since a hub reads the
-// notifications of every database, it refuses a socket that other machines can
-// reach unless it has TLS and either a token or client certificates.
-func NewHub(router *Router, socket net.Listener, options HubOptions) (*Hub, error) {
-	guarded := options.TLS != nil && (options.Token != "" || options.TLS.ClientAuth == tls.RequireAndVerifyClientCert)
-	if addr, isTCP := socket.Addr().(*net.TCPAddr); isTCP && !addr.IP.IsLoopback() && !guarded {
-		return nil, fmt.Errorf("a hub on %v, which is not a loopback address, needs TLS and either a token or client certificates", addr)
-	}
+// NewHub returns a Hub that does nothing until Run is called.
+func NewHub(router *Router, options HubOptions) *Hub {
 	options.ReplayBytes = cmp.Or(options.ReplayBytes, 64<<20)
 	return &Hub{
-		router: router, socket: socket, options: options,
+		router: router, options: options,
 		cancels:  cancelExchange{watchers: map[*watcher]struct{}{}},
 		stopping: make(chan struct{}), sessions: map[string]*session{},
-	}, nil
+	}
 }
 
-// Run serves until ctx ends, and closes the socket.
-func (h *Hub) Run(ctx context.Context) error {
+// CheckAddr says whether Run would refuse a socket on addr. Since a hub reads the
+// notifications of every database, other machines may reach it only if it is guarded.
+func (h *Hub) CheckAddr(addr net.Addr) error {
+	config := h.options.TLS
+	guarded := config != nil && (h.options.Token != "" || config.ClientAuth == tls.RequireAndVerifyClientCert)
+	if tcp, isTCP := addr.(*net.TCPAddr); isTCP && !tcp.IP.IsLoopback() && !guarded {
+		return fmt.Errorf("a hub on %v, which is not a loopback address, needs TLS and either a token or client certificates", addr)
+	}
+	return nil
+}
+
+// Run serves until ctx ends, and closes the socket. It may be called once.
+func (h *Hub) Run(ctx context.Context, socket net.Listener) error {
+	if err := h.CheckAddr(socket.Addr()); err != nil {
+		return errors.Join(err, socket.Close())
+	}
 	server := grpc.NewServer(h.serverOptions()...)
 	pgheraldv1.RegisterHubServer(server, hubService{Hub: h})
 	pgheraldv1.RegisterNotificationsServer(server, notificationsService{Hub: h})
@@ -99,7 +106,7 @@ func (h *Hub) Run(ctx context.Context) error {
 	healthv1.RegisterHealthServer(server, checks)
 
 	served := make(chan error, 1)
-	h.helpers.Go(func() { served <- server.Serve(h.socket) })
+	h.helpers.Go(func() { served <- server.Serve(socket) })
 	var err error
 	select {
 	case err = <-served:

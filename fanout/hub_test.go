@@ -39,11 +39,8 @@ func startHub(t testing.TB, r *Router, options HubOptions) *testHub {
 	if err != nil {
 		t.Fatal(err)
 	}
-	h := &testHub{Listener: socket}
-	if h.Hub, err = NewHub(r, h, options); err != nil {
-		t.Fatal(err)
-	}
-	h.stop = background(t, h.Run)
+	h := &testHub{Hub: NewHub(r, options), Listener: socket}
+	h.stop = background(t, func(ctx context.Context) error { return h.Run(ctx, h) })
 	return h
 }
 
@@ -241,16 +238,11 @@ func TestTheHubIsGuarded(t *testing.T) {
 	}
 
 	for i, options := range []HubOptions{{}, {Token: "t"}, {TLS: plain}, {TLS: plain, Token: "t"}, {TLS: mutual}} {
-		if _, err := NewHub(p.Router, exposedSocket{}, options); (err == nil) != (i >= 3) {
+		if err := NewHub(p.Router, options).CheckAddr(&net.TCPAddr{IP: net.IPv6unspecified}); (err == nil) != (i >= 3) {
 			t.Errorf("options %d on every interface: %v", i, err)
 		}
 	}
 }
-
-// exposedSocket only claims to listen on every interface.
-type exposedSocket struct{ net.Listener }
-
-func (exposedSocket) Addr() net.Addr { return &net.TCPAddr{IP: net.IPv6unspecified} }
 
 func TestOnlyHealthNeedsNoToken(t *testing.T) {
 	t.Parallel()

@@ -25,6 +25,7 @@ type commandLine struct {
 
 	Dev     devCommand     `cmd:"" help:"Run a throwaway Postgres and the proxy, and print what to try."`
 	Serve   serveCommand   `cmd:"" help:"Run the proxy."`
+	Gateway gatewayCommand `cmd:"" help:"Run the proxy, with notifications from a hub."`
 	Doctor  doctorCommand  `cmd:"" help:"Check the settings of serve and their upstream, and say what to fix."`
 	Version versionCommand `cmd:"" help:"Print the version."`
 }

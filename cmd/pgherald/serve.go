@@ -46,6 +46,8 @@ type serveCommand struct {
 	HTTPListen   string `group:"Monitoring" placeholder:"ADDR" help:"Serve the status page, /metrics, /healthz and /readyz here."`
 	HTTPPassword string `group:"Monitoring" reload:"" secret:"" placeholder:"TEXT" help:"The password of the status page and /metrics. Without one they are served on loopback only."`
 
+	hubFlags
+
 	Databases map[string]databaseOverride `kong:"-" toml:"databases" reload:""`
 	Roles     map[string]poolOverride     `kong:"-" toml:"roles" reload:""`
 	Relays    []outbox.Config             `kong:"-" toml:"relay"`

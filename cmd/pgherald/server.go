@@ -30,13 +30,6 @@ import (
 // handoverTime lets the last clients that a departing process accepted log in and start their work.
 const handoverTime = time.Second
 
-// uplink is a gateway's connection to its hubs.
-type uplink interface {
-	Source() fanout.Source
-	ForwardCancel(ctx context.Context, key []byte)
-	Run(ctx context.Context, cancel func(ctx context.Context, key []byte) bool) error
-}
-
 // server joins the parts of serve, gateway and dev.
 type server struct {
 	log     *slog.Logger
@@ -50,7 +43,8 @@ type server struct {
 	ports    ports
 	upstream *upstream.Server
 	auth     *auth.Authenticator
-	uplink   uplink // nil unless this is a gateway
+	uplink   *fanout.Uplink // nil unless this is a gateway
+	hub      *fanout.Hub    // nil without --grpc-listen
 	router   *fanout.Router
 	proxy    *proxy.Server
 	jobs     *scheduler.Supervisor
@@ -60,7 +54,7 @@ type server struct {
 }
 
 // newServer checks the settings, and opens nothing. The caller must call run.
-func newServer(invoked *invocation, log *slog.Logger, hubs uplink) (_ *server, err error) {
+func newServer(invoked *invocation, log *slog.Logger, hubs *fanout.Uplink) (_ *server, err error) {
 	c := invoked.serverSettings()
 	s := &server{log: log, args: invoked.args, fixed: c, uplink: hubs}
 	s.current.Store(&settingsInForce{c, config.Settings(invoked.parsed)})
@@ -87,6 +81,9 @@ func newServer(invoked *invocation, log *slog.Logger, hubs uplink) (_ *server, e
 	s.router = fanout.New(source, fanout.Options{
 		MaxSubscriberBytes: int(c.MaxClientLag), MaxTotalBytes: int(c.MaxTotalLag), Log: log,
 	})
+	if err := s.newHub(); err != nil {
+		return nil, err
+	}
 	s.jobs = scheduler.NewSupervisor(s.upstream.ServiceConfig, log)
 	if err := s.newRelays(); err != nil {
 		return nil, err
@@ -162,6 +159,9 @@ func (s *server) run(stop context.Context) error {
 	}
 	start(func(ctx context.Context) error { return s.proxy.Run(ctx, s.ports.clientListeners()...) })
 	start(s.router.Run)
+	if s.hub != nil {
+		start(func(ctx context.Context) error { return s.hub.Run(ctx, s.ports.grpc) })
+	}
 	if s.uplink != nil {
 		start(func(ctx context.Context) error { return s.uplink.Run(ctx, s.cancel) })
 	}
@@ -246,6 +246,7 @@ func (s *server) cancel(ctx context.Context, key []byte) bool {
 func (s *server) forwardCancel(ctx context.Context, key []byte) {
 	switch {
 	case s.console.Cancel(key):
+	case s.hub != nil && s.hub.ForwardCancel(ctx, key):
 	case s.uplink != nil:
 		s.uplink.ForwardCancel(ctx, key)
 	}

@@ -20,11 +20,11 @@ const defaultPort = 6432
 
 // ports are a server's listening sockets. What was not asked for is nil.
 type ports struct {
-	clientAddrs []*net.TCPAddr
-	httpAddr    *net.TCPAddr
+	clientAddrs        []*net.TCPAddr
+	httpAddr, grpcAddr *net.TCPAddr
 
-	clients    []*sockets.Listener
-	unix, http *sockets.Listener
+	clients          []*sockets.Listener
+	unix, http, grpc *sockets.Listener
 }
 
 func resolvePorts(c *serveCommand) (p ports, err error) {
@@ -43,6 +43,11 @@ func resolvePorts(c *serveCommand) (p ports, err error) {
 			return p, fmt.Errorf("--http-listen: %w", err)
 		}
 	}
+	if c.GRPCListen != "" {
+		if p.grpcAddr, err = sockets.Resolve(c.GRPCListen); err != nil {
+			return p, fmt.Errorf("--grpc-listen: %w", err)
+		}
+	}
 	return p, c.checkTrust(p.clientAddrs)
 }
 
@@ -51,6 +56,11 @@ func (p *ports) open(ctx context.Context, c *serveCommand) (err error) {
 	if p.httpAddr != nil {
 		if p.http, err = sockets.ListenTCP(ctx, p.httpAddr, c.SoReuseport); err != nil {
 			return fmt.Errorf("--http-listen: %w", err)
+		}
+	}
+	if p.grpcAddr != nil {
+		if p.grpc, err = sockets.ListenTCP(ctx, p.grpcAddr, c.SoReuseport); err != nil {
+			return fmt.Errorf("--grpc-listen: %w", err)
 		}
 	}
 	for _, address := range p.clientAddrs {
@@ -83,7 +93,7 @@ func (p *ports) clientsAnd(others ...*sockets.Listener) []*sockets.Listener {
 	return slices.DeleteFunc(slices.Concat(p.clients, others), func(l *sockets.Listener) bool { return l == nil })
 }
 
-func (p *ports) all() []*sockets.Listener { return p.clientsAnd(p.unix, p.http) }
+func (p *ports) all() []*sockets.Listener { return p.clientsAnd(p.unix, p.http, p.grpc) }
 
 func (p *ports) withdraw(ctx context.Context) error {
 	var withdrawing errgroup.Group
@@ -113,6 +123,7 @@ func (p *ports) attributes() (attributes []any) {
 	attributes = append(attributes, "listen", strings.Join(clients, ","))
 	add("unix", p.unix)
 	add("http", p.http)
+	add("grpc", p.grpc)
 	return attributes
 }
 
