@@ -131,6 +131,8 @@ func TestAFaultIsNamedWithItsLine(t *testing.T) {
 		"[databases.a]\npool_mode = 'statement'":            `:2: databases.a.pool_mode: "statement" is not one of transaction, session`,
 		"pool_mode = 'statement'":                           `:1: pool_mode: "statement" is not one of transaction, session`,
 		"pool_size = 'many'":                                `:1: pool_size: "many" is not a whole number`,
+		"pool_size =\u00a01":                                `:1: not valid TOML at column 12: unexpected U+00A0`,
+		"upstream = “x”":                                    `unexpected U+201C`,
 		"pool_size = 2.5":                                   `:1: pool_size: "2.5" is not a whole number`,
 		"pool_size = [1]":                                   `:1: pool_size: expected one value, not a list`,
 		"timeout = 120":                                     `:1: timeout: "120" is not a duration with a unit`,

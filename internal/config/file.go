@@ -9,6 +9,7 @@ import (
 	"slices"
 	"strconv"
 	"strings"
+	"unicode/utf8"
 
 	"github.com/agnivade/levenshtein"
 	"github.com/pelletier/go-toml/v2"
@@ -58,12 +59,25 @@ func read(path string) (*file, error) {
 		if syntax, ok := errors.AsType[*toml.DecodeError](err); ok {
 			// The line itself is not quoted: it may hold a password.
 			line, column := syntax.Position()
-			return nil, fmt.Errorf("%s:%d: not valid TOML at column %d: %s", path, line, column, strings.TrimPrefix(err.Error(), "toml: "))
+			cause := cmp.Or(strayCharacter(text, line, column), strings.TrimPrefix(err.Error(), "toml: "))
+			return nil, fmt.Errorf("%s:%d: not valid TOML at column %d: %s", path, line, column, cause)
 		}
 		return nil, fmt.Errorf("%s: %w", path, err)
 	}
 	(&lineFinder{lines: f.lines, lengths: map[string]int{}}).scan(text)
 	return f, nil
+}
+
+// strayCharacter names the non-breaking space or curly quote that pasting brings, of which the parser names only the first byte.
+func strayCharacter(text []byte, line, column int) string {
+	lines := bytes.Split(text, []byte("\n"))
+	if line > len(lines) || column > len(lines[line-1]) {
+		return ""
+	}
+	if r, size := utf8.DecodeRune(lines[line-1][column-1:]); size > 1 {
+		return fmt.Sprintf("unexpected %#U; use plain spaces and straight quotes, and quote a key that is not ASCII", r)
+	}
+	return ""
 }
 
 func (f *file) failf(at place, format string, args ...any) {
