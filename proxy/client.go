@@ -52,9 +52,9 @@ type client struct {
 	backend *backend
 	broken  bool // a write has failed
 	paused  bool
-	// timer is the login's timeout, and later the one for being idle in a transaction, since idleSince.
+	// timer is the login's timeout, and later the one for staying idle beyond idleUntil.
 	timer     *time.Timer
-	idleSince time.Time
+	idleUntil time.Time
 	// grants are backends that go to other clients once this one is unlocked.
 	grants grants
 	// announced holds a bit for each session.Announcement that has yet to be acted on.
@@ -149,29 +149,41 @@ func (c *client) regulate() {
 		c.paused = pause
 		c.socket.Pause(pause)
 	}
-	if c.idleLimit > 0 && c.stage == serving {
+	if c.stage == serving {
 		c.watchIdleness()
 	}
 }
 
+// idleTimeout returns how long the client may stay as it is, or 0.
+func (c *client) idleTimeout() (limit time.Duration, inTransaction bool) {
+	if c.idleLimit > 0 && c.session.IdleInTransaction() {
+		return c.idleLimit, true
+	}
+	return c.session.IdleSessionTimeout(), false
+}
+
 func (c *client) watchIdleness() {
-	if !c.session.IdleInTransaction() {
-		c.idleSince = time.Time{}
-		return
+	limit, _ := c.idleTimeout()
+	switch {
+	case limit == 0:
+		c.idleUntil = time.Time{}
+	case c.idleUntil.IsZero():
+		if c.idleUntil = time.Now().Add(limit); c.timer == nil {
+			c.timer = time.AfterFunc(limit, func() { c.do(c.endIdleness) })
+		} else {
+			c.timer.Reset(limit)
+		}
 	}
-	if c.idleSince.IsZero() {
-		c.idleSince = time.Now()
+}
+
+func (c *client) endIdleness() {
+	switch _, inTransaction := c.idleTimeout(); {
+	case c.idleUntil.IsZero() || time.Now().Before(c.idleUntil):
+	case inTransaction:
+		c.session.Close(idleInTransaction, wire.Errorf("25P03", "terminating connection due to idle-in-transaction timeout"))
+	default:
+		c.session.Close(idleSession, wire.Errorf("57P05", "terminating connection due to idle-session timeout"))
 	}
-	if c.timer != nil {
-		return
-	}
-	c.timer = time.AfterFunc(c.idleLimit-time.Since(c.idleSince), func() {
-		c.do(func() {
-			if c.timer = nil; !c.idleSince.IsZero() && time.Since(c.idleSince) >= c.idleLimit {
-				c.session.Close(idleInTransaction, wire.Errorf("25P03", "terminating connection due to idle-in-transaction timeout"))
-			}
-		})
-	})
 }
 
 func (c *client) stopTimer() {
@@ -216,7 +228,7 @@ func (e *clientEvents) Received(data []byte) {
 	c := (*client)(e)
 	c.pool.database.counters.received.Add(uint64(len(data)))
 	c.do(func() {
-		c.idleSince = time.Time{}
+		c.idleUntil = time.Time{}
 		c.session.FromClient(data)
 	})
 }

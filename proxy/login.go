@@ -157,8 +157,8 @@ func (l *login) run(ctx context.Context) (reason session.Reason, err error) {
 	case err != nil:
 	case console:
 		s.options.Console(s.accepting, l.conn, l.user)
-	case l.startup.Replication != "":
-		err = l.replicate(ctx, proof.Secret)
+	case l.needsOwnBackend():
+		err = l.tunnel(ctx, proof.Secret)
 	default:
 		var p *pool
 		if p, err = s.join(l.database, l.user, proof); err == nil {

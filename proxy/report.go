@@ -59,7 +59,7 @@ func (s *Server) Clients() (list []report.Client) {
 	s.mu.Lock()
 	for _, t := range s.tunnels {
 		row := t.row(t.key)
-		row.State, row.Replication, row.Pinned, row.ServerProcessID = "active", true, "replication", t.backend.ProcessID
+		row.State, row.Replication, row.Pinned, row.ServerProcessID = "active", t.replication, "unpooled", t.backend.ProcessID
 		list = append(list, row)
 	}
 	s.mu.Unlock()

@@ -26,6 +26,7 @@ const (
 	shutdown          session.Reason = "shutdown"
 	tooManyClients    session.Reason = "too_many_clients"
 	idleInTransaction session.Reason = "idle_in_transaction_timeout"
+	idleSession       session.Reason = "idle_session_timeout"
 	internalError     session.Reason = "internal_error"
 )
 

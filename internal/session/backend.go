@@ -2,7 +2,6 @@ package session
 
 import (
 	"slices"
-	"unique"
 
 	"github.com/pgherald/pgherald/internal/bytepool"
 	"github.com/pgherald/pgherald/wire"
@@ -30,10 +29,11 @@ type Backend struct {
 	unflushed bool
 
 	settings   *pairs
-	parameters *pairs                // as last reported
-	known      *pairs                // parameters when settings were last known to be right
-	dialect    unique.Handle[string] // the parameters that decide what a statement's text means
+	parameters *pairs // as last reported
+	known      *pairs // parameters when settings were last known to be right
+	dialect    *pairs // the parameters that decide what a statement's text means
 	listens    bool
+	usedTemp   bool
 	// foreignSequences is set while currval could return what another client drew.
 	foreignSequences bool
 
@@ -59,12 +59,11 @@ func (b *Backend) Statements() int { return len(b.cache) + len(b.named) }
 
 func (b *Backend) setParameters(parameters *pairs) {
 	b.parameters = parameters
-	dialect := ""
+	dialect := map[string]string{}
 	for _, name := range []string{"client_encoding", "standard_conforming_strings", "DateStyle", "IntervalStyle", "TimeZone"} {
-		value, _ := parameters.get(name)
-		dialect += value + "\x00"
+		dialect[name], _ = parameters.get(name)
 	}
-	b.dialect = unique.Make(dialect)
+	b.dialect = pairsOf(dialect)
 }
 
 // changeClient forgets what belonged to the previous client.

@@ -46,8 +46,8 @@ type cached struct {
 // placeholder stands in named for an empty statement that only occupies the name.
 var placeholder = &statement{}
 
-func (b *Backend) lookUp(shape unique.Handle[string]) string {
-	entry := b.cache[cacheKey{shape, b.dialect}]
+func (b *Backend) lookUp(shape unique.Handle[string], dialect *pairs) string {
+	entry := b.cache[cacheKey{shape, dialect.handle}]
 	if entry == nil {
 		return ""
 	}
@@ -56,8 +56,8 @@ func (b *Backend) lookUp(shape unique.Handle[string]) string {
 	return entry.name
 }
 
-func (b *Backend) store(shape unique.Handle[string], name string) {
-	key := cacheKey{shape, b.dialect}
+func (b *Backend) store(shape unique.Handle[string], dialect *pairs, name string) {
+	key := cacheKey{shape, dialect.handle}
 	b.evict(key)
 	if b.cache == nil {
 		b.cache = map[cacheKey]*cached{}

@@ -174,7 +174,7 @@ func (s *Session) handleBind(m *message) verdict {
 			serverName = s.parseWithChannels(m, st)
 		}
 		s.note(st.found)
-		s.noteBoundSettings(st.found, rest)
+		s.noteBoundSettings(st.found, rest, m.whole())
 	}
 	if st != nil && st.resident && len(name) == 0 {
 		st.bound = true
@@ -210,7 +210,7 @@ func (s *Session) setPortal(portal []byte, st *statement) {
 }
 
 // noteBoundSettings reads the names of settings from the parameters of a Bind.
-func (s *Session) noteBoundSettings(found *sqlscan.Result, rest []byte) {
+func (s *Session) noteBoundSettings(found *sqlscan.Result, rest []byte, whole bool) {
 	if len(found.SettingParameters) == 0 {
 		return
 	}
@@ -219,7 +219,7 @@ func (s *Session) noteBoundSettings(found *sqlscan.Result, rest []byte) {
 	for _, number := range found.SettingParameters {
 		if number <= len(values) {
 			bound.AddSetting(string(values[number-1]))
-		} else {
+		} else if !whole { // otherwise the Bind is malformed, and will fail
 			bound.Effects |= sqlscan.SetsBuiltin | sqlscan.SetsUnknown
 		}
 	}
@@ -291,7 +291,9 @@ func (s *Session) handleClose(m *message) verdict {
 	switch {
 	case !ok || len(rest) > 0 || len(target) == 0:
 	case target[0] == 'P':
-		s.setPortal(target[1:], nil)
+		if s.setPortal(target[1:], nil); s.pins&pinnedByCursor != 0 {
+			s.effects |= sqlscan.Unpins
+		}
 	case target[0] != 'S':
 	case len(target) == 1:
 		s.forward(m, expectation{hooks: &hooks{reply: func(byte, []byte) { s.forgetUnnamed() }}})

@@ -51,7 +51,7 @@ func (s *Session) ask(statements []string, done func(rows [][]string, err error)
 var unhindered = []string{"SET LOCAL statement_timeout TO 0", "SET LOCAL transaction_isolation TO 'read committed'"}
 
 func (s *Session) askQuietly(query string, done func(rows [][]string, err error)) {
-	s.ask(slices.Concat(unhindered, []string{query}), done)
+	s.ask(slices.Concat(unhindered, []string{"SET LOCAL search_path TO pg_catalog", query}), done)
 }
 
 // outsideTransaction reports whether the backend, once drained, is between transactions.

@@ -30,7 +30,7 @@ const (
 )
 
 var pinNames = []string{"temporary object", "advisory lock", "cursor WITH HOLD", "prepared statement",
-	"setting with a computed name", "state that cannot be read", "state that could not be read"}
+	"setting that cannot be read back", "state that cannot be read", "state that could not be read"}
 
 // Pinned says why the session keeps its backend between transactions, if it does.
 func (s *Session) Pinned() string {
@@ -57,7 +57,7 @@ func (s *Session) Pinned() string {
 }
 
 // probe is one round trip that reads back what a transaction may have changed.
-// Each row is a letter for its kind, and up to three values.
+// Each row is a letter for its kind, and its values.
 type probe struct {
 	allSettings bool     // pg_settings costs far more than the rest
 	custom      []string // settings to read by name
@@ -132,6 +132,9 @@ func (s *Session) probeDone() {
 	s.effects, s.customNames, s.resetAll, s.backend.known = 0, nil, false, s.backend.parameters
 }
 
+// is compares in a way that the client's search_path cannot change.
+const is = " OPERATOR(pg_catalog.=) "
+
 func (p *probe) statements() []string {
 	statements := slices.Concat([]string{"SHOW statement_timeout"}, unhindered)
 	names := make([]string, len(p.custom))
@@ -139,21 +142,25 @@ func (p *probe) statements() []string {
 		names[i] = textValue(name)
 	}
 	list := "ARRAY[" + strings.Join(names, ",") + "]::pg_catalog.text[]"
+	if p.allSettings {
+		// A role that the client has taken may be unable to see what was set before.
+		statements = append(statements,
+			"SELECT 'r',"+hexOf("pg_catalog.current_setting('role')")+","+hexOf("session_user::pg_catalog.text")+",pg_catalog.current_setting('is_superuser')",
+			"SET LOCAL SESSION AUTHORIZATION DEFAULT", "SET LOCAL ROLE NONE", "SELECT 'u',pg_catalog.current_setting('is_superuser')")
+	}
 	if len(names) > 0 {
 		statements = append(statements, "SELECT 'c',"+hexOf("n")+","+hexOf("v")+" FROM pg_catalog.unnest("+list+
 			") n, pg_catalog.current_setting(n,true) v WHERE v IS NOT NULL")
 	}
 	if p.allSettings {
-		statements = append(statements,
-			"SELECT CASE WHEN source='session' THEN 's' ELSE 'd' END,"+hexOf("name")+","+hexOf("setting")+
-				",reset_val FROM pg_catalog.pg_show_all_settings() WHERE source='session' OR name=ANY("+list+")",
-			"SELECT 'r',"+hexOf("pg_catalog.current_setting('role')")+","+hexOf("session_user::pg_catalog.text"))
+		statements = append(statements, "SELECT CASE WHEN source"+is+"'session' THEN 's' ELSE 'd' END,"+hexOf("name")+","+hexOf("setting")+
+			",reset_val FROM pg_catalog.pg_show_all_settings() WHERE source"+is+"'session' OR name"+is+"ANY("+list+")")
 	}
 	if p.pins {
-		statements = append(statements, `SELECT 'p',
- EXISTS (SELECT FROM pg_catalog.pg_depend WHERE refclassid='pg_catalog.pg_namespace'::pg_catalog.regclass AND refobjid=pg_catalog.pg_my_temp_schema()),
- EXISTS (SELECT FROM pg_catalog.pg_lock_status() WHERE locktype='advisory' AND pid=pg_catalog.pg_backend_pid()),
- EXISTS (SELECT FROM pg_catalog.pg_cursor() WHERE is_holdable)`,
+		statements = append(statements, "SELECT 'p',"+
+			"EXISTS (SELECT FROM pg_catalog.pg_depend WHERE refclassid"+is+"'pg_catalog.pg_namespace'::pg_catalog.regclass::pg_catalog.oid AND refobjid"+is+"t),"+
+			"EXISTS (SELECT FROM pg_catalog.pg_lock_status() WHERE locktype"+is+"'advisory' AND pid"+is+"pg_catalog.pg_backend_pid()),"+
+			"EXISTS (SELECT FROM pg_catalog.pg_cursor() WHERE is_holdable),t FROM pg_catalog.pg_my_temp_schema() t",
 			"SELECT 'n',"+hexOf("name")+",from_sql FROM pg_catalog.pg_prepared_statement() WHERE NOT pg_catalog.starts_with(name,'"+hiddenPrefix+"')")
 	}
 	if p.channels {
@@ -168,6 +175,7 @@ func (s *Session) applyProbe(p *probe, rows [][]string) {
 		clear(values)
 	}
 	var channels []string
+	var superuser string
 	statements := map[string]bool{} // whether PREPARE made it
 	for _, row := range rows[1:] {
 		switch row[0] {
@@ -184,8 +192,14 @@ func (s *Session) applyProbe(p *probe, rows [][]string) {
 			if name := fromHex(row[2]); name != s.config.User {
 				values[authorization] = name
 			}
+			superuser = row[3]
+		case "u":
+			if superuser == "on" && row[1] == "off" && s.phase != starting {
+				s.effects |= sqlscan.SetsUnknown // what it sets as a superuser, its own role can neither read nor replay
+			}
 		case "p":
 			s.pins &^= probedPins
+			s.backend.usedTemp = row[4] != "0"
 			for i, pin := range []pins{pinnedByTemp, pinnedByLock, pinnedByCursor} {
 				if row[1+i] == "t" {
 					s.pins |= pin

@@ -128,6 +128,9 @@ func (s *Session) prepareFor(m *message, found *sqlscan.Result) (outcome verdict
 	if effects == 0 && !namesStatements(found) && !s.needsWatch(found) {
 		return 0, true
 	}
+	if effects.Has(sqlscan.SetsTempBuffers) && !s.avoidUsedTempBuffers(m) {
+		return later, false
+	}
 	if !s.drainEarlierBatches() || !s.materializeFor(m, found) || !s.forgetSequences(m, effects) || !s.loadChannels(m, effects) {
 		return later, false
 	}
@@ -135,6 +138,17 @@ func (s *Session) prepareFor(m *message, found *sqlscan.Result) (outcome verdict
 		return s.refuse(m, errHiddenChannels), false
 	}
 	return 0, true
+}
+
+// avoidUsedTempBuffers is the step that trades a backend on which temp_buffers can no longer be set for another.
+func (s *Session) avoidUsedTempBuffers(m *message) bool {
+	for s.backend.usedTemp && !s.busy && s.Pinned() == "" {
+		s.release(Discard)
+		if s.barrier = barrierDue; !s.begin(m) {
+			return false
+		}
+	}
+	return true
 }
 
 // effectsOf includes the prepared statements that are executed.

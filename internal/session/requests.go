@@ -58,10 +58,11 @@ type requests struct {
 	blocked   bool // the first message of in waits for something other than its own bytes
 	batchOpen bool // the client has sent extended-protocol messages and no Sync yet
 	// syncFollows is set if a Sync is right behind the message at hand.
-	syncFollows bool
-	hold        hold
-	skip        skip
-	copy        copyState
+	syncFollows     bool
+	executedInBatch bool
+	hold            hold
+	skip            skip
+	copy            copyState
 	// refusal, if set, is the answer to the first message of in.
 	refusal error
 }
@@ -245,8 +246,9 @@ func (s *Session) forwarded(kind byte, e expectation) verdict {
 	s.backend.expect(e)
 	s.busy, s.retries, s.barrier = true, 0, barrierDue
 	if s.batchOpen = !e.isBoundary(); !s.batchOpen {
-		s.unnamedInBatch = false
+		s.unnamedInBatch, s.executedInBatch = false, false
 	}
+	s.executedInBatch = s.executedInBatch || kind == 'E'
 	return forwarded
 }
 

@@ -1,6 +1,9 @@
 package session
 
 import (
+	"strconv"
+	"time"
+
 	"github.com/pgherald/pgherald/internal/bytepool"
 	"github.com/pgherald/pgherald/internal/sqlscan"
 	"github.com/pgherald/pgherald/wire"
@@ -188,6 +191,19 @@ func (s *Session) IdleInTransaction() bool {
 	return s.phase == relaying && s.status != idle && s.backend != nil && !s.backend.owesClient() && !s.blocked
 }
 
+// IdleSessionTimeout returns the client's idle_session_timeout while it is idle outside a transaction, and otherwise 0.
+func (s *Session) IdleSessionTimeout() time.Duration {
+	if s.phase != relaying || s.busy || s.blocked {
+		return 0
+	}
+	value, found := s.settings.get("idle_session_timeout")
+	if !found {
+		return 0
+	}
+	count, _ := strconv.Atoi(value) // as pg_settings has it
+	return time.Duration(count) * time.Millisecond
+}
+
 // MayHoldLocks reports whether a session that outlived its client would keep others waiting beyond its transaction.
 func (s *Session) MayHoldLocks() bool { return s.Pinned() != "" || s.effects.Has(sqlscan.Pins) }
 
@@ -251,6 +267,7 @@ func (s *Session) loseBackend(err error) {
 	case s.phase <= relaying && !s.busy && s.Pinned() == "" && s.retries < maxRetries:
 		s.retries++
 		s.release(Discard)
+		s.barrier = barrierDue
 	default:
 		s.disconnect(BackendLost, err)
 		s.release(Discard)

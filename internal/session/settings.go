@@ -85,6 +85,10 @@ func (s *Session) applySettings(m *message) bool {
 	if !s.drain() {
 		return false
 	}
+	if wanted.has("temp_buffers") && b.usedTemp && !s.busy {
+		s.release(Discard)
+		return s.acquire() && s.applySettings(m)
+	}
 	statements := replaySQL(b.settings, wanted)
 	if !s.outsideTransaction() {
 		// Only DISCARD ALL in a pipeline leads here. These settings can yet be rolled back.
@@ -97,7 +101,7 @@ func (s *Session) applySettings(m *message) bool {
 		case err == nil:
 			b.settings, b.known = wanted, b.parameters
 		case b.leases > 1 && !s.busy && s.retries < maxRetries && (s.phase != starting || errorCode(err) == "57014"):
-			// The previous client's timeout, or its use of temp_buffers, may be the cause.
+			// The previous client's timeout may be the cause.
 			s.retries++
 			s.release(Discard)
 		case s.phase == starting:

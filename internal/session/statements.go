@@ -2,6 +2,7 @@ package session
 
 import (
 	"bytes"
+	"cmp"
 	"slices"
 	"unique"
 
@@ -30,6 +31,8 @@ type statement struct {
 	// columns and shape are set once it has been described.
 	columns string
 	shape   unique.Handle[string]
+	// dialect holds the parameters under which its text was first read, if they matter and are known.
+	dialect *pairs
 	// parsing is its name on the backend between its Parse and its description.
 	parsing string
 	// fromSQL marks one made by PREPARE; text is that whole statement.
@@ -127,12 +130,15 @@ func (s *Session) parseNamed(m *message, name string, text, types []byte, found 
 		return s.forward(m, expectation{hooks: &hooks{undo: func() { s.dropStatement(name) }}})
 	}
 	st := newStatement(name, text, types, found)
+	if s.dialectIsKnown() && (!isASCII(text) || bytes.ContainsAny(text, "'")) {
+		st.dialect = b.dialect
+	}
 	s.setStatement(name, st)
 	s.busy = true
 	st.parsing = b.parse(st, s.config.StatementCache)
 	s.forwarded('P', expectation{hooks: &hooks{undo: func() { s.setStatement(name, nil) }}})
 	given := s.parseKey(text, types)
-	s.describe(m, st, func() { s.config.Pool.noteParsed(given) })
+	s.describe(m, st, b.dialect, func() { s.config.Pool.noteParsed(given) })
 	return forwarded
 }
 
@@ -145,7 +151,7 @@ func newStatement(name string, text, types []byte, found *sqlscan.Result) *state
 }
 
 // describe learns the shape of what was just parsed as st.parsing, and caches it under that shape.
-func (s *Session) describe(m *message, st *statement, described func()) {
+func (s *Session) describe(m *message, st *statement, dialect *pairs, described func()) {
 	b, serverName, types := s.backend, st.parsing, ""
 	b.send('D', "S", serverName, end)
 	b.expect(m.helper('D', &hooks{
@@ -157,7 +163,7 @@ func (s *Session) describe(m *message, st *statement, described func()) {
 			}
 			columns := columnsOf(body)
 			shape := unique.Make(st.text + end + types + columns)
-			b.store(shape, serverName)
+			b.store(shape, dialect, serverName)
 			if st.parsing = ""; st.shape == (unique.Handle[string]{}) {
 				st.types, st.columns, st.shape = types, columns, shape
 			}
@@ -194,18 +200,41 @@ func (s *Session) prepareOnBackend(m *message, st *statement) (serverName string
 	case st.fromSQL || st.resident || b.named[st.name] == st:
 		return "", b.named[st.name] == st || s.drainEarlierBatches() && s.materialize(m, st, false)
 	}
-	if serverName = b.lookUp(st.shape); serverName != "" {
+	dialect := cmp.Or(st.dialect, b.dialect)
+	if serverName = b.lookUp(st.shape, dialect); serverName != "" {
 		return serverName, true
 	}
 	// The client decodes rows by the description that it once got, so the Bind waits until the new one is known to match.
-	if s.drainEarlierBatches() {
-		s.busy = true
-		st.parsing = b.parse(st, s.config.StatementCache)
-		b.expect(m.helper('P', nil))
-		s.describe(m, st, func() {})
-		s.drain()
+	if !s.drainEarlierBatches() {
+		return "", false
 	}
+	if !s.dialectIsKnown() && !dialect.equal(b.dialect) {
+		st.dialect = nil // there would be no way back from it
+		return s.prepareOnBackend(m, st)
+	}
+	s.switchDialect(m, b.dialect, dialect)
+	s.busy = true
+	st.parsing = b.parse(st, s.config.StatementCache)
+	b.expect(m.helper('P', nil))
+	s.describe(m, st, dialect, func() {})
+	s.switchDialect(m, dialect, b.dialect)
+	s.drain()
 	return "", false
+}
+
+// dialectIsKnown is false after a statement of the open batch, which may have changed it: Postgres reports that only at the Sync.
+func (s *Session) dialectIsKnown() bool { return !s.executedInBatch }
+
+func (s *Session) switchDialect(m *message, from, to *pairs) {
+	var statements []string
+	for _, p := range to.all() {
+		if old, _ := from.get(p.Name); old != p.Value {
+			statements = append(statements, setSQL(p, true))
+		}
+	}
+	if len(statements) > 0 {
+		s.runInline(m, statements, func() {})
+	}
 }
 
 // deferParse answers a Parse without a backend, when none is free and the pool

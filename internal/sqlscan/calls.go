@@ -234,6 +234,8 @@ func (r *Result) AddSetting(setting string) {
 	switch {
 	case setting == "seed":
 		r.Effects |= Taints
+	case setting == "temp_buffers":
+		r.Effects |= SetsBuiltin | SetsTempBuffers
 	case !strings.Contains(setting, "."):
 		r.Effects |= SetsBuiltin
 	case len(r.Settings) > 1000 || !slices.Contains(r.Settings, setting):

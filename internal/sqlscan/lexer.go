@@ -36,10 +36,10 @@ const (
 type tokenKind uint8
 
 const (
-	none tokenKind = iota
-	word           // folded to lower case
-	name           // "quoted"
-	literal        // a string
+	none    tokenKind = iota
+	word              // folded to lower case
+	name              // "quoted"
+	literal           // a string
 	number
 	parameter
 	symbol // one byte of punctuation or of an operator

@@ -35,6 +35,8 @@ const (
 	ReadsStatements
 	// ReadsSequences calls currval or lastval.
 	ReadsSequences
+	// SetsTempBuffers fails on a backend that has ever used a temporary table.
+	SetsTempBuffers
 	// DefinesFunctions changes what a function name means.
 	DefinesFunctions
 	// NeedsDatabaseAlone fails while other sessions are connected to some database.

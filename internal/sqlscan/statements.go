@@ -221,7 +221,7 @@ func (s *Scanner) classifySet(rest tokens) {
 		s.found(Statement{Kind: SetDefault, Name: setting, Exact: exact, Local: local})
 	}
 	switch {
-	case local:
+	case local, setting == "" && s.nesting == 0: // the latter is a syntax error
 	case exact:
 		s.addSetting(setting)
 	default:

@@ -5,24 +5,38 @@ import (
 	"encoding/binary"
 	"io"
 	"slices"
+	"strings"
 	"sync"
 
 	"github.com/pgherald/pgherald/internal/upstream"
 	"github.com/pgherald/pgherald/wire"
 )
 
-// tunnel is a replication connection, which has a backend of its own outside any pool.
+// tunnel is a connection with a backend of its own, outside any pool.
 type tunnel struct {
 	identity
-	key     key
-	backend *upstream.Conn
+	key         key
+	backend     *upstream.Conn
+	replication bool
 }
 
-// replicate copies bytes both ways until either side ends or the server drains.
-func (l *login) replicate(ctx context.Context, secret upstream.Secret) (err error) {
+// startOnlySettings cannot be applied to a backend that is running.
+var startOnlySettings = []string{"ignore_system_indexes", "post_auth_delay", "log_connections", "log_disconnections", "jit_debugging_support", "jit_profiling_support"}
+
+func (l *login) needsOwnBackend() bool {
+	return l.startup.Replication != "" || slices.ContainsFunc(l.startup.Settings, func(setting wire.Setting) bool {
+		return slices.Contains(startOnlySettings, strings.ToLower(setting.Name))
+	})
+}
+
+// tunnel copies bytes both ways until either side ends or the server drains.
+func (l *login) tunnel(ctx context.Context, secret upstream.Secret) (err error) {
 	s := l.server
-	t := &tunnel{identity: l.identity, key: newKey(l.startup.Minor)}
-	parameters := append(slices.Clip(l.startup.Settings), wire.Setting{Name: "replication", Value: l.startup.Replication})
+	t := &tunnel{identity: l.identity, key: newKey(l.startup.Minor), replication: l.startup.Replication != ""}
+	parameters := slices.Clip(l.startup.Settings)
+	if t.replication {
+		parameters = append(parameters, wire.Setting{Name: "replication", Value: l.startup.Replication})
+	}
 	t.backend, err = s.options.Upstream.Connect(ctx, upstream.Login{Database: l.database, User: l.user, Secret: secret, Parameters: parameters})
 	if err != nil {
 		return err
