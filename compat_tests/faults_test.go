@@ -201,21 +201,24 @@ func (trap *cancelTrap) forward(conn net.Conn, target string) {
 // Postgres itself would finish the query first: it notices a vanished client only when it writes.
 func TestLockOfAClientKilledInMidQueryIsFreed(t *testing.T) {
 	t.Parallel()
-	s := newScene(t, poolOf(1))
 	for _, steps := range [][2]string{
 		{"SELECT pg_advisory_lock(1)", "SELECT pg_sleep(600)"},
 		{"BEGIN; SELECT pg_advisory_xact_lock(1)", "SELECT pg_sleep(600)"},
 		{"SELECT 1", "SELECT pg_advisory_lock(1), pg_sleep(600)"},
 		{"LISTEN ch; SELECT pg_advisory_lock(1)", "SELECT pg_sleep(600); SELECT pg_sleep(600)"},
 	} {
-		holder := s.connect()
-		holder.run(steps[0])
-		holder.Send(query(steps[1]))
-		s.direct.until("SELECT count(*)"+proxyBackends+" AND wait_event = 'PgSleep'", "1")
-		s.direct.expect("SELECT pg_try_advisory_xact_lock(1)", "f")
-		holder.Close()
-		s.direct.until("SELECT pg_try_advisory_xact_lock(1)", "t")
-		s.connect().expect("SELECT 1", "1")
+		t.Run(steps[0]+" then "+steps[1], func(t *testing.T) {
+			t.Parallel()
+			s := newScene(t, poolOf(1))
+			holder := s.connect()
+			holder.run(steps[0])
+			holder.Send(query(steps[1]))
+			s.direct.until("SELECT count(*)"+proxyBackends+" AND wait_event = 'PgSleep'", "1")
+			s.direct.expect("SELECT pg_try_advisory_xact_lock(1)", "f")
+			holder.Close()
+			s.direct.until("SELECT pg_try_advisory_xact_lock(1)", "t")
+			s.connect().expect("SELECT 1", "1")
+		})
 	}
 }
 

@@ -103,8 +103,8 @@ func TestStatementCacheIsBounded(t *testing.T) {
 	settings := poolOf(1)
 	settings.StatementCache = 5
 	s := newScene(t, settings)
-	// The function hides from the proxy that the backend's own list is read.
-	s.direct.run("CREATE FUNCTION cached() RETURNS bigint LANGUAGE sql AS 'SELECT count(*) FROM pg_prepared_statements'")
+	// The view hides from the proxy that the backend's own list is read.
+	s.direct.run("CREATE VIEW cached AS SELECT count(*) FROM pg_prepared_statements")
 	c := s.connect()
 	const count = 40
 	for i := range count {
@@ -120,7 +120,7 @@ func TestStatementCacheIsBounded(t *testing.T) {
 	if reply := c.Replies(&pgproto3.Sync{}); reply.Err() != nil || fmt.Sprint(reply.Column()) != fmt.Sprint(want) {
 		t.Fatalf("got %v and %v", reply.Column(), reply.Err())
 	}
-	c.expect("SELECT cached() <= 5", "t")
+	c.expect("SELECT greatest(count, 5) FROM cached", "5")
 	c.expect(`EXECUTE "0"`, "0")
 }
 

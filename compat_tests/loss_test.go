@@ -97,11 +97,14 @@ func TestOnLossRefusesAnUnknownValue(t *testing.T) {
 func TestOverflowWarnsAtThePlaceOfTheGap(t *testing.T) {
 	t.Parallel()
 	s := newScene(t, poolOf(4))
-	listener := s.connect("pgherald.on_loss", "warn")
+	listener, witness := s.connect("pgherald.on_loss", "warn"), s.connect()
 	listener.run("LISTEN ch")
+	witness.run("LISTEN done")
 	listener.run("BEGIN")
 	const count = 1500 // over 8 MiB
 	s.direct.run(fmt.Sprintf("SELECT count(pg_notify('ch', rpad(i::text, 7000))) FROM generate_series(1, %d) i", count))
+	s.direct.run("NOTIFY done")
+	witness.hears("")
 	seen := listener.run("COMMIT")
 	s.direct.run(fmt.Sprintf("NOTIFY ch, '%d'", count+1))
 	seen = append(seen, listener.run("SELECT 1")...)

@@ -79,8 +79,9 @@ func TestListenersShareOneConnection(t *testing.T) {
 func TestHiddenListenIsLogged(t *testing.T) {
 	t.Parallel()
 	s := newScene(t, poolOf(1))
-	s.direct.run("CREATE FUNCTION subscribe() RETURNS void LANGUAGE plpgsql AS $$BEGIN LISTEN hidden; END$$")
-	s.connect().run("SELECT subscribe()")
+	s.direct.run(`CREATE FUNCTION subscribe() RETURNS trigger LANGUAGE plpgsql AS $$BEGIN EXECUTE 'LIS' || 'TEN hidden'; RETURN NULL; END$$;
+		CREATE TABLE t(); CREATE TRIGGER subscribe AFTER INSERT ON t EXECUTE FUNCTION subscribe()`)
+	s.connect().run("INSERT INTO t DEFAULT VALUES")
 	other := s.connect()
 	pgtest.Eventually(t, "the LISTEN is logged", func() bool {
 		if heard := other.run("NOTIFY hidden, 'private'").Only("A"); len(heard) > 0 {
@@ -113,7 +114,6 @@ func TestWaitingClientsTakeTurns(t *testing.T) {
 	requireReport(t, waiters[0].Replies(), "ERROR", "57014")
 	s.awaitWaitingClients(5)
 	waiters[5].Close()
-	s.awaitWaitingClients(4)
 
 	holder.run("COMMIT")
 	for i := 1; i < 5; i++ {
@@ -121,6 +121,8 @@ func TestWaitingClientsTakeTurns(t *testing.T) {
 			t.Errorf("waiter %d got %v", i, reply)
 		}
 	}
+	// As on Postgres, a query runs although its sender has left.
+	holder.expect("SELECT last_value FROM turn", "5")
 }
 
 func TestBackendsOfADatabaseAreCapped(t *testing.T) {
