@@ -3,6 +3,7 @@ package outbox
 import (
 	"bytes"
 	"context"
+	"crypto/tls"
 	"errors"
 	"fmt"
 	"io/fs"
@@ -68,7 +69,7 @@ func (b *broker) open(ctx context.Context) error {
 		options = append(options, nats.RootCAs(b.settings.NATSCAFile))
 	}
 	conn, err := nats.Connect(b.settings.To, options...)
-	if errors.Is(err, nats.ErrAuthorization) || errors.As(err, new(*fs.PathError)) {
+	if errors.Is(err, nats.ErrAuthorization) || errors.As(err, new(*fs.PathError)) || errors.As(err, new(*tls.CertificateVerificationError)) {
 		return refuse("connect to NATS: %w: check the URL's user and password, --nats-credentials and --nats-ca-file", err)
 	} else if err != nil {
 		return fmt.Errorf("connect to NATS: %w", err)
