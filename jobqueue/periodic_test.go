@@ -88,6 +88,6 @@ func TestAPeriodicJobFiresOnceHoweverManySchedulersTick(t *testing.T) {
 	if found, err := Unschedule(ctx, f.pool, "p"); !found || err != nil {
 		t.Fatal(found, err)
 	}
-	f.expect("true", "SELECT count(*) = count(DISTINCT date_trunc('second', created_at)) FROM pgherald.jobs WHERE kind = 'often'")
+	f.expect("true", "SELECT count(*) = count(DISTINCT run_at) FROM pgherald._jobs WHERE kind = 'often'")
 	f.expect("0", "SELECT count(*) FROM pgherald.schedules")
 }

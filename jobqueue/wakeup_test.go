@@ -1,6 +1,7 @@
 package jobqueue
 
 import (
+	"strings"
 	"sync"
 	"testing"
 	"time"
@@ -65,7 +66,7 @@ func TestWithoutASchedulerEveryEnqueueRings(t *testing.T) {
 func (f *fixture) enqueueSilently() (tx pgx.Tx, id int64) {
 	conn := pgtest.Connect(f, f.dsn)
 	pgtest.Eventually(f, "the gate opens", func() (silent bool) {
-		f.exec("NOTIFY pgherald_scheduler, 'crowded'")
+		f.exec(strings.Repeat("BEGIN; NOTIFY pgherald_scheduler, 'crowded'; COMMIT;", 16))
 		var err error
 		tx, err = conn.Begin(f.Context())
 		f.ok(err)

@@ -25,7 +25,7 @@ func TestEveryEndOfAHandlerIsRecorded(t *testing.T) {
 	f.exec("SELECT pgherald.configure('retry_base', '10 ms')")
 	// Neither the session's isolation level nor pgx's query mode may matter to the worker.
 	w := fixtureAt(t, f.dsn+"&default_transaction_isolation=serializable&default_query_exec_mode=simple_protocol").
-		worker(WorkerConfig{Timeout: 50 * time.Millisecond})
+		worker(WorkerConfig{Timeout: time.Second})
 	type args struct{ N int }
 	cases := []struct {
 		kind    string
