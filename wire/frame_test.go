@@ -69,15 +69,16 @@ func TestAppendError(t *testing.T) {
 	}
 }
 
-// Any text that Postgres could send arrives as it is.
+// No text can end a field early and so forge another.
 func FuzzAppendError(f *testing.F) {
 	f.Add("text")
+	f.Add("a\x00C00000")
+	f.Add("\x00\x00")
 	f.Fuzz(func(t *testing.T, text string) {
-		text = strings.ReplaceAll(text, "\x00", "")
 		cause := wire.Errorf("08P01", "%s", text)
 		cause.Detail, cause.Hint = text, text
 		_, got := decodeError(t, wire.AppendError(nil, "ERROR", cause))
-		if got.Code != "08P01" || got.Detail != got.Message || got.Hint != got.Message || got.Message != text {
+		if got.Code != "08P01" || got.Detail != got.Message || got.Hint != got.Message || !strings.Contains(text, "\x00") && got.Message != text {
 			t.Fatalf("%+v", got)
 		}
 	})
