@@ -2,6 +2,7 @@ package main
 
 import (
 	"fmt"
+	"net/http"
 	"os/exec"
 	"path/filepath"
 	"slices"
@@ -61,20 +62,22 @@ func psql(t *testing.T, dsn string, commands ...string) string {
 	return string(output)
 }
 
-// serveWithJobs serves a new database that has the job schema.
-func serveWithJobs(t *testing.T, args ...string) (p *cmdtest.Process, database string) {
+// databaseWithJobs is a new database with the job schema and a table named outbox.
+func databaseWithJobs(t *testing.T) (name, dsn string) {
 	t.Helper()
-	postgres := pgtest.Shared(t)
-	database = pgtest.Database(t, postgres)
-	if err := installJobSchema(patiently(t), postgres.DSN(database)); err != nil {
+	name = pgtest.Database(t, pgtest.Shared(t))
+	dsn = pgtest.Shared(t).DSN(name)
+	if err := installJobSchema(patiently(t), dsn); err != nil {
 		t.Fatal(err)
 	}
-	return cmdtest.Serve(t, postgres.DSN(database), args...), database
+	pgtest.Exec(t, dsn, "CREATE TABLE outbox (id bigserial PRIMARY KEY, aggregate_id text, event_type text, payload jsonb)")
+	return name, dsn
 }
 
 func TestTheConsoleShowsWhatTheServerDoes(t *testing.T) {
 	t.Parallel()
-	p, database := serveWithJobs(t)
+	database, dsn := databaseWithJobs(t)
+	p := cmdtest.Serve(t, dsn)
 	console := pgtest.Connect(t, p.DSN("pgherald"))
 	listener, pinned := pgtest.Connect(t, p.DSN(database)+"&application_name=ear"), pgtest.Connect(t, p.DSN(database))
 	mustExec(t, listener, `LISTEN "Größe"`)
@@ -162,4 +165,38 @@ func TestPauseResumeAndReconnect(t *testing.T) {
 	}
 	wantText(t, psql(t, p.DSN("pgherald"), "RECONNECT Postgres", "DROP TABLE t", `PAUSE ""`),
 		`database "Postgres" has no pool`, `does not know the command "DROP TABLE t"`, `does not know the command "PAUSE "`, "SHOW HELP")
+}
+
+func TestAHubShowsItsGateways(t *testing.T) {
+	t.Parallel()
+	hub := serveShared(t, "--grpc-listen", "127.0.0.1:0", "--http-listen", "127.0.0.1:0")
+	file := configFile(t, fmt.Sprintf("hub = %q\ngateway_name = 'east'", hub.GRPCAddr))
+	gateway := cmdtest.Start(t, "gateway", "--config", file, "--upstream", pgtest.Shared(t).DSN("postgres"), "--auth", "trust",
+		"--listen", "127.0.0.1:0", "--http-listen", "127.0.0.1:0")
+	mustExec(t, pgtest.Connect(t, gateway.DSN("postgres")), "LISTEN far")
+	wantRow(t, pgtest.Connect(t, hub.DSN("pgherald")), "SHOW GATEWAYS", "name=east database=postgres state=connected addr=127.0.0.1 channels=1")
+	wantMetrics(t, hub, `pgherald_gateway_sessions{state="connected"} 1`)
+	wantMetrics(t, gateway, "pgherald_hub_up 1")
+
+	saveFile(t, file, fmt.Sprintf("hub = %q\ngateway_name = 'west'\npool_size = 2", hub.GRPCAddr))
+	wantText(t, psql(t, gateway.DSN("pgherald"), "RELOAD", "SHOW CONFIG"), "only at a restart: gateway_name\n", "\ngateway_name|east|", "\npool_size|2|")
+	hub.Kill()
+	wantMetrics(t, gateway, "pgherald_hub_up 0")
+	awaitReadiness(t, gateway, http.StatusOK, "ok")
+}
+
+func TestARelayRunsInsideServeAndItsFailureStopsNothing(t *testing.T) {
+	t.Parallel()
+	database, dsn := databaseWithJobs(t)
+	relay := fmt.Sprintf("[[relay]]\ndatabase = %q\ntable = 'outbox'\nto = 'jobs:events'\nmode = 'poll'\n", database)
+	p := serveShared(t, "--http-listen", "127.0.0.1:0", "--config", configFile(t, relay+strings.Replace(relay, "outbox", "missing", 1)))
+	console := pgtest.Connect(t, p.DSN("pgherald"))
+	wantRow(t, console, "SHOW RELAYS", "name=missing state=stopped")
+	wantRow(t, console, "SHOW RELAYS", "name=outbox state=relaying")
+	mustExec(t, pgtest.Connect(t, p.DSN(database)), "INSERT INTO outbox VALUES (DEFAULT, 'a', 'created', '{}')")
+	wantRow(t, console, "SHOW QUEUES", "database="+database+" queue=events pending=1")
+	wantMetrics(t, p, `pgherald_relay_events_total{database="`+database+`",relay="outbox"} 1`)
+
+	_, stderr, _ := cmdtest.Run(t, "serve", "--upstream", dsn, "--listen", "127.0.0.1:0", "--config", configFile(t, relay+relay))
+	wantText(t, stderr, `[[relay]] number 2: database "`+database+`" already has a relay named "outbox"`)
 }

@@ -20,9 +20,10 @@ func readRepositoryFile(t *testing.T, name string) string {
 	return string(text)
 }
 
+// defaultSettings are those of gateway, which has all that serve has.
 func defaultSettings(t *testing.T) []config.Setting {
 	t.Helper()
-	invoked, err := parse([]string{"serve", "--upstream="})
+	invoked, err := parse([]string{"gateway", "--upstream=", "--hub="})
 	if err != nil {
 		t.Fatal(err)
 	}

@@ -5,12 +5,24 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/pgherald/pgherald/internal/cmdtest"
 	"github.com/pgherald/pgherald/internal/pgtest"
 )
 
+// wantMetrics waits for a line that begins with prefix, and returns all the metrics.
+func wantMetrics(t *testing.T, p *cmdtest.Process, prefix string) (metrics string) {
+	t.Helper()
+	pgtest.Eventually(t, "the metrics have "+prefix, func() bool {
+		_, metrics = httpGet(t, p, "/metrics")
+		return strings.Contains(metrics, "\n"+prefix)
+	})
+	return metrics
+}
+
 func TestMetricsFollowTheTraffic(t *testing.T) {
 	t.Parallel()
-	p, database := serveWithJobs(t, "--http-listen", "127.0.0.1:0")
+	database, dsn := databaseWithJobs(t)
+	p := cmdtest.Serve(t, dsn, "--http-listen", "127.0.0.1:0")
 	first, second := pgtest.Connect(t, p.DSN(database)), pgtest.Connect(t, p.DSN(database))
 	mustExec(t, first, "LISTEN a")
 	mustExec(t, second, "LISTEN a")
@@ -18,11 +30,6 @@ func TestMetricsFollowTheTraffic(t *testing.T) {
 	awaitReadiness(t, p, http.StatusOK, "ok")
 
 	var metrics string
-	defer func() {
-		if t.Failed() {
-			t.Log(metrics)
-		}
-	}()
 	for _, line := range []string{
 		"pgherald_clients 2", "pgherald_postgres_up 1", "pgherald_postgres_notification_queue_usage_ratio ",
 		`pgherald_pool_clients{database="DB",state="active",user="postgres"} 2`, `pgherald_pool_size{database="DB",user="postgres"} 20`,
@@ -30,10 +37,7 @@ func TestMetricsFollowTheTraffic(t *testing.T) {
 		"pgherald_notifications_received_total 1", "pgherald_notifications_delivered_total 2", "pgherald_notification_losses_total{reason=",
 		`pgherald_jobs{database="DB",queue="mail",state="ready"} 1`, "go_goroutines ",
 	} {
-		pgtest.Eventually(t, "the metrics have "+line, func() bool {
-			_, metrics = httpGet(t, p, "/metrics")
-			return strings.Contains(metrics, "\n"+strings.ReplaceAll(line, "DB", database))
-		})
+		metrics = wantMetrics(t, p, strings.ReplaceAll(line, "DB", database))
 	}
 	if _, page := httpGet(t, p, "/page.json"); strings.Contains(metrics+page+p.Log(), "confidential") {
 		t.Error("a payload shows")

@@ -43,13 +43,8 @@ func renderPage(t *testing.T, address, screenshot string) (document, console str
 // PGHERALD_SCREENSHOT names a file in which to keep the picture.
 func TestTheStatusPageInChromium(t *testing.T) {
 	const markup = `<img src=x onerror="document.title='run'">`
-	postgres := pgtest.Shared(t)
-	database := pgtest.Database(t, postgres)
-	if err := installJobSchema(patiently(t), postgres.DSN(database)); err != nil {
-		t.Fatal(err)
-	}
-	pgtest.Exec(t, postgres.DSN(database), "CREATE TABLE outbox (id bigserial PRIMARY KEY, aggregate_id text, event_type text, payload jsonb)")
-	p := cmdtest.Serve(t, postgres.DSN(database), "--http-listen", "127.0.0.1:0", "--http-password", "sesame",
+	database, dsn := databaseWithJobs(t)
+	p := cmdtest.Serve(t, dsn, "--http-listen", "127.0.0.1:0", "--http-password", "sesame",
 		"--config", configFile(t, "[[relay]]\ntable = 'outbox'\nto = 'jobs:events'\nmode = 'poll'"))
 
 	slow := pgtest.Connect(t, p.DSN(database)+"&application_name="+url.PathEscape("<b>slow</b>"))

@@ -91,7 +91,9 @@ func newServer(invoked *invocation, log *slog.Logger, hubs *fanout.Uplink) (_ *s
 	if s.auth, err = auth.New(c.authConfig(s.upstream, log)); err != nil {
 		return nil, err
 	}
-	s.monitor = &monitor.Monitor{Version: version(), Upstream: s.upstream, Router: s.router, Jobs: s.jobs, Relays: s.relays}
+	s.monitor = &monitor.Monitor{
+		Version: version(), Upstream: s.upstream, Router: s.router, Hub: s.hub, Uplink: s.uplink, Jobs: s.jobs, Relays: s.relays,
+	}
 	s.console = &admin.Console{
 		Monitor: s.monitor, Log: log, Reload: s.reload, Settings: s.shownSettings,
 		Admins: func() []string { return s.current.Load().admins(s.upstream) },

@@ -19,6 +19,7 @@ var views = map[string]statement{
 		"#avg_server_assignment_count #avg_xact_count #avg_query_count #avg_recv #avg_sent #avg_xact_time #avg_wait_time"), stats),
 	"CONFIG":   show(columns("key value default changeable"), settings),
 	"CHANNELS": view("database channel #listeners #notifications #lag_bytes", channels),
+	"GATEWAYS": view("name database state addr #port connect_time #channels #notifications #lag_bytes #resumes", gateways),
 	"QUEUES":   show(columns("database queue #paused #pending #ready #in_progress #failed #oldest_ready_ms #oldest_xact_ms"), queues),
 	"RELAYS":   view("name database table mode destination state #relayed #set_aside #lag_ms #lag_bytes #retained_wal_bytes error", relays),
 	"VERSION":  view("version", func(m *monitor.Monitor) [][]any { return [][]any{{"pgherald " + m.Version}} }),
@@ -86,6 +87,18 @@ func settings(_ context.Context, s *session) (rows [][]any, _ error) {
 func channels(m *monitor.Monitor) (rows [][]any) {
 	for _, c := range m.Router.Channels() {
 		rows = append(rows, []any{c.Database, c.Name, c.Subscribers, c.Notifications, c.QueuedBytes})
+	}
+	return rows
+}
+
+func gateways(m *monitor.Monitor) (rows [][]any) {
+	for _, g := range m.Gateways() {
+		state := "away"
+		if g.Connected {
+			state = "connected"
+		}
+		host, port := hostAndPort(g.Addr)
+		rows = append(rows, []any{g.Name, g.Database, state, host, port, timestamp(g.ConnectTime), g.Channels, g.Notifications, g.BufferedBytes, g.Resumes})
 	}
 	return rows
 }

@@ -32,6 +32,8 @@ type Monitor struct {
 	Upstream *upstream.Server
 	Proxy    *proxy.Server
 	Router   *fanout.Router
+	Hub      *fanout.Hub    // may be nil
+	Uplink   *fanout.Uplink // may be nil
 	Jobs     *scheduler.Supervisor
 	Relays   []*outbox.Relay
 
@@ -98,6 +100,14 @@ func pause(ctx context.Context) {
 	case <-time.After(probeInterval):
 	case <-ctx.Done():
 	}
+}
+
+// Gateways has a row for each gateway and database.
+func (m *Monitor) Gateways() []fanout.GatewayStats {
+	if m.Hub == nil {
+		return nil
+	}
+	return m.Hub.Gateways()
 }
 
 // Queues asks each database that has the job schema. With an error come the databases that answered.

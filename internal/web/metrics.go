@@ -74,6 +74,10 @@ var (
 	maxLag        = declare("listener_max_lag_bytes", "Notifications that wait for the slowest client; max_client_lag bounds this.")
 	sourcePaused  = declare("notification_backpressure_seconds_total", "Time for which notifications were left in Postgres because the proxy was behind.")
 
+	gatewaySessions = declare("gateway_sessions", "On a hub: pairs of gateway and database that are connected, or away and able to resume.", "state")
+	gatewayLag      = declare("gateway_max_lag_bytes", "On a hub: the most that one session has yet to acknowledge; grpc_replay_size bounds this.")
+	hubUp           = declare("hub_up", "On a gateway: 1 if it reaches a hub.")
+
 	jobs              = declare("jobs", "Jobs that are pending, ready (a part of pending), in_progress or failed.", "database", "queue", "state")
 	oldestReady       = declare("jobs_oldest_ready_seconds", "How long a ready job has waited for a worker.", "database", "queue")
 	oldestTransaction = declare("jobs_oldest_transaction_seconds", "The age of the oldest transaction, which keeps vacuum from clearing the queues.", "database")
@@ -101,6 +105,7 @@ func (c *collector) Collect(out chan<- prometheus.Metric) {
 	c.collectServer(values)
 	c.collectPools(values)
 	c.collectNotifications(values)
+	c.collectGateways(values)
 	c.collectJobs(values)
 	for _, limit := range []*labelLimit{&c.pools, &c.databases, &c.listened, &c.jobs, &c.queues} {
 		limit.endScrape()
@@ -168,6 +173,23 @@ func (c *collector) collectNotifications(values samples) {
 		database, _ := c.listened.labels(d.Name, "")
 		values.add(listeners, float64(d.Subscribers), database)
 		values.add(channels, float64(d.Channels), database)
+	}
+}
+
+func (c *collector) collectGateways(values samples) {
+	if uplink := c.monitor.Uplink; uplink != nil {
+		values.add(hubUp, oneIf(uplink.Reachable()))
+	}
+	if c.monitor.Hub == nil {
+		return
+	}
+	values.add(gatewaySessions, 0, "connected")
+	values.add(gatewaySessions, 0, "away")
+	values.add(gatewayLag, 0)
+	for _, g := range c.monitor.Gateways() {
+		values.add(gatewaySessions, oneIf(g.Connected), "connected")
+		values.add(gatewaySessions, oneIf(!g.Connected), "away")
+		values.add(gatewayLag, float64(g.BufferedBytes))
 	}
 }
 

@@ -84,6 +84,9 @@ func (s *status) addPools(proxy report.Proxy) {
 }
 
 func (s *status) addNotifications(m *monitor.Monitor) {
+	if m.Uplink != nil && !m.Uplink.Reachable() {
+		s.Problems = append(s.Problems, "no hub can be reached, so LISTEN fails")
+	}
 	stats := m.Router.Stats()
 	s.Figures["received"], s.Figures["delivered"], s.Figures["queued"] = float64(stats.Received), float64(stats.Delivered), float64(stats.QueuedBytes)
 	for _, count := range stats.Losses {
@@ -121,8 +124,8 @@ func (s *status) addJobs(ctx context.Context, m *monitor.Monitor) {
 		r := relay.Stats()
 		s.Figures["relayLag"] = max(s.Figures["relayLag"], r.Lag.Seconds())
 		s.addRow("relays", r.Name, r.Table, r.Destination, r.State, r.Relayed, r.Lag.Seconds())
-		if r.Error != "" {
-			s.Problems = append(s.Problems, "relay "+r.Name+": "+r.Error)
+		if problem := cmp.Or(r.Error, r.Warning); problem != "" {
+			s.Problems = append(s.Problems, "relay "+r.Name+": "+problem)
 		}
 	}
 }
