@@ -13,6 +13,12 @@ import (
 // So few cost less than the hand-over, and need not wait behind a long sweep.
 const inlineWakes = 4
 
+// A sweep of largeAudience sockets takes some twenty times senderHeadStart.
+const (
+	largeAudience   = 2500
+	senderHeadStart = time.Millisecond
+)
+
 // database is the listener.Handler of one database's stream.
 type database struct {
 	router   *Router
@@ -20,6 +26,7 @@ type database struct {
 	listener *listener.Listener
 	stop     context.CancelFunc
 	stopped  <-chan struct{}
+	hurry    chan struct{} // signals that someone waits for a barrier
 
 	// woken are the subscribers to wake at the next Flush; the source's goroutine only.
 	woken []*Subscriber
@@ -44,14 +51,33 @@ type membership struct {
 // Notification queues a frame for the subscribers of its channel.
 func (db *database) Notification(frame []byte) {
 	db.router.counters.received.Add(1)
+	name := notification.Channel(frame)
 	db.mu.Lock()
-	if ch := db.channels[string(notification.Channel(frame))]; ch != nil {
+	ch := db.channels[string(name)]
+	if ch != nil && len(ch.caughtUp) >= largeAudience {
+		db.mu.Unlock()
+		db.letSenderFinish()
+		db.mu.Lock()
+		ch = db.channels[string(name)]
+	}
+	if ch != nil {
 		db.publish(ch, frame)
 	}
 	due := db.pace.advance(len(frame), db.router)
 	db.mu.Unlock()
 	if due {
 		db.regulate()
+	}
+}
+
+// letSenderFinish sleeps before a long sweep. Postgres signals listeners before
+// it answers the commit, and on a machine with few cores that answer would wait
+// for one: with 15,000 listeners on two, this halves NOTIFY's round trip.
+func (db *database) letSenderFinish() {
+	db.Flush()
+	select {
+	case <-time.After(senderHeadStart):
+	case <-db.hurry:
 	}
 }
 

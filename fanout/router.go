@@ -121,7 +121,7 @@ func (r *Router) allDatabases() []*database {
 func (r *Router) open(name string) *database {
 	ctx, stop := context.WithCancel(r.ctx)
 	db := &database{
-		router: r, name: name, stop: stop, stopped: ctx.Done(),
+		router: r, name: name, stop: stop, stopped: ctx.Done(), hurry: make(chan struct{}, 1),
 		channels: map[string]*channel{}, cursors: map[membership]*cursor{},
 		pace: pace{resume: make(chan struct{}, 1)},
 	}

@@ -104,7 +104,10 @@ func (s *Subscriber) activate(wanted []*cursor, granted bool) {
 // notification committed before the call is queued. No later one is queued until
 // done returns. If the source is down or dead, it fails within 15 s with an error
 // that holds a *pgconn.PgError.
-func (s *Subscriber) Barrier(done func(error)) { s.db.listener.Listen(nil, done) }
+func (s *Subscriber) Barrier(done func(error)) {
+	s.db.listener.Listen(nil, done)
+	signal(s.db.hurry)
+}
 
 // Unlisten drops channels at once, and their notifications from the queue.
 func (s *Subscriber) Unlisten(channels []string) {

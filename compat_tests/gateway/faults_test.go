@@ -1,0 +1,206 @@
+package gateway_test
+
+import (
+	"strings"
+	"syscall"
+	"testing"
+	"time"
+
+	"github.com/jackc/pgproto3/v2"
+
+	"github.com/pgherald/pgherald/compat_tests/internal/rawclient"
+	"github.com/pgherald/pgherald/compat_tests/internal/rig"
+	"github.com/pgherald/pgherald/internal/cmdtest"
+	"github.com/pgherald/pgherald/internal/pgtest"
+	"github.com/pgherald/pgherald/internal/testcert"
+)
+
+func TestABlackHoledHubIsNoticed(t *testing.T) {
+	s := newScene(t)
+	link := rig.NewLink(t, s.hub().GRPCAddr)
+	gateway := s.gateway(link.Addr)
+	closed, warned := s.listen(gateway, "close"), s.listen(gateway, "warn")
+	s.publish(100, 10)
+	closed.hearsAll()
+
+	link.BlackHole()
+	began := time.Now()
+	s.publish(100, 10)
+	s.connect(gateway.Addr).run("SELECT 1")
+	s.connect(gateway.Addr).cannotListen("the hub does not answer")
+	closed.isClosed()
+	warned.isTold("WARNING", "hub_lost")
+	if took := time.Since(began); took > lossDeadline {
+		t.Errorf("the listeners were told after %v", took)
+	}
+	link.Heal()
+	warned.recovers()
+}
+
+func TestAKilledHubIsReplacedByTheNext(t *testing.T) {
+	s := newScene(t)
+	first, second := s.hub(), s.hub()
+	gateway := s.gateway(first.GRPCAddr + "," + second.GRPCAddr)
+	gateway.AwaitLogCount("hub reached", 2)
+	closed, warned := s.listen(gateway, "close"), s.listen(gateway, "warn")
+	s.publish(100, 10)
+	s.awaitListenConnections(1)
+
+	first.Kill()
+	began := time.Now()
+	s.publish(100, 10)
+	closed.isClosed()
+	warned.isTold("WARNING", "hub_lost")
+	if took := time.Since(began); took > lossDeadline {
+		t.Errorf("the listeners were told after %v", took)
+	}
+	warned.recovers()
+
+	if err := second.Stop(); err != nil {
+		t.Error(err)
+	}
+	warned.isTold("WARNING", "the hub is shutting down")
+	s.connect(gateway.Addr).cannotListen("no hub can be used")
+	warned.run("SELECT 1")
+	s.hub("--grpc-listen", first.GRPCAddr)
+	warned.recovers()
+}
+
+func TestAKilledGatewaysChannelsAreReleased(t *testing.T) {
+	s := newScene(t)
+	hub := s.hub()
+	doomed, other := s.gateway(hub.GRPCAddr, "--gateway-name", "doomed"), s.gateway(hub.GRPCAddr)
+	victim, survivor := s.listen(doomed, "close"), s.listen(other, "close")
+	victim.run("LISTEN only_there")
+	s.awaitListenConnections(1)
+	console, err := rawclient.Connect(hub.Addr, "pgherald", pgtest.Patience)
+	if err != nil {
+		t.Fatal(err)
+	}
+	defer console.Close()
+	hubListens := func() bool {
+		for _, row := range (client{console, t}).run("SHOW CHANNELS").Only("D") {
+			if strings.Contains(row.Text, "only_there") {
+				return true
+			}
+		}
+		return false
+	}
+	if !hubListens() {
+		t.Fatal("the hub does not show the gateway's channel")
+	}
+
+	doomed.Kill()
+	s.publish(100, 10)
+	if m := victim.follow(false); m.Kind != rawclient.Closed {
+		t.Errorf("the killed gateway's listener got %v", m)
+	}
+	survivor.hearsAll()
+	pgtest.Eventually(t, "the hub has released the channel", func() bool { return !hubListens() })
+	survivor.Close()
+	s.awaitListenConnections(0)
+}
+
+func TestACutStreamIsResumedUnnoticed(t *testing.T) {
+	s := newScene(t)
+	hub := s.hub()
+	link := rig.NewLink(t, hub.GRPCAddr)
+	gateway := s.gateway(link.Addr)
+	l := s.listen(gateway, "close")
+	for range 5 {
+		s.publish(500, 100)
+		link.BlackHole() // What is sent now is lost on the way,
+		s.publish(500, 100)
+		l.Send(&pgproto3.Query{String: "LISTEN a"})
+		link.Heal() // and the connection is closed.
+		for reply := ""; reply != "CZ"; {
+			if reply += string(l.follow(false).Kind); !strings.HasPrefix("CZ", reply) {
+				t.Fatalf("LISTEN was answered with messages of the kinds %q", reply)
+			}
+		}
+		s.publish(500, 100)
+		l.hearsAll()
+	}
+	gateway.AwaitLog("stream from the hub resumed")
+}
+
+func TestAStalledGatewayHarmsNoOther(t *testing.T) {
+	s := newScene(t)
+	hub := s.hub("--grpc-replay-size", "1MiB", "--max-client-lag", "4MiB")
+	stalled := s.gateway(hub.GRPCAddr, "--gateway-name", "stalled")
+	victim, others := s.listen(stalled, "close"), []*listener{s.listen(s.gateway(hub.GRPCAddr), "close"), s.listen(hub, "close")}
+	stalled.Signal(syscall.SIGSTOP)
+	for range 10 {
+		s.publish(100, 7000)
+		for _, l := range others {
+			l.hearsAll()
+		}
+	}
+	hub.AwaitLog(`msg="gateway detached" gateway=stalled`)
+	stalled.Signal(syscall.SIGCONT)
+	victim.isClosed()
+	again := s.listen(stalled, "close")
+	s.publish(100, 10)
+	again.hearsAll()
+}
+
+func TestOnlyTheRightTokenAndCertificateAreServed(t *testing.T) {
+	s := newScene(t)
+	authority := testcert.NewAuthority(t)
+	own, theirs := authority.Issue(t), authority.Issue(t, "gateway")
+	hub := s.hub("--grpc-token", "right-token", "--grpc-tls-cert-file", own.CertFile, "--grpc-tls-key-file", own.KeyFile, "--grpc-tls-ca-file", authority.CertFile)
+	gateway := func(token string, args ...string) *cmdtest.Process {
+		return s.gateway(hub.GRPCAddr, append(args, "--hub-token", token, "--hub-tls-ca-file", authority.CertFile)...)
+	}
+	certificate := []string{"--hub-tls-cert-file", theirs.CertFile, "--hub-tls-key-file", theirs.KeyFile}
+	wrong := gateway("wrong-token", certificate...)
+	s.connect(wrong.Addr).cannotListen("token is missing or wrong")
+	wrong.AwaitLog("token is missing or wrong")
+	s.connect(gateway("right-token").Addr).cannotListen("no hub can be used")
+	l := s.listen(gateway("right-token", certificate...), "close")
+	s.publish(100, 10)
+	l.hearsAll()
+	if logs := hub.Log() + wrong.Log(); strings.Contains(logs, "-token") {
+		t.Errorf("a token is in the log:\n%s", logs)
+	}
+}
+
+func TestBadSettingsAreRefusedBeforeAnyPortOpens(t *testing.T) {
+	t.Parallel()
+	certificate := testcert.NewAuthority(t).Issue(t)
+	for command, want := range map[string]string{
+		"serve --grpc-listen 0.0.0.0:0":                                                "not a loopback address",
+		"serve --grpc-listen :0 --grpc-token t":                                        "not a loopback address",
+		"serve --grpc-listen 127.0.0.1:0 --grpc-tls-cert-file " + certificate.CertFile: "--grpc-tls-key-file",
+		"gateway":                 "--hub",
+		"gateway --hub localhost": "not host:port",
+		"gateway --hub localhost:1 --hub-tls-ca-file " + certificate.KeyFile: "no certificate",
+	} {
+		_, stderr, err := cmdtest.Run(t, append(strings.Fields(command), "--upstream", pgtest.Shared(t).DSN("postgres"), "--listen", "127.0.0.1:0")...)
+		if err == nil || !strings.Contains(stderr, want) {
+			t.Errorf("%s: got %v and %q, want %q", command, err, stderr, want)
+		}
+	}
+}
+
+func TestACancelRequestMayLandAnywhere(t *testing.T) {
+	s := newScene(t)
+	hub := s.hub()
+	one, two := s.gateway(hub.GRPCAddr), s.gateway(hub.GRPCAddr)
+	one.AwaitLog("hub reached")
+	two.AwaitLog("hub reached")
+	for _, route := range [][2]*cmdtest.Process{{one, two}, {one, hub}, {hub, two}} {
+		c := s.connect(route[0].Addr)
+		c.Send(&pgproto3.Query{String: "SELECT pg_sleep(600)"})
+		pgtest.Eventually(t, "the query runs", func() bool {
+			return s.direct.run("SELECT count(*) FROM pg_stat_activity WHERE datname = current_database() AND wait_event = 'PgSleep'").Column()[0] == "1"
+		})
+		if err := rawclient.Cancel(route[1].Addr, c.Key, pgtest.Patience); err != nil {
+			t.Fatal(err)
+		}
+		if reports := c.Replies().Only("E"); len(reports) != 1 || reports[0].Code != "57014" {
+			t.Fatalf("the query ended with %v", reports)
+		}
+		c.run("SELECT 1")
+	}
+}
