@@ -26,6 +26,7 @@ type backend struct {
 	connected  time.Time
 	generation int
 	ended      chan struct{}
+	heard      *client // is owed a respond; only the socket's reader uses it
 
 	// These belong to whoever has taken it from the pool.
 	state    *session.Backend
@@ -122,12 +123,16 @@ func (b *backend) toOwner(event func(*session.Session)) bool {
 			continue
 		}
 		told := false
-		c.do(func() {
+		c.hear(func() {
 			if told = c.backend == b; told {
 				event(c.session)
 			}
 		})
 		if told {
+			if b.heard != c {
+				b.Respond()
+			}
+			b.heard = c
 			return true
 		}
 	}
@@ -137,6 +142,13 @@ func (b *backend) Received(data []byte) {
 	first := !b.dead.Load()
 	if !b.toOwner(func(s *session.Session) { s.FromBackend(data) }) && first && data[0] == 'A' {
 		b.pool.database.server.logHiddenListen(b.pool.database.name)
+	}
+}
+
+func (b *backend) Respond() {
+	if c := b.heard; c != nil {
+		b.heard = nil
+		c.respond()
 	}
 }
 

@@ -70,6 +70,25 @@ func (c *client) do(event func()) {
 	}
 }
 
+// hear runs an event whose output waits for the socket's Respond.
+func (c *client) hear(event func()) {
+	c.mu.Lock()
+	defer func() {
+		if fault := recover(); fault != nil {
+			c.abandon(fault)
+		}
+		c.mu.Unlock()
+	}()
+	if c.stage < finished {
+		event()
+	}
+}
+
+func (c *client) respond() {
+	c.mu.Lock()
+	defer c.unlock()
+}
+
 // unlock writes what the session has produced. It must be deferred, so that a fault in one session ends only that one.
 func (c *client) unlock() {
 	if fault := recover(); fault != nil {
@@ -117,7 +136,7 @@ func (c *client) abandon(fault any) {
 func (c *client) flush() {
 	if b := c.backend; b != nil && b.state.Out.Len() > 0 {
 		_ = b.socket.Write(b.state.Out.Bytes()) // its reader reports the end, with Postgres's last words
-		b.state.Out.Reset()
+		b.state.Out.Clear()
 	}
 	c.flushClient()
 }
@@ -227,11 +246,13 @@ type clientEvents client
 func (e *clientEvents) Received(data []byte) {
 	c := (*client)(e)
 	c.pool.database.counters.received.Add(uint64(len(data)))
-	c.do(func() {
+	c.hear(func() {
 		c.idleUntil = time.Time{}
 		c.session.FromClient(data)
 	})
 }
+
+func (e *clientEvents) Respond() { (*client)(e).respond() }
 
 func (e *clientEvents) Drained() { (*client)(e).advance() }
 

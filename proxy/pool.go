@@ -60,7 +60,7 @@ func (p *pool) leave() {
 
 // acquire returns a backend, or queues c and returns nil.
 func (p *pool) acquire(c *client, g *grants) *backend {
-	d, now := p.database, time.Now()
+	d, now := p.database, quickNow()
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	if p.idle > 0 && p.waiters.length == 0 && !d.paused.Load() {
@@ -97,7 +97,7 @@ func (p *pool) exhausted() bool {
 }
 
 func (p *pool) release(b *backend, fate session.Fate, g *grants) {
-	d, now := p.database, time.Now()
+	d, now := p.database, quickNow()
 	b.statements.Store(int32(b.state.Statements()))
 	d.mu.Lock()
 	defer d.mu.Unlock()
@@ -107,8 +107,9 @@ func (p *pool) release(b *backend, fate session.Fate, g *grants) {
 		return
 	}
 	b.resource.Release()
-	p.idle++
-	p.dispatch(now, g)
+	if p.idle++; p.waiters.length > 0 {
+		p.dispatch(now, g)
+	}
 }
 
 func (p *pool) outworn(b *backend, now time.Time) bool {
@@ -232,3 +233,8 @@ func (p *pool) errWaited() error {
 	}
 	return err
 }
+
+var epoch = time.Now()
+
+// quickNow reads only the monotonic clock, which halves the cost of time.Now.
+func quickNow() time.Time { return epoch.Add(time.Since(epoch)) }

@@ -164,7 +164,9 @@ func (s *Server) Reload(settings Settings) error {
 	for _, d := range s.allDatabases() {
 		d.update(func() {
 			for _, p := range d.pools {
-				p.settings = s.settings.Load().of(d.name, p.user)
+				if p.settings = s.settings.Load().of(d.name, p.user); p.timer != nil && p.timer.Stop() {
+					p.timer.Reset(0) // it finds the first waiter's new deadline
+				}
 			}
 		})
 	}

@@ -52,6 +52,15 @@ func (q *Queue) Discard(n int) {
 	}
 }
 
+// Clear empties the queue and keeps its buffer, for an owner that is few and busy.
+func (q *Queue) Clear() {
+	if q.data == nil || cap(*q.data) > maxKept {
+		q.Reset()
+		return
+	}
+	*q.data, q.head = (*q.data)[:0], 0
+}
+
 // Reset empties the queue and gives its buffer back.
 func (q *Queue) Reset() {
 	if q.data != nil && cap(*q.data) <= maxKept {

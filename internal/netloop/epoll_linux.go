@@ -2,6 +2,7 @@ package netloop
 
 import (
 	"os"
+	"runtime"
 	"sync"
 	"unsafe"
 
@@ -11,9 +12,10 @@ import (
 // epollLoop is level-triggered, so that one read per event is enough and no socket starves another.
 type epollLoop struct {
 	epoll, stopper int
+	patience       uintptr // in ms
 
 	mu      sync.Mutex
-	sockets map[int32]*Socket
+	sockets []*Socket // by descriptor
 }
 
 func nativePoller(running *sync.WaitGroup) (poller, error) {
@@ -29,7 +31,10 @@ func nativePoller(running *sync.WaitGroup) (poller, error) {
 		_, _ = unix.Close(epoll), unix.Close(stopper)
 		return nil, os.NewSyscallError("eventfd", err)
 	}
-	l := &epollLoop{epoll: epoll, stopper: stopper, sockets: map[int32]*Socket{}}
+	l := &epollLoop{epoll: epoll, stopper: stopper, sockets: make([]*Socket, stopper+1)}
+	if runtime.GOMAXPROCS(0) > 1 {
+		l.patience = 1
+	}
 	running.Go(l.run)
 	return l, nil
 }
@@ -55,28 +60,29 @@ func (l *epollLoop) run() {
 				return
 			}
 			s := ready[i]
-			if ready[i] = nil; s == nil {
+			if s == nil {
 				continue
 			}
 			if event.Events&(unix.EPOLLOUT|unix.EPOLLERR|unix.EPOLLHUP) != 0 {
 				s.writable()
 			}
-			if event.Events&(unix.EPOLLIN|unix.EPOLLERR|unix.EPOLLHUP) != 0 && s.isStarted() {
+			// An event can be meant for a closed socket whose descriptor one that has not started has reused.
+			if event.Events&(unix.EPOLLIN|unix.EPOLLERR|unix.EPOLLHUP) != 0 && s.started.Load() {
 				s.readable(buffer)
+			}
+		}
+		for i, s := range ready[:n] {
+			if ready[i] = nil; s != nil {
+				s.handler.Respond()
 			}
 		}
 	}
 }
 
-// isStarted filters an event that was meant for a closed socket whose descriptor this one has reused.
-func (s *Socket) isStarted() bool {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	return s.started
-}
-
+// wait first blocks behind the scheduler's back. Telling it would hand the
+// processor to another thread and take it back, for every message of a busy loop.
 func (l *epollLoop) wait(events []unix.EpollEvent) int {
-	n, _, errno := unix.RawSyscall6(unix.SYS_EPOLL_PWAIT, uintptr(l.epoll), uintptr(unsafe.Pointer(&events[0])), uintptr(len(events)), 0, 0, 0)
+	n, _, errno := unix.RawSyscall6(unix.SYS_EPOLL_PWAIT, uintptr(l.epoll), uintptr(unsafe.Pointer(&events[0])), uintptr(len(events)), l.patience, 0, 0)
 	if errno == 0 && n > 0 {
 		return int(n)
 	}
@@ -87,7 +93,8 @@ func (l *epollLoop) wait(events []unix.EpollEvent) int {
 func (l *epollLoop) add(s *Socket) (watch, error) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	l.sockets[int32(s.fd)] = s
+	l.sockets = append(l.sockets, make([]*Socket, max(0, s.fd+1-len(l.sockets)))...)
+	l.sockets[s.fd] = s
 	return &epollWatch{loop: l, fd: int32(s.fd)}, nil
 }
 
@@ -123,7 +130,7 @@ func (w *epollWatch) want(read, write bool) error {
 func (w *epollWatch) close() {
 	_ = w.want(false, false) // a forked child may hold the descriptor, and then closing would not remove it
 	w.loop.mu.Lock()
-	delete(w.loop.sockets, w.fd)
+	w.loop.sockets[w.fd] = nil
 	w.loop.mu.Unlock()
 	_ = unix.Close(int(w.fd))
 }

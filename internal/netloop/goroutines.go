@@ -82,6 +82,7 @@ func (w *goroutineWatch) readable() {
 	buffer := buffers.Get().(*[readSize]byte)
 	defer buffers.Put(buffer)
 	w.socket.readable(buffer[:])
+	w.socket.handler.Respond()
 }
 
 func (w *goroutineWatch) close() { _ = w.file.Close() }

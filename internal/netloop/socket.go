@@ -24,6 +24,10 @@ const unsentLimit = 128 << 10
 type Handler interface {
 	// Received passes bytes that are valid until it returns.
 	Received(data []byte)
+	// Respond follows Received, after the other ready sockets have had theirs.
+	// A write wakes the peer, which often takes the processor and its caches, so
+	// writing here rather than in Received lets the reading of a round run hot.
+	Respond()
 	// Drained reports that the backlog has shrunk, or that writing has failed.
 	Drained()
 	// Ended reports, once, that nothing more will be received.
@@ -36,7 +40,8 @@ type Socket struct {
 	group   *Group
 	handler Handler
 	tls     *tls.Conn
-	budget  int          // bytes that TLS may still read in this event; the reader's alone
+	budget  int // bytes that TLS may still read in this event; the reader's alone
+	started atomic.Bool
 	pending atomic.Int64 // the backlog's length
 
 	mu       sync.Mutex // guards the rest, and keeps fd from being closed during a system call
@@ -44,7 +49,6 @@ type Socket struct {
 	watch    watch // nil once closed
 	backlog  bytepool.Queue
 	writeErr error
-	started  bool
 	paused   bool
 	ended    bool
 	linger   *time.Timer // set once Shutdown was called
@@ -57,9 +61,10 @@ func (s *Socket) Start() {
 		buffer := buffers.Get().(*[readSize]byte)
 		s.decrypt(buffer[:], 0)
 		buffers.Put(buffer)
+		s.handler.Respond()
 	}
 	s.mu.Lock()
-	s.started = true
+	s.started.Store(true)
 	err := s.updateWatch()
 	s.mu.Unlock()
 	if err != nil {
@@ -100,7 +105,7 @@ func (s *Socket) Shutdown(linger time.Duration) {
 		return
 	}
 	s.group.hurry.Store(s, nil)
-	s.linger, s.paused, s.started = time.AfterFunc(linger, s.Close), false, true
+	s.linger, s.paused = time.AfterFunc(linger, s.Close), false
 	s.limitUnsent(math.MaxInt32)
 	s.flush()
 }
@@ -169,7 +174,7 @@ func (s *Socket) flush() {
 }
 
 func (s *Socket) updateWatch() error {
-	if s.watch == nil || !s.started {
+	if s.watch == nil || !s.started.Load() {
 		return nil
 	}
 	return s.watch.want(!s.paused && !s.ended, s.backlog.Len() > 0)

@@ -1,0 +1,73 @@
+// Bench runs pgherald beside its peers on a throwaway Postgres. Contenders take
+// turns, and the medians and their ratios are printed. It needs Linux, pgbench
+// and PgBouncer.
+package main
+
+import (
+	"context"
+	"errors"
+	"flag"
+	"fmt"
+	"os"
+	"os/exec"
+	"os/signal"
+	"slices"
+	"strings"
+	"time"
+)
+
+var (
+	only      = flag.String("only", "fanout,queries,gateway,jobs,outbox", "the benchmarks to run")
+	rounds    = flag.Int("rounds", 5, "turns for each contender")
+	turn      = flag.Duration("turn", 2*time.Second, "length of a timed turn, in whole seconds")
+	match     = flag.String("match", "", "run only the fan-out and query cases whose title contains this")
+	plotPath  = flag.String("plot", "../docs/notify-latency.svg", "where to draw NOTIFY's latency; empty for nowhere")
+	pgbouncer = flag.String("pgbouncer", "", "the PgBouncer program (default: the one on PATH or in /usr/sbin)")
+)
+
+func main() {
+	flag.Parse()
+	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt)
+	err := run(ctx)
+	stop()
+	if err != nil {
+		fmt.Fprintln(os.Stderr, "bench:", err)
+		os.Exit(1)
+	}
+}
+
+func run(ctx context.Context) error {
+	if *rounds < 1 || *turn < time.Second {
+		return errors.New("-rounds must be at least 1 and -turn at least 1s")
+	}
+	for name := range strings.SplitSeq(*only, ",") {
+		var err error
+		switch name {
+		case "fanout":
+			err = inLab(ctx, fanOut)
+		case "queries":
+			err = inLab(ctx, queries)
+		case "gateway", "jobs", "outbox":
+			cmd := exec.CommandContext(ctx, "go", "run", "./"+name)
+			cmd.Stdout, cmd.Stderr = os.Stdout, os.Stderr
+			err = cmd.Run()
+		default:
+			err = errors.New("no such benchmark")
+		}
+		if err != nil {
+			return fmt.Errorf("%s: %w", name, err)
+		}
+	}
+	return nil
+}
+
+func progress(format string, args ...any) { fmt.Fprintf(os.Stderr, "  "+format+"\n", args...) }
+
+func median[T any](samples []T, of func(T) float64) float64 {
+	values := make([]float64, len(samples))
+	for i, sample := range samples {
+		values[i] = of(sample)
+	}
+	slices.Sort(values)
+	return (values[(len(values)-1)/2] + values[len(values)/2]) / 2
+}
