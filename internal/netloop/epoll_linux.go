@@ -60,14 +60,15 @@ func (l *epollLoop) run() {
 				return
 			}
 			s := ready[i]
-			if s == nil {
+			// An event can be meant for a closed socket whose descriptor one that has not started has reused.
+			if s == nil || !s.started.Load() {
+				ready[i] = nil
 				continue
 			}
 			if event.Events&(unix.EPOLLOUT|unix.EPOLLERR|unix.EPOLLHUP) != 0 {
 				s.writable()
 			}
-			// An event can be meant for a closed socket whose descriptor one that has not started has reused.
-			if event.Events&(unix.EPOLLIN|unix.EPOLLERR|unix.EPOLLHUP) != 0 && s.started.Load() {
+			if event.Events&(unix.EPOLLIN|unix.EPOLLERR|unix.EPOLLHUP) != 0 {
 				s.readable(buffer)
 			}
 		}

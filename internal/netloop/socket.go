@@ -69,6 +69,7 @@ func (s *Socket) Start() {
 	s.mu.Unlock()
 	if err != nil {
 		s.end(err)
+		s.handler.Respond()
 	}
 }
 
