@@ -24,7 +24,7 @@ import (
 
 var (
 	only     = flag.String("only", "throughput,latency,backlog,deep,enqueue", "the benchmarks to run")
-	rounds   = flag.Int("rounds", 5, "turns for each contender")
+	rounds   = flag.Int("rounds", 3, "turns for each contender")
 	jobCount = flag.Int("jobs", 50_000, "jobs in a round of throughput")
 	binary   = flag.String("pgherald", "", "a pgherald binary whose `serve` is the scheduler in the enqueue benchmark (default: the same code in this process)")
 
