@@ -24,6 +24,9 @@ func (s *session) checkReplication(ctx context.Context) error {
 	if senders == "0" {
 		return refuse("max_wal_senders is 0: run ALTER SYSTEM SET max_wal_senders = 10 and restart Postgres, or use --mode poll")
 	}
+	if err := s.checkStandbyNames(ctx); err != nil {
+		return err
+	}
 	conn, err := s.connectReplication(ctx)
 	if sqlState(err) == insufficientPrivilege {
 		return refuse("%w: run ALTER ROLE %s REPLICATION, or use --mode poll", err, s.role)
@@ -32,6 +35,16 @@ func (s *session) checkReplication(ctx context.Context) error {
 	}
 	hangUp(conn)
 	return nil
+}
+
+// checkStandbyNames keeps the relay from being taken for a synchronous standby. Commits would
+// then wait for the relay, which confirms nothing before it has committed too.
+func (s *session) checkStandbyNames(ctx context.Context) error {
+	var names string
+	if err := s.conn.QueryRow(ctx, "SHOW synchronous_standby_names").Scan(&names); err != nil || !strings.Contains(names, "*") {
+		return err
+	}
+	return refuse("synchronous_standby_names is '%s', so Postgres could make commits wait for the relay: name the standbys instead of *, or use --mode poll", names)
 }
 
 func (s *session) connectReplication(ctx context.Context) (*pgconn.PgConn, error) {
@@ -72,7 +85,7 @@ func (s *session) readSlot(ctx context.Context) (slotState, error) {
 // readPublication returns the OID of the table's entry in the relay's publication,
 // or 0 unless the publication carries all of the table's inserts.
 func (s *session) readPublication(ctx context.Context) (exists bool, entry uint32, err error) {
-	// to_jsonb, because Postgres 14 has no row filters and no column for them.
+	// to_jsonb, because before Postgres 15 there is no column for a row filter.
 	err = s.conn.QueryRow(ctx, `
 		SELECT count(*) > 0, coalesce(min(r.oid), 0) FROM pg_publication p
 		LEFT JOIN pg_publication_rel r ON r.prpubid = p.oid AND r.prrelid = $2 AND p.pubinsert AND to_jsonb(r)->>'prqual' IS NULL
@@ -95,11 +108,14 @@ func (s *session) verifySlot(ctx context.Context, r record) error {
 			s.slot, slot.confirmed, r.checkpoint.lsn)
 	}
 	_, entry, err := s.readPublication(ctx)
-	if err == nil && entry != r.publishedAs {
+	if err != nil {
+		return err
+	}
+	if entry != r.publishedAs {
 		return s.gap("the publication %s was dropped, recreated or altered, and has not carried all inserts into %s",
 			objectName(s.settings.Name), s.table.name)
 	}
-	return err
+	return s.checkStandbyNames(ctx)
 }
 
 // publish creates the publication unless an administrator has.

@@ -124,6 +124,14 @@ func TestServerEvents(t *testing.T) {
 			t.Fatal(err)
 		}
 		f.await("(SELECT count(*) FROM pgherald.jobs) = (SELECT count(*) FROM outbox)")
+
+		// Nor does the relay let itself be taken for that standby.
+		setStandby("*")
+		r.awaitStats("it has let go", func(s Stats) bool { return strings.Contains(s.Error, "name the standbys") })
+		f.await("NOT EXISTS (TABLE pg_stat_replication)")
+		f.launch().wantFailure("name the standbys")
+		setStandby("")
+		r.awaitState(stateRelaying)
 	})
 
 	t.Run("a warning precedes the slot's invalidation, which stops the relay", func(t *testing.T) {
