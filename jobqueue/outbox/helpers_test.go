@@ -240,7 +240,7 @@ func (r *running) stop() {
 }
 
 // wantFailure waits for Run to return an error that has all the texts.
-func (r *running) wantFailure(texts ...string) error {
+func (r *running) wantFailure(texts ...string) {
 	r.t.Helper()
 	select {
 	case <-r.done:
@@ -248,7 +248,6 @@ func (r *running) wantFailure(texts ...string) error {
 		r.t.Fatal("the relay did not stop")
 	}
 	wantError(r.t, r.err, texts...)
-	return r.err
 }
 
 func wantError(t *testing.T, err error, texts ...string) {

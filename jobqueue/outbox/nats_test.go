@@ -110,8 +110,9 @@ func TestTheBrokersLoginAndCertificateAreChecked(t *testing.T) {
 	f.config.NATSCAFile = filepath.Join(t.TempDir(), "missing.pem")
 	f.launch().wantFailure("missing.pem")
 	f.config.To, f.config.NATSCAFile = url("wrong-one"), authority.CertFile
-	if err := f.launch().wantFailure("uthorization"); strings.Contains(err.Error(), "wrong-one") {
-		t.Fatalf("the password is in %q", err)
+	refused := f.launch()
+	if refused.wantFailure("uthorization"); strings.Contains(refused.err.Error(), "wrong-one") {
+		t.Fatalf("the password is in %q", refused.err)
 	}
 	f.want("SELECT count(*) FROM "+ourSlot, "0")
 

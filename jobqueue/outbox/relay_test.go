@@ -352,8 +352,8 @@ func TestLosingTheSourceStopsTheRelay(t *testing.T) {
 			if !c.live {
 				r = f.launch()
 			}
-			if err := r.wantFailure(c.want, "relay drop"); !errors.Is(err, ErrGap) || r.Stats().State != stateStopped {
-				t.Fatalf("got %v in the state %s", err, r.Stats().State)
+			if r.wantFailure(c.want, "relay drop"); !errors.Is(r.err, ErrGap) || r.Stats().State != stateStopped {
+				t.Fatalf("got %v in the state %s", r.err, r.Stats().State)
 			}
 			// The way out that the message gives.
 			if _, err := Drop(t.Context(), f.upstream, f.config); err != nil {

@@ -42,26 +42,35 @@ func signal(c chan<- struct{}) {
 	}
 }
 
-// follow relays from the slot until something fails.
-func (s *session) follow(ctx context.Context) error {
+// startStream returns a connection on which the server has begun to send.
+func (s *session) startStream(ctx context.Context) (_ *pgconn.HijackedConn, err error) {
 	conn, err := s.connectReplication(ctx)
 	if err != nil {
-		return err
+		return nil, err
 	}
-	defer hangUp(conn)
-	startCtx, cancel := context.WithTimeout(ctx, statementLimit)
+	defer func() {
+		if err != nil {
+			hangUp(conn)
+		}
+	}()
+	ctx, cancel := context.WithTimeout(ctx, statementLimit)
 	defer cancel()
-	err = pglogrepl.StartReplication(startCtx, conn, s.slot, s.checkpoint.lsn, pglogrepl.StartReplicationOptions{
+	err = pglogrepl.StartReplication(ctx, conn, s.slot, s.checkpoint.lsn, pglogrepl.StartReplicationOptions{
 		PluginArgs: []string{"proto_version '1'", fmt.Sprintf("publication_names '%s'", objectName(s.settings.Name))},
 	})
 	if err != nil {
-		return fmt.Errorf("start replication: %w", err)
+		return nil, fmt.Errorf("start replication: %w", err)
 	}
 	// Postgres silently starts later than asked if the slot is ahead. Now that we hold it, it cannot move.
 	if err := s.use(ctx, s.verify); err != nil {
-		return err
+		return nil, err
 	}
-	hijacked, err := conn.Hijack()
+	return conn.Hijack()
+}
+
+// follow relays from the slot until something fails.
+func (s *session) follow(ctx context.Context) error {
+	hijacked, err := s.startStream(ctx)
 	if err != nil {
 		return err
 	}

@@ -151,8 +151,8 @@ func TestServerEvents(t *testing.T) {
 		pgtest.Eventually(t, "the warning is logged", func() bool { return strings.Contains(r.logged(), "max_slot_wal_keep_size") })
 		writeSegments(3)
 		f.exec("CHECKPOINT")
-		if err := r.wantFailure("invalidated"); !errors.Is(err, ErrGap) {
-			t.Fatal(err)
+		if r.wantFailure("invalidated"); !errors.Is(r.err, ErrGap) {
+			t.Fatal(r.err)
 		}
 	})
 }
