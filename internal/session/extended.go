@@ -267,6 +267,9 @@ func (s *Session) handleExecute(m *message) verdict {
 	if portal, _, _ := wire.CutString(m.body()); len(portal) > 0 {
 		st = s.portals[string(portal[:min(len(portal), maxName)])]
 	}
+	if st != nil {
+		s.noteEnd(st.found) // the portal may have been bound in an earlier batch
+	}
 	if st == nil || !s.needsWatch(st.found) {
 		s.Queries++
 		return s.forward(m, expectation{})

@@ -167,7 +167,8 @@ func (s *Session) gate(m *message, found *sqlscan.Result) (outcome verdict, done
 	listens := len(names) > 0
 	if s.gatePassed {
 		// If only the COMMIT's channels were refused, it still runs; settling tries again, or tells of the loss.
-		if err := s.takeJoinError(0); err != nil && listens {
+		// A standby refuses the LISTEN itself, in its place among the other statements.
+		if err := s.takeJoinError(0); err != nil && listens && errorCode(err) != "25006" {
 			return s.refuse(m, err), false
 		}
 		return 0, true

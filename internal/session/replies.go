@@ -158,7 +158,7 @@ func (s *Session) handleReady(e *expectation, status byte) {
 	s.followStatus()
 	s.failure = false
 	if b.boundaries == 0 && !b.inBatch {
-		s.statementsChanged = false
+		s.statementsChanged, s.mayCommit = false, false
 	}
 	if status == idle {
 		s.Transactions++

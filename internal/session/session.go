@@ -204,8 +204,12 @@ func (s *Session) IdleSessionTimeout() time.Duration {
 	return time.Duration(count) * time.Millisecond
 }
 
-// MayHoldLocks reports whether a session that outlived its client would keep others waiting beyond its transaction.
-func (s *Session) MayHoldLocks() bool { return s.Pinned() != "" || s.effects.Has(sqlscan.Pins) }
+// MayHoldLocks reports whether a session that outlived its client would keep others
+// waiting beyond its transaction, or for a transaction that can only be rolled back.
+func (s *Session) MayHoldLocks() bool {
+	doomed := s.status != idle && !s.mayCommit && s.in.Len() == 0
+	return doomed || s.Pinned() != "" || s.effects.Has(sqlscan.Pins)
+}
 
 // Summary is a session as the admin console shows it.
 type Summary struct {

@@ -34,6 +34,7 @@ type state struct {
 	statementsChanged bool
 	failure           bool // an error has come since the last ReadyForQuery
 	erred             bool // or since the session last settled
+	mayCommit         bool // an unanswered message may end the transaction block
 	resetAll          bool // a RESET ALL will commit with this batch, if that succeeds
 
 	pins             pins
@@ -54,6 +55,7 @@ func (s *Session) note(found *sqlscan.Result) {
 }
 
 func (s *Session) noteOne(found *sqlscan.Result) {
+	s.noteEnd(found)
 	s.effects |= found.Effects &^ (sqlscan.ReadsSequences | sqlscan.NeedsDatabaseAlone | sqlscan.ReadsChannels)
 	if found.Effects.Has(sqlscan.NeedsDatabaseAlone) {
 		s.host.Announce(DatabaseWanted)
@@ -73,6 +75,10 @@ func (s *Session) noteOne(found *sqlscan.Result) {
 	if s.effects.Has(sqlscan.SetsUnknown) {
 		s.resetAll = false
 	}
+}
+
+func (s *Session) noteEnd(found *sqlscan.Result) {
+	s.mayCommit = s.mayCommit || has(found, sqlscan.Commit, sqlscan.Rollback, sqlscan.PrepareTransaction)
 }
 
 // applySettings is the step after which the backend's settings are the client's.

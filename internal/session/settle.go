@@ -18,6 +18,12 @@ func (s *Session) settle() {
 		if s.request.remaining > 0 || b.cancels > 0 || !s.drain() || s.busy && (!s.readState() || !s.applySettings(nil)) {
 			return
 		}
+		if len(b.cache) > s.config.StatementCache { // a pipeline was answered after its last Parse had made room
+			b.trim(s.config.StatementCache)
+			b.inBatch = false // Close starts no transaction and cannot fail
+			s.drain()
+			return
+		}
 		if b.known == nil {
 			b.known = b.parameters
 		}

@@ -47,7 +47,9 @@ func (o *overlap) observe(p *play, actor string) error {
 			}
 		}
 	}
-	if client := p.clients[actor]; client != nil && client.Settled() && client.Status != 'E' {
+	// A client that has not just read a ReadyForQuery may have notifications waiting, which the question would swallow.
+	ready := len(p.recording.replies[o.observed-1].messages.Only("Z")) > 0
+	if client := p.clients[actor]; ready && client.Settled() && client.Status != 'E' {
 		reply := askChannels(client)
 		o.channels[actor] = reply.Column()
 		return reply.Err()

@@ -42,6 +42,8 @@ type play struct {
 	clients map[string]*rawclient.Client
 	direct  *rawclient.Client
 	overlap *overlap
+	// exception is part of what the proxy must say in its next reply, in which it must differ from Postgres.
+	exception string
 }
 
 func (p *play) run(c Case) error {
@@ -74,6 +76,9 @@ func (p *play) step(s step) error {
 	case "blocked":
 		return p.until(`SELECT count(*) = ` + s.text + ` FROM pg_locks l JOIN pg_database d ON d.oid = l.database
 			WHERE NOT granted AND datname = current_database()`)
+	case "except":
+		p.exception = s.text
+		return nil
 	case "overlap":
 		return p.watchOverlap(strings.Fields(s.text))
 	}
@@ -195,7 +200,14 @@ func (p *play) await(client *rawclient.Client) (seen rawclient.Messages) {
 func (p *play) check(name string, s step, seen rawclient.Messages) error {
 	if p.comparing {
 		p.position++
-		return p.recording.compare(p.position-1, seen)
+		difference, exception := p.recording.compare(p.position-1, seen), p.exception
+		if p.exception = ""; exception == "" {
+			return difference
+		}
+		if difference == nil || !strings.Contains(fmt.Sprint(seen), exception) {
+			return fmt.Errorf("expected %s, unlike Postgres, and got:\n%s", exception, list(seen))
+		}
+		return nil
 	}
 	if len(seen.Only(string(rawclient.Silent))) > 0 {
 		return errors.New("the case hangs on Postgres itself")

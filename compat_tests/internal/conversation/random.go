@@ -12,10 +12,9 @@ var Topics = []string{"listen", "opaque", "savepoints", "errors", "settings", "r
 
 // RandomSchema must exist in the database of a random conversation, as must the roles other and team.
 const RandomSchema = `
-	CREATE TABLE doomed(i int);
-	GRANT INSERT ON doomed TO public;
-	CREATE FUNCTION refuse() RETURNS trigger LANGUAGE plpgsql AS $$BEGIN RAISE 'refused at commit'; END$$;
-	CREATE CONSTRAINT TRIGGER refuse AFTER INSERT ON doomed INITIALLY DEFERRED FOR EACH ROW EXECUTE FUNCTION refuse()`
+	CREATE TABLE nothing(i int PRIMARY KEY);
+	CREATE TABLE doomed(i int REFERENCES nothing INITIALLY DEFERRED);
+	GRANT INSERT ON doomed TO public`
 
 // Random returns the conversation of a seed. It has at most four clients, so
 // it never needs more backends, and no client ever waits for another. Each seed

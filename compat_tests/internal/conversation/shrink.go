@@ -15,6 +15,9 @@ func Shrink(c Case, fails func(Case) bool) Case {
 		c = smaller
 		return true
 	}
+	if !try(c.Lines) {
+		return c
+	}
 	// Without its overlap step a case would fail for what it was allowed.
 	first := 0
 	if strings.HasPrefix(c.Lines[0], "overlap:") {
