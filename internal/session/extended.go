@@ -39,7 +39,7 @@ func (s *Session) handleParse(m *message) verdict {
 	}
 	found := s.scan(text, m.whole() || terminated)
 	// The columns of EXECUTE are looked up when it is parsed.
-	if len(found.Executes) > 0 && (!s.drainEarlierBatches() || !s.materializeFor(m, found)) {
+	if len(found.Executes) > 0 && (!s.drainEarlierBatches() || !s.materializeFor(m, s.expand(found))) {
 		return later
 	}
 	if len(name) > 0 {
@@ -114,7 +114,7 @@ func (s *Session) restoreUnnamed(m *message) bool {
 	case len(s.unnamedBody) == 0:
 		b.closeStatement("", nil)
 	default:
-		if s.unnamed != nil && s.unnamed.found != nil && !s.materializeFor(m, s.unnamed.found) {
+		if s.unnamed != nil && s.unnamed.found != nil && !s.materializeFor(m, s.expand(s.unnamed.found)) {
 			return false
 		}
 		b.send('P', string(s.unnamedBody))
@@ -136,9 +136,9 @@ func (s *Session) resolve(m *message, name []byte) (st *statement, serverName st
 	}
 	if st != nil && st.found != nil {
 		if m.kind == 'B' {
-			outcome, done = s.prepareFor(m, st.found)
+			outcome, done = s.prepareFor(m, s.expand(st.found))
 		} else {
-			done = len(st.found.Executes) == 0 || s.drainEarlierBatches() && s.materializeFor(m, st.found)
+			done = len(st.found.Executes) == 0 || s.drainEarlierBatches() && s.materializeFor(m, s.expand(st.found))
 		}
 		if !done {
 			return nil, "", outcome, false
@@ -173,7 +173,7 @@ func (s *Session) handleBind(m *message) verdict {
 		if s.hidesChannels(st.found) && !st.resident && !st.fromSQL {
 			serverName = s.parseWithChannels(m, st)
 		}
-		s.note(st.found)
+		s.note(s.expand(st.found))
 		s.noteBoundSettings(st.found, rest, m.whole())
 	}
 	if st != nil && st.resident && len(name) == 0 {
@@ -193,7 +193,7 @@ func (s *Session) handleBind(m *message) verdict {
 
 // setPortal remembers the portals whose Execute must be followed.
 func (s *Session) setPortal(portal []byte, st *statement) {
-	if st != nil && (st.found == nil || len(st.found.Statements) == 0) {
+	if st != nil && (st.found == nil || len(st.found.Statements)+len(st.found.Executes) == 0) {
 		st = nil
 	}
 	portal = portal[:min(len(portal), maxName)]
@@ -267,20 +267,22 @@ func (s *Session) handleExecute(m *message) verdict {
 	if portal, _, _ := wire.CutString(m.body()); len(portal) > 0 {
 		st = s.portals[string(portal[:min(len(portal), maxName)])]
 	}
+	var found *sqlscan.Result
 	if st != nil {
-		s.noteEnd(st.found) // the portal may have been bound in an earlier batch
+		found = s.expand(st.found)
+		s.noteEnd(found) // the portal may have been bound in an earlier batch
 	}
-	if st == nil || !s.needsWatch(st.found) {
+	if st == nil || !s.needsWatch(found) {
 		s.Queries++
 		return s.forward(m, expectation{})
 	}
-	if outcome, done := s.gate(m, st.found); !done {
+	if outcome, done := s.gate(m, found); !done {
 		return outcome
 	}
 	s.Queries++
-	s.forward(m, expectation{watch: &watch{found: st.found, text: st.text}})
+	s.forward(m, expectation{watch: &watch{found: found, text: st.text}})
 	s.hold = holdButSync
-	first := st.found.Statements[0]
+	first := found.Statements[0]
 	if first.Kind == sqlscan.Copy {
 		s.hold = holdAll
 	} else if restore := s.restoreSQL(first); len(restore) > 0 {

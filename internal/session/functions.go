@@ -12,7 +12,8 @@ import (
 
 // A function can do to a session whatever a statement can, and its call shows
 // none of it. So a pool keeps a list of the functions whose source, or whose
-// callees' source, has such effects, and the scanner looks out for their names.
+// callees' source, has such effects, and the scanner looks out for their names
+// and for those of the tables and views that call them.
 
 const (
 	maxFunctions = 2000 // of one round
@@ -22,9 +23,27 @@ const (
 	// suspects narrows down, in Postgres, the sources that are worth scanning here.
 	suspects = `\m(set_config|(un)?listen|pg_listening_channels|pg_(try_)?advisory_(un)?lock\w*|temp|temporary|pg_temp|setseed|` +
 		`dblink_connect\w*|deallocate|prepare|hold|load|(re)?set)\M`
-	// userFunctions has those that initdb did not create.
-	userFunctions = " FROM pg_catalog.pg_proc p WHERE p.oid>=16384"
+
+	// sources lists what initdb did not create: functions, and relations with a source that stands for what they run.
+	sources = `SELECT proname AS name, CASE WHEN prosrc='' THEN pg_catalog.pg_get_functiondef(oid) ELSE prosrc END AS source, 'called' AS use
+		FROM pg_catalog.pg_proc WHERE oid>=16384 AND prolang IN (SELECT oid FROM pg_catalog.pg_language WHERE lanname IN ('sql','plpgsql'))
+		UNION ALL SELECT DISTINCT c.relname, pg_catalog.format('SELECT %I()', coalesce(p.proname, v.relname)), o.use FROM (
+			SELECT tableoid, oid, tgrelid AS relation, 'written' AS use FROM pg_catalog.pg_trigger WHERE NOT tgisinternal
+			UNION ALL SELECT tableoid, oid, adrelid, 'written' FROM pg_catalog.pg_attrdef
+			UNION ALL SELECT tableoid, oid, ev_class, 'named' FROM pg_catalog.pg_rewrite WHERE oid>=16384) o
+		JOIN pg_catalog.pg_class c ON c.oid=o.relation AND c.relkind<>'m'
+		JOIN pg_catalog.pg_depend d ON d.classid=o.tableoid AND d.objid=o.oid
+		LEFT JOIN pg_catalog.pg_proc p ON p.tableoid=d.refclassid AND p.oid=d.refobjid
+		LEFT JOIN pg_catalog.pg_class v ON v.tableoid=d.refclassid AND v.oid=d.refobjid AND v.relkind='v' AND v.oid<>c.oid
+		WHERE coalesce(p.proname, v.relname) IS NOT NULL`
+
+	// fingerprint changes when sources may have.
+	fingerprint = `SELECT pg_catalog.sum(pg_catalog.hashtext(oid::pg_catalog.text||' '||xmin::pg_catalog.text)) FROM (
+		SELECT oid, xmin FROM pg_catalog.pg_proc UNION ALL SELECT oid, xmin FROM pg_catalog.pg_trigger WHERE NOT tgisinternal
+		UNION ALL SELECT oid, xmin FROM pg_catalog.pg_attrdef UNION ALL SELECT oid, xmin FROM pg_catalog.pg_rewrite) o WHERE oid>=16384`
 )
+
+var uses = map[string]sqlscan.Use{"called": sqlscan.Called, "written": sqlscan.Written, "named": sqlscan.Named}
 
 // catalog is an immutable list of functions.
 type catalog struct {
@@ -58,7 +77,7 @@ func (s *Session) knowFunctions() bool {
 		fresh.fingerprint, fresh.functions = old.fingerprint, old.functions
 	}
 	s.functionsChecked = true
-	s.askQuietly("SELECT pg_catalog.sum(pg_catalog.hashtext(p.oid::pg_catalog.text||' '||p.xmin::pg_catalog.text))"+userFunctions, func(rows [][]string, err error) {
+	s.askQuietly(fingerprint, func(rows [][]string, err error) {
 		if err != nil || len(rows) != 1 || rows[0][0] == fresh.fingerprint {
 			pool.catalog.Store(&fresh)
 			return
@@ -75,15 +94,13 @@ func (s *Session) knowFunctions() bool {
 
 // readFunctions scans the sources that match pattern, and then those that mention what it has found.
 func (s *Session) readFunctions(pattern string, depth int, known sqlscan.Functions, done func(sqlscan.Functions, error)) {
-	query := "SELECT " + hexOf("proname::pg_catalog.text") + "," + hexOf("pg_catalog.left(source,"+strconv.Itoa(maxSource)+")") +
-		" FROM (SELECT proname, CASE WHEN prosrc='' THEN pg_catalog.pg_get_functiondef(p.oid) ELSE prosrc END AS source" + userFunctions +
-		" AND prolang IN (SELECT oid FROM pg_catalog.pg_language WHERE lanname IN ('sql','plpgsql')) OFFSET 0) f WHERE source~*" +
-		textValue(pattern) + " LIMIT " + strconv.Itoa(maxFunctions)
+	query := "SELECT " + hexOf("name::pg_catalog.text") + "," + hexOf("pg_catalog.left(source,"+strconv.Itoa(maxSource)+")") +
+		",use FROM (" + sources + " OFFSET 0) f WHERE source~*" + textValue(pattern) + " LIMIT " + strconv.Itoa(maxFunctions)
 	s.askQuietly(query, func(rows [][]string, err error) {
 		changed := map[string]bool{}
 		for _, row := range rows {
 			name := fromHex(row[0])
-			if known.Learn(name, []byte(fromHex(row[1]))) {
+			if known.LearnUse(name, uses[row[2]], []byte(fromHex(row[1]))) {
 				changed[regexp.QuoteMeta(name)] = true
 			}
 		}
@@ -91,6 +108,6 @@ func (s *Session) readFunctions(pattern string, depth int, known sqlscan.Functio
 			done(known, err)
 			return
 		}
-		s.readFunctions("("+strings.Join(slices.Sorted(maps.Keys(changed)), "|")+`)"?\s*\(`, depth-1, known, done)
+		s.readFunctions("("+strings.Join(slices.Sorted(maps.Keys(changed)), "|")+`)(?!\w)`, depth-1, known, done)
 	})
 }

@@ -15,7 +15,7 @@ func (s *Session) handleQuery(m *message) verdict {
 	if !terminated {
 		text = rest
 	}
-	found := s.scan(text, m.whole() || terminated)
+	found := s.expand(s.scan(text, m.whole() || terminated))
 	if !s.busy && terminated && len(rest) == 0 && m.whole() && s.answersItself(found, text) {
 		return s.answerListen(m, found)
 	}
@@ -73,7 +73,7 @@ func (s *Session) streamQuery(m *message, terminated bool) verdict {
 	w := &watch{found: &sqlscan.Result{}}
 	s.textEnded = terminated
 	s.scanned = func() {
-		found := s.review(s.scanner.End())
+		found := s.expand(s.review(s.scanner.End()))
 		s.note(found)
 		w.found = found.Clone()
 	}
@@ -124,7 +124,7 @@ func (s *Session) readsAsWritten(text []byte) bool {
 
 // prepareFor holds the steps that a backend needs before it can run what was found.
 func (s *Session) prepareFor(m *message, found *sqlscan.Result) (outcome verdict, done bool) {
-	effects := s.effectsOf(found)
+	effects := found.Effects
 	if effects == 0 && !namesStatements(found) && !s.needsWatch(found) {
 		return 0, true
 	}
@@ -151,15 +151,17 @@ func (s *Session) avoidUsedTempBuffers(m *message) bool {
 	return true
 }
 
-// effectsOf includes the prepared statements that are executed.
-func (s *Session) effectsOf(found *sqlscan.Result) sqlscan.Effects {
-	effects := found.Effects
-	for _, name := range found.Executes {
-		if st := s.statements[name]; st != nil && st.found != nil {
-			effects |= st.found.Effects
-		}
+// expand includes the prepared statements that are executed.
+func (s *Session) expand(found *sqlscan.Result) *sqlscan.Result {
+	if len(found.Executes) == 0 {
+		return found
 	}
-	return effects
+	return found.Expand(func(name string) *sqlscan.Result {
+		if st := s.statements[name]; st != nil {
+			return st.found
+		}
+		return nil
+	})
 }
 
 // forgetSequences is the step that makes currval fail rather than return another client's value.

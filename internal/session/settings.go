@@ -43,18 +43,6 @@ type state struct {
 
 // note records what a statement that is about to run may do.
 func (s *Session) note(found *sqlscan.Result) {
-	s.noteOne(found)
-	for _, name := range found.Executes {
-		if st := s.statements[name]; st != nil && st.found != nil {
-			s.noteOne(st.found)
-			if len(st.found.SettingParameters) > 0 {
-				s.effects |= sqlscan.SetsBuiltin | sqlscan.SetsUnknown
-			}
-		}
-	}
-}
-
-func (s *Session) noteOne(found *sqlscan.Result) {
 	s.noteEnd(found)
 	s.effects |= found.Effects &^ (sqlscan.ReadsSequences | sqlscan.NeedsDatabaseAlone | sqlscan.ReadsChannels)
 	if found.Effects.Has(sqlscan.NeedsDatabaseAlone) {

@@ -117,6 +117,9 @@ func (s *Session) occupyName(m *message, name string) {
 
 // preparedBySQL records a PREPARE that has succeeded.
 func (s *Session) preparedBySQL(prepare sqlscan.Statement, query string) {
+	if holder := s.statements[prepare.Via]; holder != nil {
+		query = holder.text
+	}
 	if !prepare.Exact || prepare.End > len(query) {
 		s.effects |= sqlscan.Pins // the probe will find a statement that we cannot move
 		return

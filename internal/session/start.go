@@ -22,13 +22,13 @@ func (s *Session) start() {
 		s.disconnect(LoginFailed, err)
 		return
 	}
-	g := s.config.Pool.greeting(asked.key())
-	if g == nil || s.backend != nil || s.config.KeepBackend {
+	g, claimed := s.config.Pool.greeting(asked.key()), s.claimedAuthorization()
+	if g == nil || claimed != "" || s.backend != nil || s.config.KeepBackend {
 		if !s.probed {
 			s.startup, s.settings = asked, asked
 			s.effects = sqlscan.SetsBuiltin
 		}
-		if !s.acquire() || !s.drain() || !s.applySettings(nil) || !s.readState() {
+		if !s.acquire() || !s.drain() || !s.checkAuthorization(claimed) || !s.applySettings(nil) || !s.readState() {
 			return
 		}
 		g = &greeting{s.settings, s.backend.parameters}
@@ -45,6 +45,29 @@ func (s *Session) start() {
 	s.send('K', string(binary.BigEndian.AppendUint32(nil, s.processID)), string(secret))
 	s.phase = settling
 	s.settle()
+}
+
+func (s *Session) claimedAuthorization() (name string) {
+	for _, p := range s.config.Settings {
+		if sqlscan.Fold(p.Name) == authorization && p.Value != s.config.User {
+			name = p.Value
+		}
+	}
+	return name
+}
+
+// checkAuthorization is the step that refuses a session_authorization as Postgres would, although it has no effect.
+func (s *Session) checkAuthorization(claimed string) bool {
+	if claimed == "" {
+		return true
+	}
+	s.askQuietly(setSQL(Pair{authorization, claimed}, true), func(_ [][]string, err error) {
+		s.config.Settings = slices.DeleteFunc(slices.Clone(s.config.Settings), func(p Pair) bool { return sqlscan.Fold(p.Name) == authorization })
+		if err != nil {
+			s.disconnect(LoginFailed, err)
+		}
+	})
+	return false
 }
 
 // askedSettings sets apart an application_name that Postgres would take as it

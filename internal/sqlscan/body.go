@@ -8,17 +8,24 @@ const maxNesting = 4
 // Learn adds what a function's source may do to the session to what is known
 // of that name, and reports whether that was news.
 func (f Functions) Learn(function string, source []byte) bool {
+	return f.LearnUse(function, Called, source)
+}
+
+// LearnUse is Learn for a name that runs the source when it is used in that way.
+func (f Functions) LearnUse(name string, use Use, source []byte) bool {
 	outer := Scanner{functions: f}
 	r := &outer.result
-	if known := f[function]; known != nil {
+	if known := f[name]; known != nil {
 		outer.absorb(known)
+		r.use = known.use
 	}
 	effects, names := r.Effects, len(r.Settings)+len(r.Executes)
 	outer.absorb(outer.scanNested(source))
-	if r.Effects == effects && len(r.Settings)+len(r.Executes) == names {
+	if r.Effects == effects && len(r.Settings)+len(r.Executes) == names && (r.use == 0 || r.use&use != 0) {
 		return false
 	}
-	f[function] = r
+	r.use |= use
+	f[name] = r
 	return true
 }
 

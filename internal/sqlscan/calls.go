@@ -30,6 +30,7 @@ type calls struct {
 	previous   cue
 	callee     *Result // what the previous word does if a parenthesis follows
 	dynamicSQL bool    // a string here is the start of what EXECUTE runs
+	writes     bool    // the statement so far has a word that makes triggers fire
 	atItem     bool    // a name here, qualified or not, starts an item
 	subqueries uint64  // bit n: the nth open parenthesis holds a SELECT
 	channels   int     // tokens of `pg_listening_channels ( )` seen
@@ -102,7 +103,7 @@ func (s *Scanner) watchName(t *token) cue {
 		add(r, &r.Executes, string(t.text))
 	}
 	if len(s.functions) > 0 {
-		s.callee = s.functions[string(t.text)]
+		s.watchUse(t)
 	}
 	switch string(t.text) {
 	case "select":
@@ -158,6 +159,20 @@ func (s *Scanner) watchName(t *token) cue {
 		}
 	}
 	return noCue
+}
+
+func (s *Scanner) watchUse(t *token) {
+	switch string(t.text) {
+	case "insert", "update", "delete", "merge", "truncate", "copy":
+		s.writes = true
+	}
+	switch known := s.functions[string(t.text)]; {
+	case known == nil:
+	case known.use&Named != 0, known.use&Written != 0 && s.writes:
+		s.absorb(known)
+	case known.use&Called != 0:
+		s.callee = known
+	}
 }
 
 func (s *Scanner) watchChannelsCall(t *token) {

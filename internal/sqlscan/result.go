@@ -83,6 +83,8 @@ type Statement struct {
 	Local bool
 	// Index counts the statements before this one; Start and End are byte offsets of its tokens.
 	Index, Start, End int
+	// Via names the prepared statement in whose text a PREPARE stands, if EXECUTE runs it.
+	Via string
 }
 
 // Call is the place of one `pg_listening_channels()` in the text.
@@ -109,6 +111,9 @@ type Result struct {
 	// Calls is where the query itself calls pg_listening_channels; HiddenCall is set if a body does.
 	Calls      []Call
 	HiddenCall bool
+
+	runs []Statement // the EXECUTE statements, each of which returns the tag of what it runs
+	use  Use         // of a name in Functions
 }
 
 // Plain reports whether the query can neither change its session nor end a transaction.
@@ -124,6 +129,7 @@ func (r *Result) Clone() *Result {
 	clone.SettingParameters = append([]int(nil), r.SettingParameters...)
 	clone.Executes = append([]string(nil), r.Executes...)
 	clone.Calls = append([]Call(nil), r.Calls...)
+	clone.runs = append([]Statement(nil), r.runs...)
 	return &clone
 }
 

@@ -1,7 +1,19 @@
 package sqlscan
 
-// Functions tells what calling a function of some name does to the session.
+// Functions tells what calling a function of some name, or using a relation that calls it, does to the session.
 type Functions map[string]*Result
+
+// Use is a set of ways in which a name runs code.
+type Use uint8
+
+const (
+	// Called is for a function, whose name a parenthesis follows.
+	Called Use = 1 << iota
+	// Written is for a table with a trigger or a default, named in a statement that writes.
+	Written
+	// Named is for a view.
+	Named
+)
 
 // Scanner scans one query at a time. The zero value needs Reset.
 type Scanner struct {

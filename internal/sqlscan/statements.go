@@ -27,6 +27,7 @@ const (
 	dropVerb
 	explainVerb
 	updateVerb
+	executeVerb
 )
 
 func verbOf(text []byte) verb {
@@ -71,6 +72,8 @@ func verbOf(text []byte) verb {
 		return explainVerb
 	case "update":
 		return updateVerb
+	case "execute":
+		return executeVerb
 	}
 	return otherVerb
 }
@@ -142,6 +145,10 @@ func (s *Scanner) classify() {
 		}
 	case copyVerb:
 		s.found(Statement{Kind: Copy})
+	case executeVerb:
+		if s.nesting == 0 && rest.startsWithName() {
+			add(r, &r.runs, Statement{Name: string(rest[0].text), Index: r.Count, Start: s.start, End: s.end})
+		}
 	case closeVerb:
 		r.Effects |= Unpins
 	case loadVerb:
@@ -282,7 +289,8 @@ func (s *Scanner) classifyDefinition(rest tokens) {
 	switch {
 	case rest.startsWith("database"):
 		r.Effects |= NeedsDatabaseAlone
-	case rest.startsWith("function"), rest.startsWith("procedure"), rest.startsWith("routine"), rest.startsWith("extension"):
+	case rest.startsWith("function"), rest.startsWith("procedure"), rest.startsWith("routine"), rest.startsWith("extension"),
+		rest.startsWith("trigger"), rest.startsWith("constraint", "trigger"), rest.startsWith("view"), rest.startsWith("rule"):
 		r.Effects |= DefinesFunctions
 	}
 }

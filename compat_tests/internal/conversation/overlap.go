@@ -1,6 +1,9 @@
 package conversation
 
 import (
+	"fmt"
+	"maps"
+	"regexp"
 	"slices"
 
 	"github.com/jackc/pgproto3/v2"
@@ -40,22 +43,29 @@ func (o *overlap) observe(p *play, actor string) error {
 	}
 	o.observed = len(p.recording.replies)
 	heard := p.direct.Replies(&pgproto3.Sync{})
+	last, before := p.recording.replies[o.observed-1].messages, maps.Clone(o.channels)
+	// A client that has not just read a ReadyForQuery may have notifications waiting, which the question would swallow.
+	if client := p.clients[actor]; len(last.Only("Z")) > 0 && client.Settled() && client.Status != 'E' {
+		reply := askChannels(client)
+		if err := reply.Err(); err != nil {
+			return err
+		}
+		o.channels[actor] = reply.Column()
+	}
 	for _, m := range heard.Only("A") {
 		for name := range p.clients {
-			if name != actor && !slices.Contains(o.channels[name], m.Channel) {
+			// The actor may have gained the channel in this very step, and is then owed what it sent, unless it committed that first.
+			owed := slices.Contains(before[name], m.Channel) ||
+				name == actor && slices.Contains(o.channels[name], m.Channel) && !commitsThenListens.MatchString(fmt.Sprint(last.Only("C")))
+			if !owed {
 				p.recording.optional[delivery{name, m.Channel, m.Payload}] = true
 			}
 		}
 	}
-	// A client that has not just read a ReadyForQuery may have notifications waiting, which the question would swallow.
-	ready := len(p.recording.replies[o.observed-1].messages.Only("Z")) > 0
-	if client := p.clients[actor]; ready && client.Settled() && client.Status != 'E' {
-		reply := askChannels(client)
-		o.channels[actor] = reply.Column()
-		return reply.Err()
-	}
 	return heard.Err()
 }
+
+var commitsThenListens = regexp.MustCompile(`COMMIT.* (LISTEN|DO)\b`)
 
 // askChannels uses names of its own, so that the unnamed statement and portal survive.
 func askChannels(client *rawclient.Client) rawclient.Messages {

@@ -201,9 +201,10 @@ func (p *play) check(name string, s step, seen rawclient.Messages) error {
 	if p.comparing {
 		p.position++
 		difference, exception := p.recording.compare(p.position-1, seen), p.exception
-		if p.exception = ""; exception == "" {
+		if exception == "" || len(seen.Only("K")) > 0 {
 			return difference
 		}
+		p.exception = ""
 		if difference == nil || !strings.Contains(fmt.Sprint(seen), exception) {
 			return fmt.Errorf("expected %s, unlike Postgres, and got:\n%s", exception, list(seen))
 		}

@@ -3,6 +3,7 @@ package conversation
 import (
 	"fmt"
 	"math/rand/v2"
+	"regexp"
 	"slices"
 	"strings"
 )
@@ -52,6 +53,8 @@ func Random(seed uint64, topics []string) Case {
 // A custom setting that another client once set is empty instead of unknown, hence coalesce.
 const showAll = "SELECT current_setting('work_mem'), current_setting('TimeZone'), current_setting('application_name')," +
 	" current_setting('search_path'), coalesce(current_setting('app.tenant', true), ''), current_user, session_user"
+
+var mayEnd = regexp.MustCompile(`COMMIT|END|ROLLBACK|ABORT|EXECUTE`)
 
 type generator struct {
 	*rand.Rand
@@ -131,6 +134,10 @@ func (g *generator) query() string {
 			choice{"", 20, g.statement},
 			choice{"listen", 5, func() string { return g.notify(g.channel()) }},
 		)
+		// A documented difference: behind the end of a failed transaction, EXECUTE may not find its statement.
+		if strings.HasPrefix(statements[i], "EXECUTE") && mayEnd.MatchString(strings.Join(statements[:i], " ")) {
+			statements[i] = "SELECT 1"
+		}
 	}
 	return strings.Join(statements, "; ")
 }
@@ -150,8 +157,14 @@ func (g *generator) batch() string {
 				setting, value := g.setting()
 				return " parse: SELECT set_config($1, $2, $3)\n bind: " + setting + "," + value + "," + g.pick("f", "f", "t") + "\n execute"
 			}},
-			choice{"statements", 5, func() string { return " parse " + g.pick(name, name, "-") + ": " + g.statement() }},
-			choice{"statements", 7, func() string { return " bind " + g.pick(name, name, "-") + "\n execute" }},
+			choice{"statements", 5, func() string {
+				statement := g.statement()
+				if strings.Contains(statement, "pg_listening_channels") {
+					return " parse u: " + statement // never under EXECUTE, which refuses it in the middle of a transaction
+				}
+				return " parse " + g.pick(name, name, "-") + ": " + statement
+			}},
+			choice{"statements", 7, func() string { return " bind " + g.pick(name, name, name, name, "-", "-", "u") + "\n execute" }},
 			choice{"statements", 3, g.oneOf(" describe "+name, " forget "+name, " describe", " bind "+name+" p", " execute 0 p")},
 		)
 	}
