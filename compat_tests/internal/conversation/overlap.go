@@ -45,7 +45,7 @@ func (o *overlap) observe(p *play, actor string) error {
 	heard := p.direct.Replies(&pgproto3.Sync{})
 	last, before := p.recording.replies[o.observed-1].messages, maps.Clone(o.channels)
 	// A client that has not just read a ReadyForQuery may have notifications waiting, which the question would swallow.
-	if client := p.clients[actor]; len(last.Only("Z")) > 0 && client.Settled() && client.Status != 'E' {
+	if client := p.clients[actor]; client != nil && len(last.Only("Z")) > 0 && client.Settled() && client.Status != 'E' {
 		reply := askChannels(client)
 		if err := reply.Err(); err != nil {
 			return err
