@@ -47,7 +47,11 @@ func run(ctx context.Context) error {
 			err = inLab(ctx, fanOut)
 		case "queries":
 			err = inLab(ctx, queries)
-		case "gateway", "jobs", "outbox":
+		case "gateway":
+			err = inLab(ctx, gateways)
+		case "fleet-audience":
+			err = fleetAudience(ctx)
+		case "jobs", "outbox":
 			cmd := exec.CommandContext(ctx, "go", "run", "./"+name)
 			cmd.Stdout, cmd.Stderr = os.Stdout, os.Stderr
 			err = cmd.Run()
