@@ -21,6 +21,7 @@ func connConfig(upstream *pgx.ConnConfig, database, name string) *pgx.ConnConfig
 	config.ConnectTimeout = cmp.Or(config.ConnectTimeout, 15*time.Second)
 	config.DefaultQueryExecMode = pgx.QueryExecModeCacheStatement
 	config.StatementCacheCapacity = 64
+	config.OnNotification = nil // in the Config of a live connection, it is that connection's
 	if config.RuntimeParams == nil {
 		config.RuntimeParams = map[string]string{}
 	}

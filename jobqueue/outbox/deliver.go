@@ -103,8 +103,9 @@ func (s *session) commit(ctx context.Context, b *batch) error {
 	}
 	if len(b.pending) > 0 {
 		statements.Queue(indexScansOnly)
-		statements.Queue("DELETE FROM pgherald._relay_pending WHERE relay = $1 AND seq = ANY ($2)", s.settings.Name, b.pending).
-			Exec(expectRows(len(b.pending)))
+		// Without the range, a plan made for an empty table may read the whole backlog for each batch.
+		statements.Queue("DELETE FROM pgherald._relay_pending WHERE relay = $1 AND seq BETWEEN $2 AND $3 AND seq = ANY ($4)",
+			s.settings.Name, b.pending[0], b.pending[len(b.pending)-1], b.pending).Exec(expectRows(len(b.pending)))
 	}
 	if err := s.conn.SendBatch(ctx, &statements).Close(); err != nil {
 		return s.rollBack(ctx, err)
