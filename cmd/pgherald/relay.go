@@ -32,6 +32,12 @@ type relayCommand struct {
 	Drop  relayDropCommand `cmd:"" help:"Remove a relay's slot, publication, trigger and checkpoint."`
 }
 
+// Help stands in for the flags, which belong to the default subcommand.
+func (*relayCommand) Help() string {
+	return "For example:\n\n\tpgherald relay --upstream DSN --table outbox --to jobs:QUEUE|nats://... [--mode wal|poll]\n\n" +
+		"`pgherald relay run --help` lists all its flags."
+}
+
 type relayRunCommand struct {
 	Upstream string `required:"" secret:"" placeholder:"DSN" help:"Postgres itself, not a pooler, and the database of the table."`
 	Table    string `placeholder:"NAME" help:"The table to follow. Without it, the file's [[relay]] sections are run."`
