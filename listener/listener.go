@@ -74,6 +74,8 @@ type Listener struct {
 	ledger  ledger
 	hangUp  context.CancelCauseFunc // ends the current link; nil without one
 	stopped bool
+	// outage is why the last attempt to end a gap failed, if it was slow to.
+	outage error
 }
 
 // New returns a Listener that does nothing until Run is called.
@@ -90,6 +92,11 @@ func (l *Listener) Listen(channels []string, done func(error)) {
 	defer l.mu.Unlock()
 	if l.stopped {
 		go done(errStopped)
+		return
+	}
+	if len(channels) == 0 && l.outage != nil && len(l.ledger.queue) == 0 && len(l.ledger.held) > 0 {
+		// Or each query of a client that stayed through the gap would wait for a dial to time out.
+		go done(l.outage)
 		return
 	}
 	l.ledger.queue = append(l.ledger.queue, request{channels: channels, done: done, made: time.Now()})
@@ -134,8 +141,9 @@ func (l *Listener) Run(ctx context.Context) {
 		if ctx.Err() != nil {
 			return
 		}
-		l.reportFailure(err, wasWhole)
-		if wasWhole && time.Since(began) > linger {
+		lasted := time.Since(began) > linger
+		l.reportFailure(err, wasWhole, lasted)
+		if wasWhole && lasted {
 			backOff = minBackOff
 			continue
 		}
@@ -204,6 +212,9 @@ func (l *Listener) serve(ctx context.Context) (wasWhole bool, err error) {
 	link, err := l.dial(dialCtx)
 	cancel()
 	if err == nil {
+		l.mu.Lock()
+		l.outage = nil
+		l.mu.Unlock()
 		var helpers sync.WaitGroup
 		helpers.Go(func() { hangUp(l.write(ctx, link)) })
 		helpers.Go(func() { <-ctx.Done(); link.Close() })
@@ -275,11 +286,18 @@ func (l *Listener) read(link Link) error {
 }
 
 // reportFailure tells the handler and the callers that a link has ended or could not be had.
-func (l *Listener) reportFailure(cause error, wasWhole bool) {
+func (l *Listener) reportFailure(cause error, wasWhole, lasted bool) {
 	if errors.Is(cause, errIdle) {
 		return
 	}
+	answer := cause
+	if _, hasCode := errors.AsType[*pgconn.PgError](cause); !hasCode {
+		answer = wire.Errorf("08006", "cannot listen for notifications: %v", cause)
+	}
 	l.mu.Lock()
+	if l.outage = nil; l.broken && !wasWhole && lasted {
+		l.outage = answer
+	}
 	gap := len(l.ledger.held) > 0 && !l.broken
 	failed := l.ledger.expire(wasWhole || errors.Is(cause, errMoved))
 	l.mu.Unlock()
@@ -287,11 +305,8 @@ func (l *Listener) reportFailure(cause error, wasWhole bool) {
 		l.broken = true
 		l.handler.Gap(cause)
 	}
-	if refusal := (*pgconn.PgError)(nil); !errors.As(cause, &refusal) {
-		cause = wire.Errorf("08006", "cannot listen for notifications: %v", cause)
-	}
 	for _, request := range failed {
-		request.done(cause)
+		request.done(answer)
 	}
 }
 

@@ -10,6 +10,7 @@ import (
 	"sync"
 	"sync/atomic"
 	"testing"
+	"testing/synctest"
 	"time"
 
 	"github.com/jackc/pgx/v5"
@@ -288,6 +289,58 @@ func TestSilenceEndsAConnectionButAPauseDoesNot(t *testing.T) {
 	paused.expect("a=held up", "ok")
 	paused.exec("NOTIFY a")
 	paused.expect("a=")
+}
+
+// quietLink answers each round, and brings nothing.
+type quietLink struct{ sent, closed chan struct{} }
+
+func (q quietLink) Send(_, _ []string) error { q.sent <- struct{}{}; return nil }
+func (q quietLink) Close()                   { close(q.closed) }
+
+func (q quietLink) Receive(Sink) (refusal, err error) {
+	select {
+	case <-q.sent:
+		return nil, nil
+	case <-q.closed:
+		return nil, net.ErrClosed
+	}
+}
+
+func TestBarriersDoNotWaitForASourceThatIsKnownToHang(t *testing.T) {
+	t.Parallel()
+	synctest.Test(t, func(t *testing.T) {
+		var hangs atomic.Bool
+		r := &rig{t: t, events: make(chan string, 10)}
+		r.Listener = New(func(ctx context.Context) (Link, error) {
+			if hangs.Load() {
+				<-ctx.Done()
+				return nil, ctx.Err()
+			}
+			return quietLink{make(chan struct{}, 1), make(chan struct{})}, nil
+		}, r)
+		go r.Run(t.Context())
+		r.listen("a")
+		r.expect("ok")
+		hangs.Store(true)
+		r.Reconnect()
+		r.expect("gap")
+		began := time.Now()
+		r.listen()
+		r.expect("08006")
+		if took := time.Since(began); took > 15*time.Second {
+			t.Errorf("the first barrier took %v", took)
+		}
+		began = time.Now()
+		r.listen()
+		r.expect("08006")
+		if took := time.Since(began); took != 0 {
+			t.Errorf("the second barrier took %v", took)
+		}
+		hangs.Store(false)
+		r.expect("restored")
+		r.listen()
+		r.expect("ok")
+	})
 }
 
 func TestCallsAfterTheEndFail(t *testing.T) {
