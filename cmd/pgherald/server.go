@@ -28,7 +28,7 @@ import (
 )
 
 // handoverTime lets the last clients that a departing process accepted log in and start their work.
-const handoverTime = time.Second
+const handoverTime = 5 * time.Second
 
 // server joins the parts of serve, gateway and dev.
 type server struct {
@@ -205,18 +205,28 @@ func (s *server) drain(ctx context.Context) {
 	s.log.Info("draining; a second signal stops at once", "clients", s.proxy.Report().Clients)
 	notifySystemd(s.log, "STOPPING=1")
 	if s.fixed.SoReuseport {
-		if err := s.ports.withdraw(ctx); err != nil {
-			s.log.Warn("could not hand the ports over cleanly", "error", err)
-		}
-		select {
-		case <-time.After(handoverTime):
-		case <-ctx.Done():
-		}
+		s.handOver(ctx)
 	}
 	ctx, cancel := context.WithTimeout(ctx, timeout)
 	defer cancel()
 	if err := s.proxy.Drain(ctx); err != nil {
 		s.log.Warn("closing the clients that have not finished", "clients", s.proxy.Report().Clients, "error", err)
+	}
+}
+
+func (s *server) handOver(ctx context.Context) {
+	if err := s.ports.withdraw(ctx); err != nil {
+		s.log.Warn("could not hand the ports over cleanly", "error", err)
+	}
+	ctx, cancel := context.WithTimeout(ctx, handoverTime)
+	defer cancel()
+	// The first wait is unconditional: a connection counts as a client only once it has sent its start-up packet.
+	for remain := true; remain; remain = s.proxy.Report().Clients > 0 {
+		select {
+		case <-time.After(time.Second):
+		case <-ctx.Done():
+			return
+		}
 	}
 }
 
