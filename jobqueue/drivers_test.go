@@ -26,9 +26,11 @@ func TestExampleWorkers(t *testing.T) {
 			t.Run(language+" on "+route, func(t *testing.T) {
 				f := newFixture(t)
 				f.exec("CREATE TABLE greetings (n serial, name text NOT NULL); SELECT pgherald.configure('retry_base', '20 ms')")
+				database := f.text("SELECT current_database()")
+				f.exec("ALTER DATABASE " + database + " SET default_transaction_isolation = serializable")
 				dsn := f.dsn
 				if serve := cmdtest.Serve(t, f.dsn, "--pool-size", "2"); route == "proxy" {
-					dsn = serve.DSN(f.text("SELECT current_database()"))
+					dsn = serve.DSN(database)
 				}
 				greet := func(name any) int64 {
 					return f.add(Spec{Kind: "greet", Key: "a", Args: map[string]any{"name": name}, MaxAttempts: 2})

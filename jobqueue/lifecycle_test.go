@@ -166,3 +166,58 @@ func TestRetention(t *testing.T) {
 	f.expect("0", `SELECT count(*) FROM (SELECT id FROM pgherald._errors UNION ALL SELECT id FROM pgherald._dedupe
 		UNION ALL SELECT id FROM pgherald._heartbeats) leftovers`)
 }
+
+func TestARevivedJobGoesBeforeTheWaitingJobsOfItsKey(t *testing.T) {
+	for _, successor := range []string{"ready", "delayed", "promoted during the retry"} {
+		t.Run(successor, func(t *testing.T) {
+			f := newFixture(t)
+			next := Spec{Key: "a"}
+			if successor == "delayed" {
+				next.RunAt = time.Now().Add(24 * time.Hour)
+			}
+			first, second, third := f.add(Spec{Key: "a"}), f.add(next), f.add(Spec{Key: "a"})
+			f.exec("SELECT pgherald.give_up(id, attempt, '') FROM pgherald.claim('q', 1)")
+			if successor != "promoted during the retry" {
+				f.exec("SELECT pgherald._tick()")
+			}
+			tx := f.begin(pgx.ReadCommitted)
+			f.execIn(tx, "SELECT pgherald.retry($1)", first)
+			f.claims() // and does not wait
+			f.ok(tx.Commit(t.Context()))
+			f.claims(first)
+			f.complete(first)
+			if successor == "delayed" {
+				f.claims()
+				f.exec("SELECT pgherald.retry($1)", second)
+			}
+			f.claims(second)
+			f.complete(second)
+			f.claims(third)
+		})
+	}
+}
+
+func TestAJobThatIsMakingWayIsStillFound(t *testing.T) {
+	for change, then := range map[string]string{"cancel": "(cancelled,f)", "retry": "(pending,t)"} {
+		t.Run(change, func(t *testing.T) {
+			f := newFixture(t)
+			first, second := f.add(Spec{Key: "a"}), f.add(Spec{Key: "a", RunAt: time.Now().Add(time.Hour)})
+			f.exec("SELECT pgherald.cancel($1)", first)
+			f.exec("SELECT pgherald._tick()")
+			tx := f.begin(pgx.ReadCommitted)
+			f.execIn(tx, "SELECT pgherald.retry($1)", first)
+			changed := make(chan bool, 1)
+			go func() {
+				var found bool
+				err := f.pool.QueryRow(t.Context(), "SELECT pgherald."+change+"($1)", second).Scan(&found)
+				changed <- found && err == nil
+			}()
+			f.await("1", "SELECT count(*) FROM pg_stat_activity WHERE datname = current_database() AND wait_event_type = 'Lock'")
+			f.ok(tx.Commit(t.Context()))
+			if !receive(t, changed) {
+				t.Fatal("the job was not found")
+			}
+			f.expect(then, "SELECT (status, run_at <= now()) FROM pgherald.jobs WHERE id = $1", second)
+		})
+	}
+}

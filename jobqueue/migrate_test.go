@@ -103,3 +103,14 @@ func TestOrdinaryRolesNeedOnlyTheDocumentedGrants(t *testing.T) {
 	app.background(w.Run)
 	app.await("completed", statusSQL, 1)
 }
+
+func TestTheSchemaWorksUnderAPublicationOfAllTables(t *testing.T) {
+	f := newFixture(t)
+	f.exec("CREATE PUBLICATION everything FOR ALL TABLES")
+	id := f.add(Spec{Key: "a"})
+	f.claims(id)
+	f.complete(id)
+	f.exec("SELECT pgherald._tick(), pgherald._prune()")
+	// Postgres checks for a replica identity before it looks for rows.
+	f.exec(f.text(`SELECT string_agg(format('DELETE FROM pgherald.%I', tablename), ';') FROM pg_tables WHERE schemaname = 'pgherald'`))
+}

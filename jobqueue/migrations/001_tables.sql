@@ -41,11 +41,13 @@ CREATE TABLE pgherald._backlog (
 -- A hint says: this key may have jobs and no head.
 CREATE TABLE pgherald._hints (
     turn     timestamptz NOT NULL,
-    priority int NOT NULL,
+    priority int, -- NULL: that of the key's next job, which the writer did not read
     queue    text COLLATE "C" NOT NULL,
     key      text COLLATE "C" NOT NULL
 );
-CREATE INDEX _hints_order ON pgherald._hints (queue, priority, turn);
+CREATE INDEX _hints_order ON pgherald._hints (queue, priority NULLS FIRST, turn);
+-- Under a publication FOR ALL TABLES, Postgres refuses to delete from a table that has no identity.
+ALTER TABLE pgherald._hints REPLICA IDENTITY FULL;
 
 -- A revoked head is what remains of a job that was cancelled while it ran: it
 -- keeps the key's next job back until the handler has stopped or its lease is over.
@@ -59,7 +61,8 @@ CREATE TABLE pgherald._heads (
     attempt       int NOT NULL,         -- never goes back, since it fences stale workers
     attempts_left int NOT NULL,
     queue         text COLLATE "C" NOT NULL,
-    key           text COLLATE "C"
+    key           text COLLATE "C",
+    back_offs     smallint NOT NULL DEFAULT 0
 );
 CREATE UNIQUE INDEX _heads_key ON pgherald._heads (queue, key) WHERE key IS NOT NULL;
 CREATE INDEX _heads_ready ON pgherald._heads (queue, priority, due, id) WHERE state = 'ready';

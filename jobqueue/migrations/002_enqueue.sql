@@ -140,6 +140,23 @@ LANGUAGE sql STABLE AS $$
     FROM jsonb_array_elements(jobs) WITH ORDINALITY AS element(job, place)
 $$;
 
+-- _check_casts names the field that _parse_jobs would fail on. Its subtransaction writes nothing, so it is cheap.
+CREATE FUNCTION pgherald._check_casts(jobs jsonb) RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+    field text;
+    value text;
+    valid boolean;
+BEGIN
+    FOR field, value IN
+        SELECT DISTINCT name, job->>name FROM jsonb_array_elements(jobs) job, unnest('{priority,run_at,max_attempts}'::text[]) name
+    LOOP
+        valid := CASE field WHEN 'run_at' THEN value::timestamptz IS NOT NULL ELSE value::int IS NOT NULL END;
+    END LOOP;
+EXCEPTION WHEN data_exception THEN
+    PERFORM pgherald._reject(field, CASE field WHEN 'run_at' THEN 'a finite time' WHEN 'priority' THEN 'a 32-bit integer'
+        ELSE 'an integer between 1 and 10000' END, quote_literal(left(value, 80)));
+END $$;
+
 -- enqueue_many takes an array of objects whose fields are enqueue's arguments, and returns their ids in order.
 CREATE FUNCTION pgherald.enqueue_many(jobs jsonb) RETURNS SETOF bigint LANGUAGE plpgsql AS $$
 DECLARE
@@ -159,6 +176,9 @@ BEGIN
         FROM jsonb_object_keys(odd - fields) name;
     ELSIF FOUND THEN
         PERFORM pgherald._reject('each of jobs', 'a JSON object', jsonb_typeof(odd));
+    END IF;
+    IF jobs @? '$[*] ? (exists(@.priority) || exists(@.run_at) || exists(@.max_attempts))' THEN
+        PERFORM pgherald._check_casts(jobs);
     END IF;
 
     dedupes := jobs @? '$[*] ? (@.dedupe_key != null)';

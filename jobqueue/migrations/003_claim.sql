@@ -7,10 +7,10 @@ CREATE FUNCTION pgherald._check_lease(lease interval) RETURNS boolean LANGUAGE s
 RETURN CASE WHEN lease BETWEEN interval '1 millisecond' AND interval '7 days' THEN true
     ELSE pgherald._reject('lease', 'between 1 millisecond and 7 days', lease::text) END;
 
-CREATE FUNCTION pgherald._hint(queue text, key text, priority int) RETURNS void LANGUAGE plpgsql AS $$
+CREATE FUNCTION pgherald._hint(queue text, key text) RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
     IF key IS NOT NULL THEN
-        INSERT INTO pgherald._hints VALUES (clock_timestamp(), priority, queue, key);
+        INSERT INTO pgherald._hints VALUES (clock_timestamp(), NULL, queue, key);
         -- Always: the caller's snapshot may not show the successor.
         PERFORM pgherald._ring('pgherald_jobs_' || queue);
     END IF;
@@ -58,25 +58,27 @@ BEGIN
 END $$;
 
 -- _drain consumes up to `batch` hints, none later than the horizon, and counts the keys that
--- lacked a head. The caller sees to the keys in `spared`. Needs the queue's lock.
+-- lacked a head. Hints without a priority may hide an urgent job, so they go first; they are not
+-- counted, or they could crowd out new keys. The caller sees to the keys in `spared`. Needs the queue's lock.
 CREATE FUNCTION pgherald._drain(q text, batch int, horizon timestamptz, spared text[],
     OUT headless int, OUT readied int, OUT more boolean) LANGUAGE plpgsql AS $$
 DECLARE
-    tids  tid[] := ARRAY(SELECT ctid FROM pgherald._hints WHERE queue = q AND turn <= horizon ORDER BY priority, turn LIMIT batch);
+    tids  tid[] := ARRAY(SELECT ctid FROM pgherald._hints WHERE queue = q AND turn <= horizon
+                         ORDER BY priority NULLS FIRST, turn LIMIT batch);
     keys  text[];
     turns timestamptz[];
 BEGIN
     more := cardinality(tids) = batch;
+    headless := 0;
+    readied := 0;
     IF tids <> '{}' THEN
-        WITH hint AS (DELETE FROM pgherald._hints WHERE ctid = ANY (tids) RETURNING key, turn)
-        SELECT array_agg(key), array_agg(turn) INTO keys, turns
-        FROM (SELECT key, min(turn) AS turn FROM hint GROUP BY key) k
+        WITH hint AS (DELETE FROM pgherald._hints WHERE ctid = ANY (tids) RETURNING key, turn, priority)
+        SELECT array_agg(key), array_agg(turn), count(priority) INTO keys, turns, headless
+        FROM (SELECT key, min(turn) AS turn, min(priority) AS priority FROM hint GROUP BY key) k
         WHERE key NOT IN (SELECT unnest(spared))
           AND (SELECT true FROM pgherald._heads h WHERE h.queue = q AND h.key = k.key) IS NULL;
     END IF;
-    headless := coalesce(cardinality(keys), 0);
-    readied := 0;
-    IF headless > 0 THEN
+    IF keys IS NOT NULL THEN
         readied := (pgherald._promote(q, keys, turns, NULL)).readied;
     END IF;
 END $$;
@@ -113,15 +115,26 @@ END $$;
 CREATE FUNCTION pgherald._end_attempt(job bigint, job_attempt int, verdict text, error text, delay interval)
 RETURNS boolean LANGUAGE plpgsql AS $$
 DECLARE
-    head pgherald._heads;
+    head record;
     t    timestamptz;
 BEGIN
-    SELECT * INTO head FROM pgherald._heads WHERE id = job AND attempt = job_attempt FOR UPDATE;
-    IF NOT FOUND OR head.state IN ('ready', 'delayed') THEN
+    IF current_setting('transaction_isolation') <> 'serializable' THEN
+        SELECT ctid AS tid, * INTO head FROM pgherald._heads WHERE id = job AND attempt = job_attempt FOR UPDATE;
+    ELSE
+        -- An index scan would predicate-lock a page that other jobs share, and so abort unrelated
+        -- handlers. The search for a conflict locks only the row. Without a row it leaves a decoy.
+        INSERT INTO pgherald._heads AS h SELECT job, 'infinity', 'delayed', 0, 0, 0, '' WHERE job IS NOT NULL
+        ON CONFLICT (id) DO UPDATE SET attempt = h.attempt WHERE h.attempt = job_attempt
+        RETURNING ctid AS tid, * INTO head;
+    END IF;
+    IF head.queue = '' THEN
+        DELETE FROM pgherald._heads WHERE ctid = head.tid;
+        RETURN false;
+    ELSIF NOT FOUND OR head.state IN ('ready', 'delayed') THEN
         RETURN false;
     ELSIF head.state = 'revoked' THEN
-        DELETE FROM pgherald._heads WHERE id = job;
-        PERFORM pgherald._hint(head.queue, head.key, head.priority);
+        DELETE FROM pgherald._heads WHERE ctid = head.tid;
+        PERFORM pgherald._hint(head.queue, head.key);
         RETURN false;
     END IF;
 
@@ -130,23 +143,22 @@ BEGIN
         INSERT INTO pgherald._errors VALUES (job, t, job_attempt, left(coalesce(error, ''), 8192));
     END IF;
     IF verdict IN ('complete', 'give_up') OR (verdict <> 'release' AND head.attempts_left <= 0) THEN
-        DELETE FROM pgherald._heads WHERE id = job;
+        DELETE FROM pgherald._heads WHERE ctid = head.tid;
         INSERT INTO pgherald._outcomes
         VALUES (job, t, CASE verdict WHEN 'complete' THEN 'completed'::pgherald._outcome ELSE 'failed' END, job_attempt, head.queue);
-        PERFORM pgherald._hint(head.queue, head.key, head.priority);
+        PERFORM pgherald._hint(head.queue, head.key);
         RETURN true;
     END IF;
 
     IF verdict = 'fail' THEN
         delay := make_interval(secs => (1 - random() / 2) * least(
-            extract(epoch FROM pgherald._setting('retry_base', head.queue))
-                * 2 ^ least((SELECT count(*) - 1 FROM pgherald._errors WHERE id = job), 60),
+            extract(epoch FROM pgherald._setting('retry_base', head.queue)) * 2 ^ least(head.back_offs, 60),
             extract(epoch FROM pgherald._setting('retry_max', head.queue))));
     END IF;
     UPDATE pgherald._heads
     SET state = CASE WHEN t + delay > t THEN 'delayed'::pgherald._state ELSE 'ready' END, due = t + delay,
-        attempts_left = attempts_left + (verdict = 'release')::int
-    WHERE id = job;
+        attempts_left = attempts_left + (verdict = 'release')::int, back_offs = back_offs + (verdict = 'fail')::int
+    WHERE ctid = head.tid;
     PERFORM pgherald._announce(head.queue, t + delay, t);
     RETURN true;
 END $$;
@@ -235,6 +247,12 @@ BEGIN
     IF current_setting('transaction_isolation') IN ('repeatable read', 'serializable') THEN
         RAISE invalid_transaction_state USING MESSAGE = 'jobs must be claimed at isolation level READ COMMITTED',
             HINT = 'Claim in a transaction of its own. The handler may then use any level.';
+    END IF;
+
+    -- The rows are sent before the commit, so a worker that is frozen or cut off would keep
+    -- its locks until TCP gave up. Servers that lack the option would log each use of it.
+    IF current_setting('tcp_user_timeout') = '0' AND version() LIKE '%linux%' THEN
+        PERFORM set_config('tcp_user_timeout', '10s', true);
     END IF;
 
     IF done_ids <> '{}' THEN

@@ -11,6 +11,27 @@ BEGIN
     RETURN job;
 END $$;
 
+-- _unfinished looks in both tables with one snapshot, so it also finds a job that is moving between them.
+CREATE FUNCTION pgherald._unfinished(job pgherald._jobs) RETURNS boolean LANGUAGE plpgsql AS $$
+BEGIN
+    RETURN EXISTS (SELECT FROM pgherald._backlog WHERE queue = job.queue AND key = job.key AND id = job.id)
+        OR EXISTS (SELECT FROM pgherald._heads WHERE id = job.id AND state <> 'revoked');
+END $$;
+
+-- _make_way keeps the later jobs of a key that are not running behind a job that comes back.
+CREATE FUNCTION pgherald._make_way(job pgherald._jobs) RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+    -- _promote passes over a key whose next job is locked.
+    PERFORM FROM pgherald._backlog WHERE queue = job.queue AND key = job.key AND id > job.id ORDER BY id LIMIT 1 FOR UPDATE;
+    WITH head AS (
+        -- CASE leaves the planner only the index of keys.
+        DELETE FROM pgherald._heads
+        WHERE queue = job.queue AND key = job.key AND CASE WHEN id > job.id THEN state IN ('ready', 'delayed') END
+        RETURNING *
+    )
+    INSERT INTO pgherald._backlog SELECT id, due, priority, attempt, attempts_left, queue, key FROM head;
+END $$;
+
 -- cancel returns false if the job had finished.
 CREATE FUNCTION pgherald.cancel(id bigint) RETURNS boolean LANGUAGE plpgsql AS $$
 #variable_conflict use_column
@@ -19,22 +40,23 @@ DECLARE
     head     pgherald._heads;
     attempts int;
 BEGIN
-    -- Backlog first: that is the way jobs move, so one that moves meanwhile is still found.
-    DELETE FROM pgherald._backlog WHERE queue = job.queue AND key = job.key AND id = job.id RETURNING attempt INTO attempts;
-    IF NOT FOUND THEN
-        SELECT * INTO head FROM pgherald._heads WHERE id = job.id FOR UPDATE;
-        IF NOT FOUND OR head.state = 'revoked' THEN
+    LOOP
+        DELETE FROM pgherald._backlog WHERE queue = job.queue AND key = job.key AND id = job.id RETURNING attempt INTO attempts;
+        EXIT WHEN FOUND;
+        SELECT * INTO head FROM pgherald._heads WHERE id = job.id AND state <> 'revoked' FOR UPDATE;
+        attempts := head.attempt;
+        EXIT WHEN FOUND;
+        IF NOT pgherald._unfinished(job) THEN
             RETURN false;
         END IF;
-        attempts := head.attempt;
-    END IF;
+    END LOOP;
     IF head.state = 'running' AND job.key IS NOT NULL THEN
         UPDATE pgherald._heads SET state = 'revoked' WHERE id = job.id;
     ELSE
         IF head.id IS NOT NULL THEN
             DELETE FROM pgherald._heads WHERE id = job.id;
         END IF;
-        PERFORM pgherald._hint(job.queue, job.key, job.priority);
+        PERFORM pgherald._hint(job.queue, job.key);
     END IF;
     INSERT INTO pgherald._outcomes VALUES (job.id, clock_timestamp(), 'cancelled', attempts, job.queue);
     RETURN true;
@@ -52,20 +74,26 @@ DECLARE
 BEGIN
     DELETE FROM pgherald._outcomes WHERE id = job.id AND status <> 'completed' RETURNING attempt INTO attempts;
     IF FOUND THEN
+        PERFORM pgherald._make_way(job);
         PERFORM pgherald._place(job.id, job.queue, job.key, job.priority, t, attempts, job.max_attempts);
         RETURN true;
     END IF;
-    UPDATE pgherald._backlog SET run_at = least(run_at, t) WHERE queue = job.queue AND key = job.key AND id = job.id;
-    IF FOUND THEN
-        PERFORM pgherald._hint(job.queue, job.key, job.priority);
-        RETURN true;
-    END IF;
-    SELECT * INTO head FROM pgherald._heads WHERE id = job.id;
-    IF head.state = 'delayed' THEN
+    LOOP
+        UPDATE pgherald._backlog SET run_at = least(run_at, t) WHERE queue = job.queue AND key = job.key AND id = job.id;
+        IF FOUND THEN
+            PERFORM pgherald._hint(job.queue, job.key);
+            RETURN true;
+        END IF;
         UPDATE pgherald._heads SET state = 'ready', due = t WHERE id = job.id AND state::text = 'delayed';
-        PERFORM pgherald._ring('pgherald_jobs_' || job.queue);
-    END IF;
-    RETURN coalesce(head.state IN ('ready', 'delayed'), false);
+        IF FOUND THEN
+            PERFORM pgherald._ring('pgherald_jobs_' || job.queue);
+            RETURN true;
+        END IF;
+        SELECT * INTO head FROM pgherald._heads WHERE id = job.id;
+        IF head.state IN ('ready', 'running') OR NOT pgherald._unfinished(job) THEN
+            RETURN coalesce(head.state = 'ready', false);
+        END IF;
+    END LOOP;
 END $$;
 
 CREATE FUNCTION pgherald.pause(queue text) RETURNS void LANGUAGE plpgsql AS $$

@@ -41,7 +41,11 @@ DECLARE
     upcoming     timestamptz;
 BEGIN
     IF spec LIKE '@every %' THEN
-        period := make_interval(secs => extract(epoch FROM substr(spec, 8)::interval));
+        BEGIN
+            period := make_interval(secs => extract(epoch FROM substr(spec, 8)::interval));
+        EXCEPTION WHEN data_exception THEN
+            PERFORM pgherald._reject('the period in cron', 'an interval', quote_literal(substr(spec, 8)));
+        END;
         IF period NOT BETWEEN interval '1 second' AND interval '366 days' THEN
             PERFORM pgherald._reject('the period in cron', 'between 1 second and 366 days', period::text);
         END IF;

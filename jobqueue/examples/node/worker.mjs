@@ -15,8 +15,12 @@ async function handle(client, job) {
 
 /** @type {(client: pg.Client, queue: string) => Promise<boolean>} */
 async function workOne(client, queue) {
+  // One message, so one transaction, which needs this level whatever the database's default.
+  const [, claimed] = await client.query(
+    `SET TRANSACTION ISOLATION LEVEL READ COMMITTED; SELECT * FROM pgherald.claim(${client.escapeLiteral(queue)}, 1)`,
+  );
   /** @type {Job | undefined} */
-  const job = (await client.query("SELECT * FROM pgherald.claim($1, 1)", [queue])).rows[0];
+  const job = claimed.rows[0];
   if (!job) return false;
   try {
     await client.query("BEGIN");

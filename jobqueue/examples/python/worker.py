@@ -19,7 +19,11 @@ def handle(conn: psycopg.Connection[Any], kind: str, args: Any) -> None:
 
 
 def work_one(conn: psycopg.Connection[Any], queue: str) -> bool:
-    job = conn.execute("SELECT id, attempt, kind, args FROM pgherald.claim(%s, 1)", [queue]).fetchone()
+    # One message, so one transaction, which needs this level whatever the database's default.
+    claim = "SET TRANSACTION ISOLATION LEVEL READ COMMITTED; SELECT id, attempt, kind, args FROM pgherald.claim({}, 1)"
+    results = conn.execute(sql.SQL(claim).format(queue), prepare=False)
+    results.nextset()
+    job = results.fetchone()
     if job is None:
         return False
     job_id, attempt, kind, args = job
