@@ -94,6 +94,16 @@ func (s *Session) commitActions() {
 	s.actions = nil
 }
 
+// forgetHeld follows a commit. Postgres forgets what it holds for a session that has no channel left, even if that listens again at once.
+func (s *Session) forgetHeld() {
+	if s.changed && len(s.listened()) == 0 {
+		for name, c := range s.channels {
+			c.established = false
+			s.channels[name] = c
+		}
+	}
+}
+
 func (s *Session) apply(a action) {
 	switch a.kind {
 	case load:
@@ -163,17 +173,21 @@ func (s *Session) loadChannels(m *message, effects sqlscan.Effects) bool {
 	if !outside && !effects.Has(sqlscan.ListensOpaquely) {
 		return true // a LISTEN would not show before the commit
 	}
-	statements := []string{"UNLISTEN *"}
-	for _, name := range s.listenedAfterCommit() {
-		statements = append(statements, s.listenSQL(name))
-	}
 	s.backend.listens, s.busy = true, true
-	s.runFor(m, statements, func() {
+	s.runFor(m, s.loadSQL(s.listenedAfterCommit()), func() {
 		if s.loaded = outside; !outside {
 			s.actions = append(s.actions, action{kind: load})
 		}
 	})
 	return false
+}
+
+func (s *Session) loadSQL(names []string) []string {
+	statements := []string{"UNLISTEN *"}
+	for _, name := range names {
+		statements = append(statements, s.listenSQL(name))
+	}
+	return statements
 }
 
 func (s *Session) listenSQL(name string) string {
@@ -192,7 +206,7 @@ func (s *Session) listenOpaquely() {
 
 func (s *Session) listenBlindly() { s.blind, s.backend.listens = true, true }
 
-func (s *Session) mustReadChannels() bool { return s.blind || s.opaque && s.loaded }
+func (s *Session) mustReadChannels() bool { return s.blind || s.opaque }
 
 // adoptChannels takes what pg_listening_channels() says.
 func (s *Session) adoptChannels(names []string) {

@@ -251,6 +251,16 @@ func (s *Session) handleDescribe(m *message) verdict {
 	if !ok || len(rest) > 0 || len(target) == 0 || target[0] != 'S' {
 		return s.forward(m, expectation{})
 	}
+	if s.status == failed && !s.executedInBatch {
+		if !s.drainEarlierBatches() {
+			return later
+		}
+		// A failed transaction can describe a statement without rows, but can prepare only an empty one.
+		if st := s.statements[statementName(target[1:])]; s.status == failed && st != nil && st.described() && st.columns == "" {
+			s.backend.send('D', "S", s.parseOnce(m, &statement{types: st.types}), end)
+			return s.forwarded('D', expectation{})
+		}
+	}
 	st, serverName, outcome, done := s.resolve(m, target[1:])
 	switch {
 	case !done:

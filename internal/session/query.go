@@ -38,12 +38,9 @@ func (s *Session) handleQuery(m *message) verdict {
 	if !m.whole() {
 		return s.streamQuery(m, terminated)
 	}
-	edits := s.restoreEdits(found)
-	if s.hidesChannels(found) {
-		edits = append(edits, s.channelEdits(found)...)
-	}
-	s.note(found)
+	edits := append(s.restoreEdits(found), s.channelEdits(found)...)
 	w := s.watchOf(found, text)
+	s.note(found)
 	if len(edits) == 0 || !terminated || len(rest) > 0 {
 		return s.forwardQuery(m, w)
 	}
@@ -108,6 +105,7 @@ func (s *Session) review(found *sqlscan.Result) *sqlscan.Result {
 		case sqlscan.Listen, sqlscan.Unlisten:
 			if !statement.Exact {
 				found.Effects |= sqlscan.ListensOpaquely
+				found.Transparent = min(found.Transparent, statement.Index)
 			}
 		case sqlscan.Prepare, sqlscan.Deallocate:
 			if !statement.Exact {
@@ -192,6 +190,9 @@ func (s *Session) watchOf(found *sqlscan.Result, text []byte) *watch {
 		return nil
 	}
 	w := &watch{found: found.Clone()}
+	if !s.opaque {
+		w.transparent = found.Transparent
+	}
 	if has(found, sqlscan.Prepare) {
 		w.text = string(text)
 	}

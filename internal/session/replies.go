@@ -205,6 +205,9 @@ func (s *Session) handleError(frame []byte) {
 	// If COPY fails before it reads anything, the Sync that followed it counts after all.
 	resync := s.copy == copyingSynced && decodeError(body).Code != "57014"
 	s.copy = notCopying
+	if e.kind == 'Q' && e.watch != nil {
+		s.followError(e.watch, decodeError(body).Code)
+	}
 	if e.isBoundary() {
 		return
 	}

@@ -1,6 +1,8 @@
 package session
 
 import (
+	"maps"
+	"math"
 	"slices"
 	"strconv"
 	"strings"
@@ -11,8 +13,8 @@ import (
 )
 
 // A query's text is changed in two cases only: RESET must return to a value of
-// the start-up packet, which the backend never saw; and pg_listening_channels()
-// is called in a transaction that began before the backend could be made to listen.
+// the start-up packet, which the backend never saw; and the client's channels
+// matter in a transaction that began before the backend could be made to listen.
 
 var errHiddenChannels = func() error {
 	err := wire.Errorf("0A000", "pg_listening_channels() cannot be called from a function or a DO block in the middle of a transaction")
@@ -26,6 +28,7 @@ type edit struct {
 	text       string
 	// added counts the statements in text, which follow the statement with that index.
 	index, added int
+	loads        bool // they put the client's channels on the backend
 }
 
 // shift says that, in the edited text, characters behind position have moved by distance.
@@ -37,7 +40,7 @@ func (s *Session) restoreEdits(found *sqlscan.Result) (edits []edit) {
 			continue // it does nothing but warn, which it would not in company
 		}
 		if restore := s.restoreSQL(statement); len(restore) > 0 {
-			edits = append(edits, edit{statement.End, statement.End, ";" + strings.Join(restore, ";"), statement.Index, len(restore)})
+			edits = append(edits, edit{statement.End, statement.End, ";" + strings.Join(restore, ";"), statement.Index, len(restore), false})
 		}
 	}
 	return edits
@@ -45,22 +48,62 @@ func (s *Session) restoreEdits(found *sqlscan.Result) (edits []edit) {
 
 // hidesChannels reports whether pg_listening_channels() would miss channels of the client's.
 func (s *Session) hidesChannels(found *sqlscan.Result) bool {
-	return found.Effects.Has(sqlscan.ReadsChannels) && !s.loaded && len(s.listened()) > 0 && s.status != failed
+	// In a failed transaction it does not run, unless something ahead of it has ended that.
+	doomed := s.status == failed && !s.executedInBatch && !has(found, sqlscan.Commit, sqlscan.Rollback, sqlscan.RollbackTo)
+	return found.Effects.Has(sqlscan.ReadsChannels) && !s.loaded && !doomed &&
+		(len(s.listened()) > 0 || has(found, sqlscan.Commit) && len(s.listenedAfterCommit()) > 0)
 }
 
+// channelEdits plays the query ahead on a copy of the channels: if a statement runs, those before it have succeeded.
+// It writes the channels in place of pg_listening_channels(), and loads them again behind a rollback that unloads them.
 func (s *Session) channelEdits(found *sqlscan.Result) (edits []edit) {
-	values := s.listened()
-	for i, name := range values {
-		values[i] = textValue(name)
+	if s.loaded || !found.Effects.Has(sqlscan.ReadsChannels|sqlscan.ListensOpaquely) {
+		return nil
 	}
-	for _, call := range found.Calls {
-		text := "unnest(ARRAY[" + strings.Join(values, ",") + "]::pg_catalog.text[])"
-		if call.NamesColumn {
-			text += " AS pg_listening_channels"
+	ahead := &Session{backend: &Backend{}}
+	ahead.channels, ahead.actions, ahead.nextOrder = maps.Clone(s.channels), slices.Clone(s.actions), s.nextOrder
+	calls, aborted := found.Calls, s.status == failed
+	replaceCallsBefore := func(position int) {
+		for ; len(calls) > 0 && calls[0].Start < position && !ahead.loaded; calls = calls[1:] {
+			edits = append(edits, callEdit(calls[0], ahead.listened()))
 		}
-		edits = append(edits, edit{start: call.Start, end: call.End, text: text + " "})
 	}
+	for _, statement := range found.Statements {
+		kind := statement.Kind
+		if kind == sqlscan.Prepare && statement.Via != "" {
+			continue // its offsets are those of another text
+		}
+		replaceCallsBefore(statement.Start)
+		if kind == sqlscan.Prepare {
+			calls = slices.DeleteFunc(slices.Clone(calls), func(call sqlscan.Call) bool { return call.Start < statement.End })
+		}
+		if aborted && (kind == sqlscan.Commit || kind == sqlscan.PrepareTransaction) {
+			kind = sqlscan.Rollback
+		}
+		ahead.mirror(kind, statement)
+		if kind != sqlscan.Rollback && kind != sqlscan.RollbackTo {
+			continue
+		}
+		aborted = false
+		if found.Effects.Has(sqlscan.ListensOpaquely) && !ahead.loadPending() && statement.Index < found.Count-1 {
+			statements := s.loadSQL(ahead.listenedAfterCommit())
+			edits = append(edits, edit{statement.End, statement.End, ";" + strings.Join(statements, ";"), statement.Index, len(statements), true})
+			ahead.actions = append(ahead.actions, action{kind: load})
+		}
+	}
+	replaceCallsBefore(math.MaxInt)
 	return edits
+}
+
+func callEdit(call sqlscan.Call, channels []string) edit {
+	for i, name := range channels {
+		channels[i] = textValue(name)
+	}
+	text := "unnest(ARRAY[" + strings.Join(channels, ",") + "]::pg_catalog.text[])"
+	if call.NamesColumn {
+		text += " AS pg_listening_channels"
+	}
+	return edit{start: call.Start, end: call.End, text: text + " "}
 }
 
 func (s *Session) applyEdits(text []byte, edits []edit, w *watch) string {
@@ -79,7 +122,9 @@ func (s *Session) applyEdits(text []byte, edits []edit, w *watch) string {
 		position += characters(text[from:e.start]) + len(e.text)
 		distance += len(e.text) - characters(text[e.start:e.end])
 		w.shifts = append(w.shifts, shift{position, distance})
-		w.added[e.index] += e.added
+		if w.added[e.index] += e.added; e.loads {
+			w.loads = append(w.loads, e.index)
+		}
 		from = e.end
 	}
 	return string(append(edited, text[from:]...))
@@ -87,9 +132,13 @@ func (s *Session) applyEdits(text []byte, edits []edit, w *watch) string {
 
 // parseWithChannels prepares a variant of st that has the client's channels written in, and returns its name.
 func (s *Session) parseWithChannels(m *message, st *statement) string {
+	return s.parseOnce(m, &statement{text: s.applyEdits([]byte(st.text), s.channelEdits(st.found), &watch{}), types: st.types})
+}
+
+// parseOnce prepares a statement for m alone, and returns its name.
+func (s *Session) parseOnce(m *message, st *statement) string {
 	b := s.backend
-	variant := statement{text: s.applyEdits([]byte(st.text), s.channelEdits(st.found), &watch{}), types: st.types}
-	name := b.parse(&variant, s.config.StatementCache)
+	name := b.parse(st, s.config.StatementCache)
 	b.expect(m.helper('P', nil))
 	b.garbage = append(b.garbage, name)
 	return name

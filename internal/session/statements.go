@@ -41,6 +41,8 @@ type statement struct {
 	resident, bound bool
 }
 
+func (st *statement) described() bool { return st.shape != unique.Handle[string]{} }
+
 // prepared holds a client's statements and portals.
 type prepared struct {
 	statements     map[string]*statement
@@ -164,7 +166,7 @@ func (s *Session) describe(m *message, st *statement, dialect *pairs, described 
 			columns := columnsOf(body)
 			shape := unique.Make(st.text + end + types + columns)
 			b.store(shape, dialect, serverName)
-			if st.parsing = ""; st.shape == (unique.Handle[string]{}) {
+			if st.parsing = ""; !st.described() {
 				st.types, st.columns, st.shape = types, columns, shape
 			}
 			if columns != st.columns {

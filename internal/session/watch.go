@@ -1,6 +1,7 @@
 package session
 
 import (
+	"slices"
 	"strings"
 
 	"github.com/pgherald/pgherald/internal/sqlscan"
@@ -12,10 +13,13 @@ type watch struct {
 	text  string // kept only if a PREPARE needs it
 	next  int    // in found.Statements
 	index int    // of the statement that runs
+	// transparent counts the statements that run before anything has changed channels unseen.
+	transparent int
 
 	// added says how many statements the proxy put behind the one with some index; hiding counts them down.
 	added  map[int]int
 	hiding int
+	loads  []int // indexes of the statements behind which the channels are loaded
 	shifts []shift
 }
 
@@ -43,7 +47,9 @@ func (s *Session) follow(w *watch, kind byte, body []byte) bool {
 		s.completed(w, w.found.Statements[w.next], string(body))
 		w.next++
 	}
-	w.hiding = w.added[w.index]
+	if w.hiding = w.added[w.index]; slices.Contains(w.loads, w.index) {
+		s.actions = append(s.actions, action{kind: load})
+	}
 	w.index++
 	return true
 }
@@ -74,6 +80,25 @@ func (s *Session) completed(w *watch, statement sqlscan.Statement, tag string) {
 		s.discardedAll()
 	default:
 		s.mirror(kind, statement)
+	}
+	if (kind == sqlscan.Commit || kind == sqlscan.DiscardAll) && (!s.opaque || statement.Index < w.transparent) {
+		s.forgetHeld()
+	}
+}
+
+// followError follows the error of a simple query. Its last statement gets no tag
+// if the implicit commit fails, and yet PREPARE and DEALLOCATE are not undone.
+func (s *Session) followError(w *watch, code string) {
+	if w.next == len(w.found.Statements) || w.index != w.found.Count-1 {
+		return
+	}
+	switch last := w.found.Statements[w.next]; {
+	case last.Kind != sqlscan.Prepare && last.Kind != sqlscan.Deallocate && last.Kind != sqlscan.DeallocateAll:
+	case strings.HasPrefix(code, "23"), strings.HasPrefix(code, "40"), strings.HasPrefix(code, "P0"): // what fails a commit
+		s.completed(w, last, tags[last.Kind])
+	case w.index > 0 && code != "25P02" && code != "42P05" && code != "26000": // a deferred trigger can raise anything
+		s.effects |= sqlscan.Pins
+		s.backend.doubtful = true
 	}
 }
 

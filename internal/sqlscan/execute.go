@@ -38,6 +38,9 @@ func (r *Result) expand(prepared func(name string) *Result, depth int) *Result {
 
 func (s *Scanner) absorbExecuted(name string, inner *Result) {
 	r, untagged := &s.result, *inner
+	if inner.Effects.Has(ListensOpaquely) {
+		r.Transparent = 0
+	}
 	if len(inner.SettingParameters) > 0 {
 		r.Effects |= SetsBuiltin
 	}

@@ -111,6 +111,8 @@ type Result struct {
 	// Calls is where the query itself calls pg_listening_channels; HiddenCall is set if a body does.
 	Calls      []Call
 	HiddenCall bool
+	// Transparent counts the first statements, of which none listens opaquely. Zero is always a safe value.
+	Transparent int
 
 	runs []Statement // the EXECUTE statements, each of which returns the tag of what it runs
 	use  Use         // of a name in Functions

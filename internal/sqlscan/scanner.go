@@ -49,7 +49,7 @@ func (s *Scanner) Reset(dialect Dialect, functions Functions) {
 		*r = Result{Statements: small(r.Statements)}
 		s.current.text, s.tag = small(s.current.text), nil
 	}
-	r.Count, r.Incomplete = 0, false
+	r.Count, r.Transparent, r.Incomplete = 0, 0, false
 	s.beginStatement()
 }
 
@@ -81,7 +81,9 @@ func (s *Scanner) endStatement() {
 	if s.tokens > 0 {
 		s.endCalls()
 		s.classify()
-		s.result.Count++
+		if s.result.Count++; !s.result.Effects.Has(ListensOpaquely) {
+			s.result.Transparent++
+		}
 	}
 	s.beginStatement()
 }

@@ -111,7 +111,10 @@ func (g *generator) turn() {
 	g.add(g.choose(
 		choice{"", 20, func() string { return ": " + g.query() }},
 		choice{"listen", 2, g.oneOf(" wait")},
-		choice{"extended", 14, func() string { return g.batch() + g.pick("\n sync", "\n sync", "\n sync", "\n flush") }},
+		// A documented difference: notifications wait for the Sync even if the batch has ended its transaction. Hence the SELECT.
+		choice{"extended", 14, func() string {
+			return g.batch() + g.pick("\n sync", "\n sync", "\n sync", "\n extended: SELECT 1\n flush")
+		}},
 		choice{"pipelines", 6, g.pipeline},
 		choice{"reconnects", 1, g.oneOf(" close", " drop")},
 	))
