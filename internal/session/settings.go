@@ -85,9 +85,13 @@ func (s *Session) applySettings(m *message) bool {
 	}
 	statements := replaySQL(b.settings, wanted)
 	if !s.outsideTransaction() {
-		// Only DISCARD ALL in a pipeline leads here. These settings can yet be rolled back.
+		// Only DISCARD ALL in a pipeline leads here. It has committed, and so must these, or the rest of the batch could undo them.
 		s.effects |= sqlscan.SetsBuiltin
-		s.runInline(m, statements, func() { b.settings = wanted })
+		s.runInline(m, statements, func() {
+			b.settings = wanted
+			b.sync()
+			s.hold = holdAll
+		})
 		return false
 	}
 	s.ask(statements, func(_ [][]string, err error) {
