@@ -92,7 +92,7 @@ func (s *Session) mergeAtMarker() {
 				established[string(converted)] = c.established
 			}
 		}
-		fromFeed = append(merge(fromFeed[:feedCut], fromBackend[:backendCut], established), fromFeed[feedCut+1:]...)
+		fromFeed = append(merge(fromFeed[:feedCut], fromBackend[:backendCut], established, s.late), fromFeed[feedCut+1:]...)
 	} else if fromFeed = slices.DeleteFunc(fromFeed, isMarker); loss == nil {
 		loss = wire.Errorf("08006", "notifications sent while LISTEN took effect may have been lost")
 	}
@@ -107,7 +107,7 @@ func (s *Session) mergeAtMarker() {
 // merge restores the commit order of two lists that end at the same moment.
 // For each channel, one list's notifications are a suffix of the other's. The
 // map has the client's channels: true if the feed has had it all along.
-func merge(fromFeed, fromBackend [][]byte, established map[string]bool) (merged [][]byte) {
+func merge(fromFeed, fromBackend [][]byte, established map[string]bool, late bool) (merged [][]byte) {
 	remaining := map[string]int{}
 	for _, frame := range fromFeed {
 		remaining[channelOf(frame)]++
@@ -116,8 +116,9 @@ func merge(fromFeed, fromBackend [][]byte, established map[string]bool) (merged 
 		if j >= 0 {
 			name := channelOf(fromBackend[j])
 			if both := remaining[name] > 0 && channelOf(fromFeed[i]) == name; both || remaining[name] == 0 {
-				// Of an old channel, what only the backend has is what the feed has delivered already.
-				if old, listening := established[name]; listening && (both || !old) {
+				// Of an old channel, what only the backend has is what the feed has delivered already. Of a new
+				// one that the feed got in time, it is from before the LISTEN, and its place among the rest is unknown.
+				if old, listening := established[name]; listening && (both || !old && late) {
 					merged = append(merged, fromBackend[j])
 				}
 				if j--; both {

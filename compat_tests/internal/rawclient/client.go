@@ -20,7 +20,7 @@ import (
 
 // Protocol versions, as in a start-up packet.
 const (
-	Version30 = 3<<16 | 0
+	Version30 = 3 << 16
 	Version32 = 3<<16 | 2
 )
 
