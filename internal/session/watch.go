@@ -19,8 +19,10 @@ type watch struct {
 	// added says how many statements the proxy put behind the one with some index; hiding counts them down.
 	added  map[int]int
 	hiding int
-	loads  []int // indexes of the statements behind which the channels are loaded
-	shifts []shift
+	// heldTag waits for them, since a query's last tag must not precede its implicit commit.
+	heldTag string
+	loads   []int // indexes of the statements behind which the channels are loaded
+	shifts  []shift
 }
 
 // tags holds the start of the command tag of each kind. A COMMIT or PREPARE TRANSACTION may also end in ROLLBACK.
@@ -38,6 +40,9 @@ func (s *Session) follow(w *watch, kind byte, body []byte) bool {
 		if kind == 'C' {
 			w.hiding--
 		}
+		if w.hiding == 0 && s.phase < leaving {
+			s.send('C', w.heldTag)
+		}
 		return false
 	}
 	if kind != 'C' {
@@ -50,8 +55,10 @@ func (s *Session) follow(w *watch, kind byte, body []byte) bool {
 	if w.hiding = w.added[w.index]; slices.Contains(w.loads, w.index) {
 		s.actions = append(s.actions, action{kind: load})
 	}
-	w.index++
-	return true
+	if w.index++; w.hiding > 0 {
+		w.heldTag = string(body)
+	}
+	return w.hiding == 0
 }
 
 func (s *Session) completed(w *watch, statement sqlscan.Statement, tag string) {
