@@ -26,7 +26,7 @@ test-drivers:
 	$(WITH_POSTGRES) .ci/test-drivers
 
 soak:
-	$(WITH_POSTGRES) PGHERALD_SOAK=$(SOAKTIME) go test -count=1 -timeout 0 -v -run '^TestSoak' ./compat_tests/...
+	$(WITH_POSTGRES) PGHERALD_SOAK=$(SOAKTIME) go test -count=1 -timeout 0 -v ./compat_tests/soak
 
 fuzz:
 	$(WITH_POSTGRES) .ci/fuzz $(FUZZTIME)
