@@ -5,6 +5,7 @@ import (
 	"sync"
 	"time"
 
+	"github.com/pgherald/pgherald/fanout"
 	"github.com/pgherald/pgherald/internal/netloop"
 	"github.com/pgherald/pgherald/internal/session"
 	"github.com/pgherald/pgherald/wire"
@@ -45,13 +46,14 @@ type client struct {
 
 	waiter // guarded by the database's lock
 
-	mu      sync.Mutex // guards the rest, but for key.slot and key.secret, which never change
-	key     key
-	stage   stage
-	session *session.Session
-	backend *backend
-	broken  bool // a write has failed
-	paused  bool
+	mu         sync.Mutex // guards the rest, but for key.slot and key.secret, which never change
+	key        key
+	stage      stage
+	session    *session.Session
+	backend    *backend
+	subscriber *fanout.Subscriber // the latest, for abandon
+	broken     bool               // a write has failed
+	paused     bool
 	// timer is the login's timeout, and later the one for staying idle beyond idleUntil.
 	timer     *time.Timer
 	idleUntil time.Time
@@ -128,6 +130,9 @@ func (c *client) abandon(fault any) {
 	}
 	if c.backend != nil {
 		h.Release(session.Abort)
+	}
+	if c.subscriber != nil {
+		c.subscriber.Close()
 	}
 	h.StopWaiting()
 	c.stage = max(c.stage, finished)

@@ -35,6 +35,8 @@ func (h *host) StopWaiting() bool { return h.pool.withdraw((*client)(h)) }
 
 func (h *host) Exhausted() bool { return h.pool.exhausted() }
 
+func (h *host) Contended() bool { return h.pool.contended() }
+
 func (h *host) Release(fate session.Fate) {
 	b := h.backend
 	h.backend = nil
@@ -90,10 +92,8 @@ func (h *host) Finished() { h.stage = finished }
 
 func (h *host) Subscribe() session.Feed {
 	c := (*client)(h)
-	return feed{
-		h.server.options.Notifications.Subscribe(h.database, c.advance),
-		func(err error) { c.do(func() { c.session.FeedPassed(err) }) },
-	}
+	h.subscriber = h.server.options.Notifications.Subscribe(h.database, c.advance)
+	return feed{h.subscriber, func(err error) { c.do(func() { c.session.FeedPassed(err) }) }}
 }
 
 // feed is a subscriber as a session sees it.

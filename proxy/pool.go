@@ -96,6 +96,13 @@ func (p *pool) exhausted() bool {
 	return p.idle <= 0 && (p.open+p.waiters.length-p.opening >= p.settings.Size || p.database.full(p))
 }
 
+func (p *pool) contended() bool {
+	d := p.database
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	return p.waiters.length > 0 || d.paused.Load() || d.owesAnother(p, quickNow())
+}
+
 func (p *pool) release(b *backend, fate session.Fate, g *grants) {
 	d, now := p.database, quickNow()
 	b.statements.Store(int32(b.state.Statements()))

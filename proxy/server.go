@@ -119,12 +119,14 @@ func (s *Server) Run(ctx context.Context, listeners ...net.Listener) (err error)
 			s.tend()
 		case <-ended:
 			ended = nil
-			for _, c := range s.allClients() {
-				c.close(shutdown, errShutdown)
-			}
 		case <-s.drained:
 			s.closePools()
 			return nil
+		}
+		if ended == nil { // again at each tick, for those whose backend does not answer
+			for _, c := range s.allClients() {
+				c.close(shutdown, errShutdown)
+			}
 		}
 	}
 }

@@ -34,8 +34,7 @@ type Backend struct {
 	dialect    *pairs // the parameters that decide what a statement's text means
 	listens    bool
 	usedTemp   bool
-	// foreignSequences is set while currval could return what another client drew.
-	foreignSequences bool
+	sequences  sequenceState
 
 	statementCache
 }
@@ -68,7 +67,7 @@ func (b *Backend) setParameters(parameters *pairs) {
 
 // changeClient forgets what belonged to the previous client.
 func (b *Backend) changeClient() {
-	b.unnamedInStep, b.foreignSequences = false, b.leases > 0
+	b.unnamedInStep, b.sequences = false, sequenceState{foreign: b.leases > 0}
 	for name := range b.named {
 		b.closeStatement(name, nil)
 	}

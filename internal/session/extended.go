@@ -38,6 +38,9 @@ func (s *Session) handleParse(m *message) verdict {
 		return later
 	}
 	found := s.scan(text, m.whole() || terminated)
+	if found.Effects.Has(sqlscan.SetsTempBuffers) && !s.avoidUsedTempBuffers(m) {
+		return later
+	}
 	// The columns of EXECUTE are looked up when it is parsed.
 	if len(found.Executes) > 0 && (!s.drainEarlierBatches() || !s.materializeFor(m, s.expand(found))) {
 		return later

@@ -8,6 +8,7 @@ import (
 	"strings"
 
 	"github.com/pgherald/pgherald/internal/sqlscan"
+	"github.com/pgherald/pgherald/wire"
 )
 
 // A function can do to a session whatever a statement can, and its call shows
@@ -22,11 +23,14 @@ const (
 
 	// suspects narrows down, in Postgres, the sources that are worth scanning here.
 	suspects = `\m(set_config|(un)?listen|pg_listening_channels|pg_(try_)?advisory_(un)?lock\w*|temp|temporary|pg_temp|setseed|` +
-		`dblink_connect\w*|deallocate|prepare|hold|load|(re)?set)\M`
+		`dblink_connect\w*|deallocate|prepare|hold|load|currval|lastval)\M|(^|[;'$]|\m(begin|then|else|loop)|\*/|--[^\n]*\n)\s*(re)?set\M`
 
 	// sources lists what initdb did not create: functions, and relations with a source that stands for what they run.
+	// The function ids are those of set_config and the advisory locks, on which Postgres records no dependency.
 	sources = `SELECT proname AS name, CASE WHEN prosrc='' THEN pg_catalog.pg_get_functiondef(oid) ELSE prosrc END AS source, 'called' AS use
 		FROM pg_catalog.pg_proc WHERE oid>=16384 AND prolang IN (SELECT oid FROM pg_catalog.pg_language WHERE lanname IN ('sql','plpgsql'))
+		UNION ALL SELECT c.relname, pg_catalog.pg_get_viewdef(c.oid), 'named' FROM pg_catalog.pg_rewrite r
+		JOIN pg_catalog.pg_class c ON c.oid=r.ev_class AND c.relkind='v' WHERE r.oid>=16384 AND r.ev_action::text~':funcid (2078|288[0-9]|289[0-2]) '
 		UNION ALL SELECT DISTINCT c.relname, pg_catalog.format('SELECT %I()', coalesce(p.proname, v.relname)), o.use FROM (
 			SELECT tableoid, oid, tgrelid AS relation, 'written' AS use FROM pg_catalog.pg_trigger WHERE NOT tgisinternal
 			UNION ALL SELECT tableoid, oid, adrelid, 'written' FROM pg_catalog.pg_attrdef
@@ -48,6 +52,7 @@ var uses = map[string]sqlscan.Use{"called": sqlscan.Called, "written": sqlscan.W
 // catalog is an immutable list of functions.
 type catalog struct {
 	version     uint64 // of Shared.functionsWanted
+	edition     uint64 // changes with functions
 	fingerprint string
 	functions   sqlscan.Functions
 }
@@ -62,11 +67,48 @@ func (p *Shared) functions() sqlscan.Functions {
 	return nil
 }
 
+// rescan brings what is known of the client's statements up to date with the pool's list.
+func (s *Session) rescan() {
+	c := s.config.Pool.catalog.Load()
+	if c == nil || c.edition == s.functionsEdition {
+		return
+	}
+	s.functionsEdition = c.edition
+	if s.unnamed == nil && len(s.unnamedBody) > 0 {
+		text, types, _ := wire.CutString(s.unnamedBody[1:])
+		s.unnamed = &statement{text: string(text), types: string(types)}
+	}
+	if s.unnamed != nil {
+		s.scanStatement(s.unnamed)
+	}
+	for _, st := range s.statements {
+		s.scanStatement(st)
+	}
+}
+
+func (s *Session) scanStatement(st *statement) {
+	if st.resident {
+		return
+	}
+	var scanner sqlscan.Scanner
+	scanner.Reset(s.dialect, s.config.Pool.functions())
+	scanner.Write([]byte(st.text))
+	found := s.review(scanner.End())
+	if st.fromSQL {
+		found.Statements = nil // its PREPARE has run
+	}
+	if st.found = nil; !found.Plain() {
+		st.found = found.Clone()
+	}
+}
+
 // knowFunctions is the step after which the pool's list is recent. If Postgres will not tell, the old list stays.
 func (s *Session) knowFunctions() bool {
 	pool := s.config.Pool
 	old, version := pool.catalog.Load(), pool.functionsWanted.Load()
-	if old != nil && old.version == version || s.functionsChecked {
+	// A query of ours would destroy an unnamed statement that is too long to prepare again.
+	if old != nil && old.version == version || s.functionsChecked || s.holdsUnnamed() {
+		s.rescan()
 		return true
 	}
 	if !s.drain() {
@@ -74,7 +116,7 @@ func (s *Session) knowFunctions() bool {
 	}
 	fresh := catalog{version: version}
 	if old != nil {
-		fresh.fingerprint, fresh.functions = old.fingerprint, old.functions
+		fresh.edition, fresh.fingerprint, fresh.functions = old.edition, old.fingerprint, old.functions
 	}
 	s.functionsChecked = true
 	s.askQuietly(fingerprint, func(rows [][]string, err error) {
@@ -84,7 +126,7 @@ func (s *Session) knowFunctions() bool {
 		}
 		s.readFunctions(suspects, maxCallDepth, sqlscan.Functions{}, func(functions sqlscan.Functions, err error) {
 			if err == nil {
-				fresh.fingerprint, fresh.functions = rows[0][0], functions
+				fresh.edition, fresh.fingerprint, fresh.functions = version+1, rows[0][0], functions
 			}
 			pool.catalog.Store(&fresh)
 		})

@@ -42,7 +42,7 @@ func (s *Session) heardOnBackend(frame []byte) {
 		s.host.Announce(HiddenListen)
 		return
 	}
-	if s.overflowed = s.overflowed || len(s.heard)+len(frame) > maxHeard; s.overflowed || len(frame) < wire.HeaderSize+4 {
+	if s.overflowed = s.overflowed || len(s.heard)+len(frame) > maxHeard || b.reply.remaining > 0; s.overflowed || len(frame) < wire.HeaderSize+4 {
 		return
 	}
 	s.heard = append(s.heard, frame...)

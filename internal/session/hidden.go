@@ -15,6 +15,9 @@ const (
 	noParameters = "\x00\x00"
 )
 
+// widestRow is the width to which rows are padded, so that no answer can make their reader index too far.
+const widestRow = 5
+
 // ask runs statements of the proxy's own as one transaction, outside any of the client's.
 func (s *Session) ask(statements []string, done func(rows [][]string, err error)) {
 	var (
@@ -34,7 +37,7 @@ func (s *Session) ask(statements []string, done func(rows [][]string, err error)
 					failure = err
 					return
 				}
-				values := make([]string, len(row.Values))
+				values := make([]string, max(len(row.Values), widestRow))
 				for i, value := range row.Values {
 					values[i] = string(value)
 				}

@@ -8,6 +8,8 @@ type Host interface {
 	StopWaiting() bool
 	// Exhausted reports whether an Acquire would have to wait for another client.
 	Exhausted() bool
+	// Contended reports whether the pool wants its backends back.
+	Contended() bool
 	// Release gives up the session's backend.
 	Release(Fate)
 	// Subscribe returns an empty feed.

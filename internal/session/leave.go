@@ -31,7 +31,7 @@ func (s *Session) checkEnd() {
 	case s.phase >= leaving:
 	case s.ending != nil && s.phase == relaying && !s.busy && !s.batchOpen && !s.blocked:
 		s.disconnect(s.ending.reason, s.ending.err)
-	case s.ended && !s.blocked && (s.request.remaining > 0 || s.copy != notCopying || s.drain()):
+	case s.ended && !s.blocked && (s.request.remaining > 0 || s.copy != notCopying || s.phase != settling && s.drain()):
 		s.disconnect(ClientLeft, nil)
 	}
 }

@@ -41,7 +41,7 @@ func (s *Session) Pinned() string {
 		return "session mode"
 	}
 	held := s.pins
-	if s.residents > 0 || s.unnamed != nil && s.unnamed.resident && !s.unnamed.bound {
+	if s.residents > 0 || s.holdsUnnamed() {
 		held |= pinnedByStatement
 	}
 	if held == 0 {
@@ -83,7 +83,9 @@ func (s *Session) readState() bool {
 		return true
 	}
 	s.ask(p.statements(), func(rows [][]string, err error) {
-		s.probed = true
+		if s.probed = true; err == nil && len(rows) == 0 {
+			err = errors.New("the answer was empty")
+		}
 		switch {
 		case err == nil:
 			s.applyProbe(&p, rows)

@@ -2,6 +2,7 @@ package session
 
 import (
 	"bytes"
+	"encoding/binary"
 	"slices"
 	"unicode/utf8"
 
@@ -29,6 +30,10 @@ func (s *Session) handleQuery(m *message) verdict {
 	if found.Plain() && m.whole() {
 		return s.forwardQuery(m, nil)
 	}
+	if !m.whole() && s.feed != nil {
+		found.Effects |= sqlscan.ListensOpaquely // the rest may, and then it is too late to load the channels
+		found.Transparent = 0
+	}
 	if outcome, done := s.prepareFor(m, found); !done {
 		return outcome
 	}
@@ -49,6 +54,23 @@ func (s *Session) handleQuery(m *message) verdict {
 	}
 	s.backend.send('Q', s.applyEdits(text, edits, w), end)
 	return s.queryForwarded(w)
+}
+
+// handleFunctionCall deals with the message that drivers use for large objects, and that can call anything.
+func (s *Session) handleFunctionCall(m *message) verdict {
+	const setConfig, firstAdvisoryLock, lastAdvisoryLock, firstUserOID = 2078, 2880, 2892, 16384
+	if s.backend.inBatch && !s.drain() {
+		return later
+	}
+	if len(m.body()) >= 4 {
+		switch oid := binary.BigEndian.Uint32(m.body()); {
+		case oid == setConfig || oid >= firstUserOID:
+			s.note(&sqlscan.Result{Effects: sqlscan.SetsBuiltin | sqlscan.SetsUnknown | sqlscan.Pins})
+		case oid >= firstAdvisoryLock && oid <= lastAdvisoryLock:
+			s.note(&sqlscan.Result{Effects: sqlscan.Pins})
+		}
+	}
+	return s.forward(m, expectation{})
 }
 
 func (s *Session) forwardQuery(m *message, w *watch) verdict {
@@ -129,7 +151,7 @@ func (s *Session) prepareFor(m *message, found *sqlscan.Result) (outcome verdict
 	if effects.Has(sqlscan.SetsTempBuffers) && !s.avoidUsedTempBuffers(m) {
 		return later, false
 	}
-	if !s.drainEarlierBatches() || !s.materializeFor(m, found) || !s.forgetSequences(m, effects) || !s.loadChannels(m, effects) {
+	if !s.drainEarlierBatches() || !s.materializeFor(m, found) || !s.guardSequences(m, effects) || !s.loadChannels(m, effects) {
 		return later, false
 	}
 	if s.hidesChannels(found) && (found.HiddenCall || len(found.Calls) == 0 || !m.whole() && m.kind == 'Q') {
@@ -160,18 +182,6 @@ func (s *Session) expand(found *sqlscan.Result) *sqlscan.Result {
 		}
 		return nil
 	})
-}
-
-// forgetSequences is the step that makes currval fail rather than return another client's value.
-func (s *Session) forgetSequences(m *message, effects sqlscan.Effects) bool {
-	b := s.backend
-	if !effects.Has(sqlscan.ReadsSequences) || !b.foreignSequences || s.busy {
-		return true
-	}
-	if s.drain() {
-		s.runFor(m, []string{"DISCARD SEQUENCES"}, func() { b.foreignSequences = false })
-	}
-	return false
 }
 
 // needsWatch reports whether the command tags of what was found must be followed.

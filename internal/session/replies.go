@@ -112,6 +112,9 @@ func (s *Session) handleReply(kind byte, frame []byte) {
 	if !e.hidden && kind != 'Z' && (e.watch == nil || s.follow(e.watch, kind, body)) {
 		s.passReply(frame)
 	}
+	if kind == 'C' && b.sequences.foreign && bytes.HasPrefix(body, []byte("INSERT")) {
+		b.sequences.own = true
+	}
 	if kind == 'G' {
 		s.copy, s.hold = copying, holdAll
 		if e.kind == 'E' {
@@ -156,7 +159,7 @@ func (s *Session) handleReady(e *expectation, status byte) {
 	}
 	s.status = status
 	s.followStatus()
-	s.failure = false
+	s.failure, s.resetAll = false, s.resetAll && status == idle
 	if b.boundaries == 0 && !b.inBatch {
 		s.statementsChanged, s.mayCommit = false, false
 	}

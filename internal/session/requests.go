@@ -14,6 +14,9 @@ const (
 // maxExpected bounds the messages in flight on one backend.
 const maxExpected = 8192
 
+// fairShare is how many batches a client may pipeline on one backend before it lets waiting clients have a turn.
+const fairShare = 16
+
 // stream is the rest of a message whose start has been dealt with.
 type stream struct {
 	remaining int
@@ -184,7 +187,7 @@ func (s *Session) handle(m *message) verdict {
 	}
 	if b := s.backend; b != nil {
 		held := s.hold == holdAll || s.hold == holdButSync && m.kind != 'S' || len(b.pending()) >= maxExpected ||
-			b.boundaries > 0 && (s.mustSettle() || s.ending != nil && !s.batchOpen)
+			b.boundaries > 0 && (s.mustSettle() || !s.batchOpen && (s.ending != nil || s.batches >= fairShare && s.host.Contended()))
 		if held && !s.drain() {
 			return later
 		}
@@ -224,15 +227,12 @@ func (s *Session) handle(m *message) verdict {
 	case 'C':
 		return s.handleClose(m)
 	}
-	if s.backend.inBatch && !s.drain() {
-		return later
-	}
-	return s.forward(m, expectation{}) // FunctionCall
+	return s.handleFunctionCall(m)
 }
 
 // begin is the step that makes a backend fit to run the client's messages.
 func (s *Session) begin(m *message) bool {
-	return s.acquire() && s.applySettings(m) && (s.busy || s.knowFunctions() && s.catchUp(nil))
+	return s.acquire() && s.applySettings(m) && (s.busy || s.knowFunctions() && s.forgetForeignSequences(m) && s.catchUp(nil))
 }
 
 func (s *Session) forward(m *message, e expectation) verdict {
@@ -247,6 +247,7 @@ func (s *Session) forwarded(kind byte, e expectation) verdict {
 	s.busy, s.retries, s.barrier = true, 0, barrierDue
 	if s.batchOpen = !e.isBoundary(); !s.batchOpen {
 		s.unnamedInBatch, s.executedInBatch = false, false
+		s.batches++
 	}
 	s.executedInBatch = s.executedInBatch || kind == 'E'
 	return forwarded

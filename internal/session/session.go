@@ -139,7 +139,11 @@ func (s *Session) BackendEnded(cause error) {
 }
 
 // Close disconnects the client now. The error, if any, is sent as FATAL.
+// A second call gives up on cleaning the backend.
 func (s *Session) Close(reason Reason, err error) {
+	if s.phase == leaving && s.backend != nil {
+		s.release(Abort)
+	}
 	s.disconnect(reason, err)
 	s.Advance()
 }
@@ -166,6 +170,11 @@ func (s *Session) Cancel() *Backend {
 			s.waiting = forNothing
 		}
 		s.refusal = wire.Errorf("57014", "canceling statement due to user request")
+		// What was sent on its behalf may be waiting for a lock. Settings never do, and must not fail.
+		if b != nil && len(b.pending()) > 0 && b.settings.equal(s.settings) {
+			b.cancels++
+			return b
+		}
 		s.Advance()
 	}
 	return nil

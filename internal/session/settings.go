@@ -44,7 +44,10 @@ type state struct {
 // note records what a statement that is about to run may do.
 func (s *Session) note(found *sqlscan.Result) {
 	s.noteEnd(found)
-	s.effects |= found.Effects &^ (sqlscan.ReadsSequences | sqlscan.NeedsDatabaseAlone | sqlscan.ReadsChannels)
+	s.effects |= found.Effects &^ (sqlscan.ReadsSequences | sqlscan.DrawsSequences | sqlscan.NeedsDatabaseAlone | sqlscan.ReadsChannels)
+	if found.Effects.Has(sqlscan.DrawsSequences) {
+		s.backend.sequences.own = true
+	}
 	if found.Effects.Has(sqlscan.NeedsDatabaseAlone) {
 		s.host.Announce(DatabaseWanted)
 	}
@@ -66,6 +69,7 @@ func (s *Session) note(found *sqlscan.Result) {
 }
 
 func (s *Session) noteEnd(found *sqlscan.Result) {
+	s.resetAll = s.resetAll && !has(found, sqlscan.Rollback, sqlscan.RollbackTo)
 	s.mayCommit = s.mayCommit || has(found, sqlscan.Commit, sqlscan.Rollback, sqlscan.PrepareTransaction)
 }
 

@@ -4,7 +4,9 @@ package session
 type settlement struct {
 	probed           bool
 	functionsChecked bool
+	claimsChecked    bool
 	cut              cutState
+	batches          int // forwarded since
 }
 
 // mustSettle reports whether the next ReadyForQuery outside a transaction has work to do, for which the backend must be quiet.
@@ -43,5 +45,7 @@ func (s *Session) settle() {
 	}
 	s.sendReady()
 	s.phase, s.settlement, s.barrier = relaying, settlement{}, barrierDue
-	s.closeUnusedFeed()
+	if s.closeUnusedFeed(); s.ending != nil {
+		s.disconnect(s.ending.reason, s.ending.err)
+	}
 }

@@ -18,6 +18,7 @@ var seed = maphash.MakeSeed()
 type Shared struct {
 	catalog         atomic.Pointer[catalog]
 	functionsWanted atomic.Uint64
+	readsSequences  atomic.Bool
 
 	mu        sync.Mutex // guards the rest
 	greetings map[string]*greeting

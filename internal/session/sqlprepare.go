@@ -3,6 +3,7 @@ package session
 import (
 	"maps"
 	"slices"
+	"strings"
 
 	"github.com/pgherald/pgherald/internal/sqlscan"
 )
@@ -40,10 +41,12 @@ func (s *Session) materializeFor(m *message, found *sqlscan.Result) bool {
 			return false
 		}
 	}
+	more, size := 0, 0
 	for _, statement := range found.Statements {
 		if s.statements[statement.Name] == nil {
 			if statement.Kind == sqlscan.Prepare && s.refusal == nil {
-				s.refusal = s.statementLimit(statement.End - statement.Start)
+				more, size = more+1, size+statement.End-statement.Start
+				s.refusal = s.statementLimit(more, size)
 			}
 		} else if statement.Kind == sqlscan.Prepare || statement.Kind == sqlscan.Deallocate {
 			s.occupyName(m, statement.Name)
@@ -124,14 +127,8 @@ func (s *Session) preparedBySQL(prepare sqlscan.Statement, query string) {
 		s.effects |= sqlscan.Pins // the probe will find a statement that we cannot move
 		return
 	}
-	st := &statement{name: prepare.Name, text: query[prepare.Start:prepare.End], fromSQL: true}
-	var scanner sqlscan.Scanner
-	scanner.Reset(s.dialect, s.config.Pool.functions())
-	scanner.Write([]byte(st.text))
-	if found := scanner.End(); found.Effects != 0 {
-		found.Statements = nil
-		st.found = found.Clone()
-	}
+	st := &statement{name: prepare.Name, text: strings.Clone(query[prepare.Start:prepare.End]), fromSQL: true}
+	s.scanStatement(st)
 	s.setStatement(st.name, st)
 	s.backend.setNamed(st.name, st)
 }

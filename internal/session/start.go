@@ -22,13 +22,13 @@ func (s *Session) start() {
 		s.disconnect(LoginFailed, err)
 		return
 	}
-	g, claimed := s.config.Pool.greeting(asked.key()), s.claimedAuthorization()
-	if g == nil || claimed != "" || s.backend != nil || s.config.KeepBackend {
+	g, claims := s.config.Pool.greeting(asked.key()), s.claims()
+	if g == nil || len(claims) > 0 || s.backend != nil || s.config.KeepBackend {
 		if !s.probed {
 			s.startup, s.settings = asked, asked
 			s.effects = sqlscan.SetsBuiltin
 		}
-		if !s.acquire() || !s.drain() || !s.checkAuthorization(claimed) || !s.applySettings(nil) || !s.readState() {
+		if !s.acquire() || !s.drain() || !s.applySettings(nil) || !s.checkClaims(claims) || !s.readState() {
 			return
 		}
 		g = &greeting{s.settings, s.backend.parameters}
@@ -47,22 +47,23 @@ func (s *Session) start() {
 	s.settle()
 }
 
-func (s *Session) claimedAuthorization() (name string) {
+// claims returns the start-up settings that need a membership, which may have been revoked since the last login.
+func (s *Session) claims() (statements []string) {
 	for _, p := range s.config.Settings {
-		if sqlscan.Fold(p.Name) == authorization && p.Value != s.config.User {
-			name = p.Value
+		if name := sqlscan.Fold(p.Name); name == role || name == authorization && p.Value != s.config.User {
+			statements = append(statements, "SET LOCAL SESSION AUTHORIZATION DEFAULT", setSQL(Pair{name, p.Value}, true))
 		}
 	}
-	return name
+	return statements
 }
 
-// checkAuthorization is the step that refuses a session_authorization as Postgres would, although it has no effect.
-func (s *Session) checkAuthorization(claimed string) bool {
-	if claimed == "" {
+// checkClaims is the step that refuses them as Postgres would, although a session_authorization then has no effect.
+func (s *Session) checkClaims(claims []string) bool {
+	if len(claims) == 0 || s.claimsChecked {
 		return true
 	}
-	s.askQuietly(setSQL(Pair{authorization, claimed}, true), func(_ [][]string, err error) {
-		s.config.Settings = slices.DeleteFunc(slices.Clone(s.config.Settings), func(p Pair) bool { return sqlscan.Fold(p.Name) == authorization })
+	s.claimsChecked = true
+	s.askQuietly(strings.Join(claims, ";"), func(_ [][]string, err error) {
 		if err != nil {
 			s.disconnect(LoginFailed, err)
 		}

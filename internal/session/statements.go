@@ -3,6 +3,7 @@ package session
 import (
 	"bytes"
 	"cmp"
+	"regexp"
 	"slices"
 	"unique"
 
@@ -28,6 +29,7 @@ type statement struct {
 	text  string
 	types string          // as in a Parse message; once described, all resolved
 	found *sqlscan.Result // nil if it is plain
+	size  int             // as counted against the limit
 	// columns and shape are set once it has been described.
 	columns string
 	shape   unique.Handle[string]
@@ -45,9 +47,10 @@ func (st *statement) described() bool { return st.shape != unique.Handle[string]
 
 // prepared holds a client's statements and portals.
 type prepared struct {
-	statements     map[string]*statement
-	statementBytes int
-	residents      int
+	statements       map[string]*statement
+	statementBytes   int
+	residents        int
+	functionsEdition uint64 // of the catalog with which they were scanned
 
 	unnamedBody []byte     // of its Parse message; empty if there is none
 	unnamed     *statement // nil if it is plain
@@ -59,12 +62,16 @@ type prepared struct {
 	portals       map[string]*statement
 }
 
+func (p *prepared) holdsUnnamed() bool {
+	return p.unnamed != nil && p.unnamed.resident && !p.unnamed.bound
+}
+
 func statementName(name []byte) string { return string(name[:min(len(name), maxName)]) }
 
 // setStatement binds name to st, or to nothing if that is nil.
 func (s *Session) setStatement(name string, st *statement) {
 	count := func(st *statement, sign int) {
-		s.statementBytes += sign * len(st.text)
+		s.statementBytes += sign * st.size
 		if st.resident {
 			s.residents += sign
 		}
@@ -77,6 +84,7 @@ func (s *Session) setStatement(name string, st *statement) {
 		if s.statements == nil {
 			s.statements = map[string]*statement{}
 		}
+		st.size = len(st.text) + len(st.types)
 		s.statements[name] = st
 		count(st, 1)
 	}
@@ -100,9 +108,9 @@ func (s *Session) dropAllStatements() {
 	s.backend.forgetStatements()
 }
 
-func (s *Session) statementLimit(size int) error {
+func (s *Session) statementLimit(more, size int) error {
 	switch {
-	case len(s.statements) >= s.config.Statements:
+	case len(s.statements)+more > s.config.Statements:
 		return wire.Errorf("54000", "too many prepared statements: a client may have %d", s.config.Statements)
 	case s.statementBytes+size > maxStatementBytes:
 		return wire.Errorf("54000", "too many prepared statements: a client may have %d MiB of them", maxStatementBytes>>20)
@@ -121,7 +129,7 @@ func (s *Session) parseNamed(m *message, name string, text, types []byte, found 
 		s.occupyName(m, name) // so that Postgres raises the error
 		return s.forward(m, expectation{})
 	}
-	if err := s.statementLimit(len(text)); err != nil {
+	if err := s.statementLimit(1, len(text)+len(types)); err != nil {
 		return s.refuse(m, err)
 	}
 	s.statementsChanged = true
@@ -166,7 +174,7 @@ func (s *Session) describe(m *message, st *statement, dialect *pairs, described 
 			columns := columnsOf(body)
 			shape := unique.Make(st.text + end + types + columns)
 			b.store(shape, dialect, serverName)
-			if st.parsing = ""; !st.described() {
+			if st.parsing = ""; !st.described() || isFetch(st.text) {
 				st.types, st.columns, st.shape = types, columns, shape
 			}
 			if columns != st.columns {
@@ -177,6 +185,9 @@ func (s *Session) describe(m *message, st *statement, dialect *pairs, described 
 		},
 	}))
 }
+
+// isFetch reports whether the statement's columns are a cursor's, which Postgres lets change.
+var isFetch = regexp.MustCompile(`(?i)^\s*fetch\b`).MatchString
 
 // columnsOf keeps of a RowDescription what Postgres compares: names, types and modifiers.
 func columnsOf(body []byte) string {
@@ -244,7 +255,7 @@ func (s *Session) switchDialect(m *message, from, to *pairs) {
 // synchronously on the thread that also serves the clients who hold the
 // backends, and would wait for themselves.
 func (s *Session) deferParse(name, text, types []byte) bool {
-	if s.backend != nil || s.batchOpen || !s.syncFollows || s.statements[statementName(name)] != nil || s.statementLimit(len(text)) != nil ||
+	if s.backend != nil || s.batchOpen || !s.syncFollows || s.statements[statementName(name)] != nil || s.statementLimit(1, len(text)+len(types)) != nil ||
 		!s.host.Exhausted() || !s.config.Pool.hasParsed(s.parseKey(text, types)) {
 		return false
 	}

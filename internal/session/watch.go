@@ -115,7 +115,7 @@ func (s *Session) discardedAll() {
 	s.dropAllStatements()
 	s.mirror(sqlscan.UnlistenAll, sqlscan.Statement{Exact: true})
 	s.mirror(sqlscan.Commit, sqlscan.Statement{})
-	b.settings, b.known, b.foreignSequences = nil, nil, false
+	b.settings, b.known, b.sequences = nil, nil, sequenceState{}
 	s.settings, s.customNames = s.startup, nil
 	s.pins &= pinnedByTaint
 	s.effects &= sqlscan.DefinesFunctions | sqlscan.Taints

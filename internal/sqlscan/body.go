@@ -20,7 +20,9 @@ func (f Functions) LearnUse(name string, use Use, source []byte) bool {
 		r.use = known.use
 	}
 	effects, names := r.Effects, len(r.Settings)+len(r.Executes)
-	outer.absorb(outer.scanNested(source))
+	found := outer.scanNested(source)
+	found.Effects &^= DrawsSequences // far too common to be worth a place in the list
+	outer.absorb(found)
 	if r.Effects == effects && len(r.Settings)+len(r.Executes) == names && (r.use == 0 || r.use&use != 0) {
 		return false
 	}
@@ -29,9 +31,18 @@ func (f Functions) LearnUse(name string, use Use, source []byte) bool {
 	return true
 }
 
-// holdsCode reports whether a string at this place may be run: the body of a DO block, or any string in a body.
+// holdsCode reports whether a string at this place may be run: the body of a DO block or of a new function, or any string in a body.
 func (s *Scanner) holdsCode() bool {
-	return s.nesting < maxNesting && (s.verb == doVerb || s.nesting > 0)
+	return s.nesting < maxNesting && (s.verb == doVerb || s.nesting > 0 || s.definesFunction())
+}
+
+func (s *Scanner) definesFunction() bool {
+	if s.verb != createVerb {
+		return false
+	}
+	rest := tokens(s.head[1:])
+	rest.skip("or", "replace")
+	return rest.startsWith("function") || rest.startsWith("procedure")
 }
 
 func (s *Scanner) scanCode(t *token) {
@@ -39,7 +50,13 @@ func (s *Scanner) scanCode(t *token) {
 		s.result.Effects |= SetsBuiltin | Pins | Unpins | ListensOpaquely
 	}
 	found := s.scanNested(t.text)
-	if s.verb != doVerb && !s.dynamicSQL {
+	switch {
+	case s.definesFunction():
+		// It may be called before its transaction ends, when no list has it yet. It may as well not be, so it pins nothing for good.
+		var body Scanner
+		body.absorb(found)
+		found = &Result{Effects: body.result.Effects & (SetsBuiltin | Pins | ListensOpaquely), Settings: found.Settings}
+	case s.verb != doVerb && !s.dynamicSQL && !found.partialSetting:
 		// Most strings in a body are messages or fragments such as 'SET ' of an
 		// UPDATE. Effects that pin for good need better evidence than that.
 		found.Effects &^= SetsUnknown | Taints

@@ -62,6 +62,10 @@ func (s *Scanner) watch(t *token) {
 	switch t.kind {
 	case word, name:
 		next = s.watchName(t)
+	case literal:
+		if bytes.HasPrefix(t.text, []byte("pg_temp")) { // as a search_path, it makes new tables temporary
+			s.result.Effects |= Pins
+		}
 	case symbol:
 		next = s.watchSymbol(t.text[0], callee)
 	}
@@ -141,6 +145,8 @@ func (s *Scanner) watchName(t *token) cue {
 		r.Effects |= Unpins
 	case "setseed", "dblink_connect", "dblink_connect_u", "pg_backup_start", "pg_replication_origin_session_setup":
 		r.Effects |= Taints
+	case "nextval", "setval":
+		r.Effects |= DrawsSequences
 	case "currval", "lastval":
 		r.Effects |= ReadsSequences
 	case "pg_prepared_statements":

@@ -10,7 +10,7 @@
 package sqlscan
 
 // Effects is a set of things that a query may do to its session.
-type Effects uint16
+type Effects uint32
 
 const (
 	// SetsCustom changes the settings in Result.Settings, which pg_settings may not list.
@@ -35,6 +35,8 @@ const (
 	ReadsStatements
 	// ReadsSequences calls currval or lastval.
 	ReadsSequences
+	// DrawsSequences calls nextval or setval.
+	DrawsSequences
 	// SetsTempBuffers fails on a backend that has ever used a temporary table.
 	SetsTempBuffers
 	// DefinesFunctions changes what a function name means.
@@ -115,7 +117,9 @@ type Result struct {
 	Transparent int
 
 	runs []Statement // the EXECUTE statements, each of which returns the tag of what it runs
-	use  Use         // of a name in Functions
+	// partialSetting is set if the text ends in the middle of a custom setting's name, as in 'SET app.' || name.
+	partialSetting bool
+	use            Use // of a name in Functions
 }
 
 // Plain reports whether the query can neither change its session nor end a transaction.

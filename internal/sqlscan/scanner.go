@@ -148,7 +148,7 @@ func (s *Scanner) literalLimit() int {
 	switch {
 	case s.holdsCode():
 		return maxBody
-	case len(s.setConfigs) > 0:
+	case len(s.setConfigs) > 0, s.verb == setVerb:
 		return maxLiteral
 	}
 	return 0

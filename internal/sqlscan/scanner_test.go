@@ -92,7 +92,7 @@ func TestEffects(t *testing.T) {
 		`DO 'BEGIN EXECUTE format(''LISTEN %I'', x); END'`:         {anyDo | ListensOpaquely, nil},
 		`DO $$BEGIN EXECUTE format('SET a.b_%s = 1', x); END$$`:    {anyDo | SetsUnknown, nil},
 		`DO $$BEGIN EXECUTE 'UPDATE t ' || 'SET ' || x; END$$`:     {anyDo, nil},
-		`CREATE FUNCTION f() RETURNS int AS 'LISTEN x' LANGUAGE c`: {DefinesFunctions, nil},
+		`CREATE FUNCTION f() RETURNS int AS 'LISTEN x' LANGUAGE c`: {DefinesFunctions | ListensOpaquely, nil},
 	} {
 		if found := scan(sql); found.Effects != want.effects || !slices.Equal(found.Settings, want.settings) {
 			t.Errorf("%s: got %b %v, want %b %v", sql, found.Effects, found.Settings, want.effects, want.settings)

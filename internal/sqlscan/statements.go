@@ -233,6 +233,7 @@ func (s *Scanner) classifySet(rest tokens) {
 		s.addSetting(setting)
 	default:
 		s.result.Effects |= SetsBuiltin | SetsUnknown
+		s.result.partialSetting = s.result.partialSetting || strings.HasSuffix(setting, ".") && len(rest) == 0
 	}
 }
 
