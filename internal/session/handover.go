@@ -59,7 +59,7 @@ func (s *Session) handOver() bool {
 		for _, c := range s.channels {
 			added = added || !c.established
 		}
-		if !added || s.backend == nil || !s.late && s.feed.Lag() == 0 {
+		if !added || s.backend == nil || !s.late && s.feed.Lag() == 0 && len(s.heard) == 0 {
 			return true
 		}
 		s.cut, s.marker = cutListening, hiddenPrefix+strings.ToLower(rand.Text())

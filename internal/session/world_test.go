@@ -44,11 +44,14 @@ func (c *cluster) connect(id uint32) *process {
 
 // process keeps a copy of the transaction's state for each savepoint, unlike the code under test.
 type process struct {
-	cluster            *cluster
-	id                 uint32
-	in, out            []byte
-	status             byte
-	skipping           bool
+	cluster  *cluster
+	id       uint32
+	in, out  []byte
+	status   byte
+	skipping bool
+	// unseen is set from a DO block until it is next idle. The proxy cannot then know that no channel
+	// was left at some commit, which makes Postgres forget what it holds; the manual lists that difference.
+	unseen             bool
 	parsed             string
 	channels, whenIdle map[string]bool
 	queue              []note
@@ -127,12 +130,12 @@ func (p *process) deliver() {
 			p.out = n.frame(p.out)
 		}
 	}
-	p.queue, p.whenIdle = nil, maps.Clone(p.channels)
+	p.queue, p.whenIdle, p.unseen = nil, maps.Clone(p.channels), false
 }
 
 func (p *process) end(commit bool) {
 	if commit && p.work != nil {
-		if p.channels = p.work.channels; len(p.channels) == 0 {
+		if p.channels = p.work.channels; len(p.channels) == 0 && !p.unseen {
 			p.queue, p.whenIdle = nil, nil
 		}
 		for _, n := range p.work.notes {
@@ -157,6 +160,7 @@ func (p *process) run(sql string) bool {
 		p.work = &work{channels: maps.Clone(p.channels)}
 	}
 	hidden := strings.HasPrefix(sql, "DO $$BEGIN ")
+	p.unseen = p.unseen || hidden
 	words := append(strings.Fields(strings.NewReplacer(`"`, "", "'", "", ",", "", "DO $$BEGIN ", "", "$$", "").Replace(sql)), "", "", "")
 	tag, name := words[0], words[1]
 	if name == "TO" {
