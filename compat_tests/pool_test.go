@@ -149,15 +149,16 @@ func TestEqualSettingsCostNoExtraStatement(t *testing.T) {
 	for _, c := range clients {
 		c.run("SET log_statement = 'all'; SET work_mem = '5MB'")
 	}
-	clients[0].run("SELECT 'start of " + s.database + "'")
-	backend := s.direct.value("SELECT pid" + proxyBackends)
-	for i := range 10 {
-		clients[i%2].run("SELECT 1")
-	}
-	_, log, _ := strings.Cut(pgtest.Shared(t).Log(), "start of "+s.database+"'")
-	if count := strings.Count(log, "["+backend+"] LOG:"); count != 10 {
-		t.Errorf("10 queries made the backend log %d statements", count)
-	}
+	prefix := "[" + s.direct.value("SELECT pid"+proxyBackends) + "] LOG:"
+	logged := func() int { return strings.Count(pgtest.Shared(t).Log(), prefix) }
+	// Once a second the pool looks whether functions have changed, which may spoil an attempt.
+	pgtest.Eventually(t, "four queries make the backend log four statements", func() bool {
+		before := logged()
+		for i := range 4 {
+			clients[i%2].run("SELECT 1")
+		}
+		return logged()-before == 4
+	})
 }
 
 func TestBusyClientsSeeOnlyTheirOwnState(t *testing.T) {
