@@ -59,7 +59,8 @@ func (s *Session) handOver() bool {
 		for _, c := range s.channels {
 			added = added || !c.established
 		}
-		if !added || s.backend == nil || !s.late && s.feed.Lag() == 0 && len(s.heard) == 0 {
+		// A channel that a statement has added unseen is late even if a later LISTEN has named it in time.
+		if s.late = s.late || s.mustReadChannels(); !added || s.backend == nil || !s.late && s.feed.Lag() == 0 {
 			return true
 		}
 		s.cut, s.marker = cutListening, hiddenPrefix+strings.ToLower(rand.Text())

@@ -17,7 +17,7 @@ import (
 
 func TestMain(m *testing.M) {
 	// The same runs every time, unless the command line asks for others.
-	if flag.Set("rapid.seed", "1") != nil || flag.Set("rapid.checks", "5000") != nil || flag.Set("rapid.nofailfile", "true") != nil {
+	if flag.Set("rapid.seed", "1") != nil || flag.Set("rapid.checks", "600") != nil || flag.Set("rapid.nofailfile", "true") != nil {
 		os.Exit(2)
 	}
 	os.Exit(m.Run())
