@@ -89,6 +89,7 @@ func TestAnUrgentSuccessorGoesBeforeOtherKeys(t *testing.T) {
 func TestBusyKeysDoNotCrowdOutANewOne(t *testing.T) {
 	f := newFixture(t)
 	f.exec("SELECT pgherald.enqueue('q', 'k', key => (i % 40)::text) FROM generate_series(1, 120) i")
+	f.exec("SELECT pgherald._tick()") // consumes the repeated hints
 	running := f.claim(40, "1 hour")
 	newcomer := f.add(Spec{Key: "new"})
 	f.exec("SELECT pgherald.complete(id, 1) FROM unnest($1::bigint[]) id", running)
