@@ -56,6 +56,10 @@ const showAll = "SELECT current_setting('work_mem'), current_setting('TimeZone')
 
 var mayEnd = regexp.MustCompile(`COMMIT|END|ROLLBACK|ABORT|EXECUTE`)
 
+// neverExecuted stays out of SQL's EXECUTE, under which a savepoint derails Postgres itself, and
+// pg_listening_channels is refused in the middle of a transaction, which is a documented difference.
+var neverExecuted = regexp.MustCompile(`SAVEPOINT|RELEASE|ROLLBACK TO|pg_listening_channels`)
+
 type generator struct {
 	*rand.Rand
 	topics   []string
@@ -162,8 +166,8 @@ func (g *generator) batch() string {
 			}},
 			choice{"statements", 5, func() string {
 				statement := g.statement()
-				if strings.Contains(statement, "pg_listening_channels") {
-					return " parse u: " + statement // never under EXECUTE, which refuses it in the middle of a transaction
+				if neverExecuted.MatchString(statement) {
+					return " parse u: " + statement
 				}
 				return " parse " + g.pick(name, name, "-") + ": " + statement
 			}},
