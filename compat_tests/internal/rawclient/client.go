@@ -181,7 +181,9 @@ func (c *Client) Receive() Message {
 	case err != nil:
 		return Message{Kind: Closed, Text: fmt.Sprintf("(unreadable: %v)", err)}
 	}
-	c.ledger.received(m.Kind)
+	if c.ledger.received(m.Kind); m.Kind == 'Z' {
+		c.ledger.ready(c.Status)
+	}
 	return m
 }
 

@@ -11,7 +11,7 @@ type ledger struct {
 	owed     []byte // kinds of the messages not yet answered; CopyDone and CopyFail mark where a COPY ends
 	skipping bool   // after an error the server discards messages until a Sync, and none has been sent
 	copying  bool   // the server waits for COPY data and ignores Sync
-	unsynced bool   // extended-protocol messages have been sent since the last Sync or Query
+	unsynced bool   // extended-protocol messages have been sent that a Sync would commit
 }
 
 const extendedKinds = "PBDEC"
@@ -26,7 +26,7 @@ func (l *ledger) sent(kind byte) {
 	case among(kind, extendedKinds):
 		l.owed, l.unsynced = append(l.owed, kind), true
 	case among(kind, "QSF"):
-		l.owed, l.unsynced, l.skipping = append(l.owed, kind), false, false
+		l.owed, l.unsynced, l.skipping = append(l.owed, kind), l.unsynced && kind != 'S', false
 	case among(kind, "cf") && len(l.owed) > 0:
 		l.owed = append(l.owed, kind)
 	}
@@ -52,6 +52,13 @@ func (l *ledger) received(kind byte) {
 		l.owed = l.owed[1:]
 	}
 	l.owed = bytes.TrimLeft(l.owed, "cf")
+}
+
+// ready follows a ReadyForQuery. A simple query commits an open batch on Postgres 15, but not on 18.
+func (l *ledger) ready(status byte) {
+	if status == 'I' && len(l.owed) == 0 {
+		l.unsynced = false
+	}
 }
 
 func (l *ledger) startCopy() {
