@@ -21,7 +21,7 @@ const RandomSchema = `
 // it never needs more backends, and no client ever waits for another. Each seed
 // keeps to some of the topics: that goes deeper than a little of everything.
 func Random(seed uint64, topics []string) Case {
-	g := &generator{Rand: rand.New(rand.NewPCG(seed, 0))}
+	g := &generator{Rand: rand.New(rand.NewPCG(seed, 0)), flushed: map[string]bool{}}
 	for _, topic := range topics {
 		if g.IntN(100) < 55 || topic == "listen" && g.IntN(2) == 0 {
 			g.topics = append(g.topics, topic)
@@ -66,6 +66,7 @@ type generator struct {
 	client   string
 	lines    []string
 	payloads int
+	flushed  map[string]bool // by client: it has a batch open
 }
 
 // choice is one of several things to do; its weight counts only if its topic is on.
@@ -99,6 +100,13 @@ func (g *generator) oneOf(options ...string) func() string {
 // add appends steps of the current client, one for each line of text.
 func (g *generator) add(text string) {
 	for line := range strings.SplitSeq(text, "\n") {
+		// Postgres 18 itself loses track of a transaction in which a simple query follows an open batch.
+		if g.flushed[g.client] && (strings.HasPrefix(line, ":") || strings.HasPrefix(line, " query&")) {
+			g.add(" sync&")
+		}
+		if line == " flush" || strings.HasPrefix(line, " sync") {
+			g.flushed[g.client] = line == " flush"
+		}
 		g.lines = append(g.lines, g.client+line)
 	}
 }
