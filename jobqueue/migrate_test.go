@@ -95,6 +95,8 @@ func TestOrdinaryRolesNeedOnlyTheDocumentedGrants(t *testing.T) {
 	}
 
 	owner.exec("GRANT EXECUTE ON ALL FUNCTIONS IN SCHEMA pgherald TO " + appName + "; GRANT SELECT ON pgherald.jobs, pgherald.schedules TO " + appName)
+	owner.exec("REVOKE EXECUTE ON FUNCTION pgherald._relay_capture FROM " + appName)
+	app.expect("false", "SELECT has_function_privilege('pgherald._relay_capture()', 'EXECUTE')")
 	app.refuses("42501", "_heads", "DELETE FROM pgherald._heads")
 	_, err := Schedule(t.Context(), app.pool, Periodic{Name: "p", Cron: "@every 1s", Job: Spec{Queue: "q", Kind: "k", Key: "a"}})
 	app.ok(err)
