@@ -97,10 +97,32 @@ func (s *Session) commitActions() {
 // forgetHeld follows a commit. Postgres forgets what it holds for a session that has no channel left, even if that listens again at once.
 func (s *Session) forgetHeld() {
 	if s.changed && len(s.listened()) == 0 {
-		for name, c := range s.channels {
-			c.established = false
-			s.channels[name] = c
-		}
+		s.disestablish()
+	}
+}
+
+func (s *Session) disestablish() {
+	for name, c := range s.channels {
+		c.established = false
+		s.setChannel(name, c)
+	}
+}
+
+// countChannels stands in for forgetHeld where only the backend knows the channels; counted takes each of its tags.
+var countChannels = []string{"BEGIN", "SELECT FROM pg_catalog.pg_listening_channels() LIMIT 1", "COMMIT"}
+
+// mustCount reports whether countChannels must follow a statement. In a chained transaction it would take the snapshot too soon.
+func (s *Session) mustCount(found *sqlscan.Result, statement sqlscan.Statement) bool {
+	unseen := s.opaque || found.Effects.Has(sqlscan.ListensOpaquely) && statement.Index >= found.Transparent
+	return statement.Kind == sqlscan.Commit && !statement.Chain && unseen && len(s.channels) > 0
+}
+
+func (s *Session) counted(tag []byte) {
+	switch {
+	case !s.loaded:
+		s.forgetHeld()
+	case string(tag) == "SELECT 0"+end:
+		s.disestablish()
 	}
 }
 

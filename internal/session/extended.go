@@ -300,6 +300,8 @@ func (s *Session) handleExecute(m *message) verdict {
 		s.hold = holdAll
 	} else if restore := s.restoreSQL(first); len(restore) > 0 {
 		s.runInline(m, restore, func() {})
+	} else if s.mustCount(found, first) && !s.syncFollows {
+		s.runInlineWith(m, countChannels, &hooks{reply: func(_ byte, tag []byte) { s.counted(tag) }}, func() {})
 	}
 	return forwarded
 }

@@ -78,6 +78,11 @@ func (s *Session) runFor(m *message, statements []string, succeeded func()) {
 
 // runInline uses a statement and a portal of its own, so that the client's unnamed ones survive.
 func (s *Session) runInline(m *message, statements []string, succeeded func()) {
+	s.runInlineWith(m, statements, nil, succeeded)
+}
+
+// runInlineWith gives each Execute the hooks.
+func (s *Session) runInlineWith(m *message, statements []string, h *hooks, succeeded func()) {
 	b, name := s.backend, hiddenPrefix+"inline"
 	for _, sql := range statements {
 		b.send('C', "P", name, end)
@@ -88,7 +93,7 @@ func (s *Session) runInline(m *message, statements []string, succeeded func()) {
 		b.send('B', name, end, name, end, noParameters, noParameters, noParameters)
 		b.expect(m.helper('B', nil))
 		b.send('E', name, end, "\x00\x00\x00\x00")
-		b.expect(m.helper('E', nil))
+		b.expect(m.helper('E', h))
 	}
 	b.send('C', "P", name, end)
 	b.expect(expectation{kind: 'C', hidden: true})

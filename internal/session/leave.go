@@ -15,7 +15,7 @@ func (s *Session) disconnect(reason Reason, err error) {
 		s.feed.Close()
 		s.feed = nil
 	}
-	if s.waiting == forFeed || s.waiting == forBackend && s.host.StopWaiting() {
+	if s.waiting != forBackend || s.host.StopWaiting() {
 		s.waiting = forNothing
 	}
 	if s.phase == starting {
@@ -46,7 +46,7 @@ func (s *Session) leave() {
 		switch {
 		case b.owesClient() || s.request.remaining > 0:
 			s.release(Abort)
-		case b.inBatch || b.cancels > 0 || s.pins&pinnedByTaint != 0 || s.effects.Has(sqlscan.Taints):
+		case b.inBatch || s.fatal != nil || b.cancels > 0 || s.pins&pinnedByTaint != 0 || s.effects.Has(sqlscan.Taints):
 			s.release(Discard)
 		case !b.drained():
 			return

@@ -43,7 +43,7 @@ func (s *Session) handleQuery(m *message) verdict {
 	if !m.whole() {
 		return s.streamQuery(m, terminated)
 	}
-	edits := append(s.restoreEdits(found), s.channelEdits(found)...)
+	edits := append(s.followUpEdits(found), s.channelEdits(found)...)
 	w := s.watchOf(found, text)
 	s.note(found)
 	if len(edits) == 0 || !terminated || len(rest) > 0 {

@@ -184,7 +184,7 @@ func (s *Session) sendReady() {
 func (s *Session) handleError(frame []byte) {
 	b, body := s.backend, frame[wire.HeaderSize:]
 	if bytes.Contains(body, []byte("\x00VFATAL\x00")) || bytes.Contains(body, []byte("\x00VPANIC\x00")) {
-		s.loseBackend(decodeError(body))
+		s.handleFatal(frame)
 		return
 	}
 	if len(b.pending()) == 0 {

@@ -28,19 +28,30 @@ type edit struct {
 	text       string
 	// added counts the statements in text, which follow the statement with that index.
 	index, added int
+	counts       bool // they are countChannels
 	loads        bool // they put the client's channels on the backend
 }
 
 // shift says that, in the edited text, characters behind position have moved by distance.
 type shift struct{ position, distance int }
 
-func (s *Session) restoreEdits(found *sqlscan.Result) (edits []edit) {
+func behind(statement sqlscan.Statement, added []string) edit {
+	return edit{start: statement.End, end: statement.End, text: ";" + strings.Join(added, ";"), index: statement.Index, added: len(added)}
+}
+
+// followUpEdits adds what must run right behind a RESET or a COMMIT.
+func (s *Session) followUpEdits(found *sqlscan.Result) (edits []edit) {
 	for _, statement := range found.Statements {
 		if statement.Local && found.Count == 1 && s.status == idle {
 			continue // it does nothing but warn, which it would not in company
 		}
 		if restore := s.restoreSQL(statement); len(restore) > 0 {
-			edits = append(edits, edit{statement.End, statement.End, ";" + strings.Join(restore, ";"), statement.Index, len(restore), false})
+			edits = append(edits, behind(statement, restore))
+		}
+		if s.mustCount(found, statement) && statement.Index < found.Count-1 {
+			e := behind(statement, countChannels)
+			e.counts = true
+			edits = append(edits, e)
 		}
 	}
 	return edits
@@ -86,8 +97,9 @@ func (s *Session) channelEdits(found *sqlscan.Result) (edits []edit) {
 		}
 		aborted = false
 		if found.Effects.Has(sqlscan.ListensOpaquely) && !ahead.loadPending() && statement.Index < found.Count-1 {
-			statements := s.loadSQL(ahead.listenedAfterCommit())
-			edits = append(edits, edit{statement.End, statement.End, ";" + strings.Join(statements, ";"), statement.Index, len(statements), true})
+			e := behind(statement, s.loadSQL(ahead.listenedAfterCommit()))
+			e.loads = true
+			edits = append(edits, e)
 			ahead.actions = append(ahead.actions, action{kind: load})
 		}
 	}
@@ -124,6 +136,9 @@ func (s *Session) applyEdits(text []byte, edits []edit, w *watch) string {
 		w.shifts = append(w.shifts, shift{position, distance})
 		if w.added[e.index] += e.added; e.loads {
 			w.loads = append(w.loads, e.index)
+		}
+		if e.counts {
+			w.counts = append(w.counts, e.index)
 		}
 		from = e.end
 	}

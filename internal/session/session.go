@@ -1,6 +1,8 @@
 package session
 
 import (
+	"cmp"
+	"math"
 	"strconv"
 	"time"
 
@@ -26,6 +28,7 @@ const (
 	forNothing waiting = iota
 	forBackend
 	forFeed
+	forEnd // of the backend's connection, behind its FATAL
 )
 
 // The transaction states of ReadyForQuery.
@@ -54,6 +57,7 @@ type Session struct {
 	busy bool
 	// ending, once set, closes the client as soon as it is not busy.
 	ending *ending
+	fatal  error // of the backend, already passed on
 
 	backend *Backend
 	last    lease // the previous one
@@ -134,7 +138,7 @@ func (s *Session) AcquireFailed(err error, permanent bool) {
 
 // BackendEnded reports that the backend's connection is gone.
 func (s *Session) BackendEnded(cause error) {
-	s.loseBackend(wire.Errorf("08006", "the connection to Postgres was lost: %v", cause))
+	s.loseBackend(cmp.Or(s.fatal, error(wire.Errorf("08006", "the connection to Postgres was lost: %v", cause))))
 	s.Advance()
 }
 
@@ -273,11 +277,26 @@ func (s *Session) release(fate Fate) {
 	s.host.Release(fate)
 }
 
+func (s *Session) canChangeBackend() bool {
+	return s.phase <= relaying && !s.busy && s.Pinned() == "" && s.retries < maxRetries
+}
+
+// handleFatal passes on all that a dying backend has to say, if the client is to die with it.
+func (s *Session) handleFatal(frame []byte) {
+	err := decodeError(frame[wire.HeaderSize:])
+	if s.canChangeBackend() || s.phase >= leaving {
+		s.loseBackend(err)
+		return
+	}
+	s.pass(frame)
+	s.fatal, s.busy, s.waiting, s.backend.reply = err, true, forEnd, stream{math.MaxInt, true}
+}
+
 // loseBackend moves on to another backend if nothing of the client's was on this one.
 func (s *Session) loseBackend(err error) {
 	switch {
 	case s.backend == nil:
-	case s.phase <= relaying && !s.busy && s.Pinned() == "" && s.retries < maxRetries:
+	case s.canChangeBackend():
 		s.retries++
 		s.release(Discard)
 		s.barrier = barrierDue

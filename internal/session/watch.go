@@ -22,6 +22,7 @@ type watch struct {
 	// heldTag waits for them, since a query's last tag must not precede its implicit commit.
 	heldTag string
 	loads   []int // indexes of the statements behind which the channels are loaded
+	counts  []int // and counted
 	shifts  []shift
 }
 
@@ -38,7 +39,9 @@ var tags = [...]string{
 func (s *Session) follow(w *watch, kind byte, body []byte) bool {
 	if w.hiding > 0 {
 		if kind == 'C' {
-			w.hiding--
+			if w.hiding--; slices.Contains(w.counts, w.index-1) {
+				s.counted(body)
+			}
 		}
 		if w.hiding == 0 && s.phase < leaving {
 			s.send('C', w.heldTag)
@@ -88,7 +91,7 @@ func (s *Session) completed(w *watch, statement sqlscan.Statement, tag string) {
 	default:
 		s.mirror(kind, statement)
 	}
-	if (kind == sqlscan.Commit || kind == sqlscan.DiscardAll) && (!s.opaque || statement.Index < w.transparent) {
+	if kind == sqlscan.DiscardAll || kind == sqlscan.Commit && (!s.opaque || statement.Index < w.transparent) {
 		s.forgetHeld()
 	}
 }

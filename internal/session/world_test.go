@@ -44,14 +44,11 @@ func (c *cluster) connect(id uint32) *process {
 
 // process keeps a copy of the transaction's state for each savepoint, unlike the code under test.
 type process struct {
-	cluster  *cluster
-	id       uint32
-	in, out  []byte
-	status   byte
-	skipping bool
-	// unseen is set from a DO block until it is next idle. The proxy cannot then know that no channel
-	// was left at some commit, which makes Postgres forget what it holds; the manual lists that difference.
-	unseen             bool
+	cluster            *cluster
+	id                 uint32
+	in, out            []byte
+	status             byte
+	skipping           bool
 	parsed             string
 	channels, whenIdle map[string]bool
 	queue              []note
@@ -130,12 +127,12 @@ func (p *process) deliver() {
 			p.out = n.frame(p.out)
 		}
 	}
-	p.queue, p.whenIdle, p.unseen = nil, maps.Clone(p.channels), false
+	p.queue, p.whenIdle = nil, maps.Clone(p.channels)
 }
 
 func (p *process) end(commit bool) {
 	if commit && p.work != nil {
-		if p.channels = p.work.channels; len(p.channels) == 0 && !p.unseen {
+		if p.channels = p.work.channels; len(p.channels) == 0 {
 			p.queue, p.whenIdle = nil, nil
 		}
 		for _, n := range p.work.notes {
@@ -160,7 +157,6 @@ func (p *process) run(sql string) bool {
 		p.work = &work{channels: maps.Clone(p.channels)}
 	}
 	hidden := strings.HasPrefix(sql, "DO $$BEGIN ")
-	p.unseen = p.unseen || hidden
 	words := append(strings.Fields(strings.NewReplacer(`"`, "", "'", "", ",", "", "DO $$BEGIN ", "", "$$", "").Replace(sql)), "", "", "")
 	tag, name := words[0], words[1]
 	if name == "TO" {
@@ -199,6 +195,8 @@ func (p *process) run(sql string) bool {
 		delete(p.work.channels, name)
 	case tag == "NOTIFY":
 		p.work.notes = append(p.work.notes, note{p.id, name, words[2]})
+	case tag == "SELECT" && name == "FROM" && len(p.channels) == 0:
+		tag = "SELECT 0"
 	case tag == "SHOW":
 		p.row("0")
 	case tag == "SELECT" && name == "lpg_catalog.encode(pg_catalog.convert_to(cSQL_ASCII)hex)":

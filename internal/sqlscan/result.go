@@ -81,8 +81,8 @@ type Statement struct {
 	// Exact is false where Postgres may read the name otherwise: it is too long,
 	// has Unicode escapes or is a reserved word, or the statement is malformed.
 	Exact bool
-	// Local marks SET LOCAL.
-	Local bool
+	// Local marks SET LOCAL, and Chain a COMMIT AND CHAIN.
+	Local, Chain bool
 	// Index counts the statements before this one; Start and End are byte offsets of its tokens.
 	Index, Start, End int
 	// Via names the prepared statement in whose text a PREPARE stands, if EXECUTE runs it.

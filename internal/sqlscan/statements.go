@@ -198,7 +198,7 @@ func (s *Scanner) classifyEnd(rest tokens) {
 	switch {
 	case rest.startsWith("prepared"): // concerns another transaction
 	case s.verb == commitVerb:
-		s.found(Statement{Kind: Commit})
+		s.found(Statement{Kind: Commit, Chain: rest.startsWith("and", "chain")})
 	case rest.skip("to"):
 		rest.skipNoise("savepoint")
 		s.named(RollbackTo, rest)
