@@ -200,3 +200,16 @@ func TestARelayRunsInsideServeAndItsFailureStopsNothing(t *testing.T) {
 	_, stderr, _ := cmdtest.Run(t, "serve", "--upstream", dsn, "--listen", "127.0.0.1:0", "--config", configFile(t, relay+relay))
 	wantText(t, stderr, `[[relay]] number 2: database "`+database+`" already has a relay named "outbox"`)
 }
+
+func TestOnlyTheNamedDatabasesGetAScheduler(t *testing.T) {
+	t.Parallel()
+	trusted, _ := databaseWithJobs(t)
+	other, _ := databaseWithJobs(t)
+	p := serveShared(t, "--job-databases", trusted)
+	pgtest.Connect(t, p.DSN(other))
+	pgtest.Connect(t, p.DSN(trusted))
+	p.AwaitLog(`msg="job scheduler started" database=` + trusted)
+	if err := p.Stop(); err != nil || strings.Contains(p.Log(), "database="+other) {
+		t.Fatalf("%v\n%s", err, p.Log())
+	}
+}

@@ -22,6 +22,7 @@ type serveCommand struct {
 	AuthQuery         string   `group:"Security" reload:"" placeholder:"SQL" help:"A query for the name and the verifier of the role $1, in place of reading pg_authid."`
 	AllowRemoteTrust  bool     `group:"Security" reload:"" help:"Allow --auth trust on an address other than loopback."`
 	AdminUsers        []string `group:"Security" reload:"" placeholder:"ROLE" help:"Who may use the admin console. By default, the service role."`
+	JobDatabases      []string `group:"Security" placeholder:"NAME" help:"The databases, besides that of --upstream, whose job schema the service role runs. By default, all."`
 	ClientTLSCertFile string   `group:"Security" reload:"" placeholder:"FILE" help:"The certificate chain offered to clients, in PEM."`
 	ClientTLSKeyFile  string   `group:"Security" reload:"" placeholder:"FILE" help:"Its private key."`
 	ClientTLSSslmode  string   `group:"Security" reload:"" default:"allow" enum:"allow,require" help:"Whether TCP clients must use TLS: ${enum}."`

@@ -7,6 +7,7 @@ import (
 	"log/slog"
 	"os"
 	"os/signal"
+	"slices"
 	"sync"
 	"sync/atomic"
 	"syscall"
@@ -100,7 +101,12 @@ func newServer(invoked *invocation, log *slog.Logger, hubs *fanout.Uplink) (_ *s
 	}
 	s.proxy, err = proxy.New(proxy.Options{
 		Upstream: s.upstream, Auth: s.auth, Notifications: s.router, Log: log,
-		Console: s.console.Serve, ForwardCancel: s.forwardCancel, DatabaseUsed: s.jobs.Use,
+		Console: s.console.Serve, ForwardCancel: s.forwardCancel,
+		DatabaseUsed: func(name string) {
+			if len(c.JobDatabases) == 0 || slices.Contains(c.JobDatabases, name) {
+				s.jobs.Use(name)
+			}
+		},
 	}, settings)
 	if err != nil {
 		s.auth.Close()

@@ -28,7 +28,7 @@ type Pool struct {
 	MaxWait        time.Duration
 }
 
-// Database holds the counters of one database's pools, vanished ones included.
+// Database holds the counters of one database's pools. They last until all of its pools have vanished.
 type Database struct {
 	Name                  string
 	Transactions, Queries uint64

@@ -27,6 +27,8 @@ func (s *Session) handleQuery(m *message) verdict {
 	if (s.backend.inBatch || !m.whole()) && !s.drain() {
 		return later
 	}
+	// Behind such a query Postgres 18 can report that it is idle with the transaction still open.
+	s.backend.doubtful = s.backend.doubtful || s.executedInBatch
 	if found.Plain() && m.whole() {
 		return s.forwardQuery(m, nil)
 	}
