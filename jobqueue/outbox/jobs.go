@@ -23,8 +23,8 @@ func (s *session) queueJobs(statements *pgx.Batch, events []event) {
 		jobs[0] = '[' // in place of the first job's comma
 		statements.Queue("SELECT count(*) FROM pgherald.enqueue_many($1)", json.RawMessage(append(jobs, ']'))).Fn = func(results pgx.BatchResults) error {
 			_, err := results.Exec()
-			// Data exceptions, and limits such as the depth of JSON.
-			if pgErr, ok := errors.AsType[*pgconn.PgError](err); ok && (sqlClass(err) == "22" || sqlClass(err) == "54") {
+			// Data exceptions, limits such as the depth of JSON, and escapes that the database's encoding cannot convert.
+			if pgErr, ok := errors.AsType[*pgconn.PgError](err); ok && (sqlClass(err) == "22" || sqlClass(err) == "54" || sqlClass(err) == "0A") {
 				return badJob{pgErr}
 			}
 			return err
