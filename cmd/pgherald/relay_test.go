@@ -102,8 +102,8 @@ to = "jobs:audit"
 	}
 
 	for want, args := range map[string][]string{
-		"dropped replication slot pgherald_outbox_":      {"--upstream", server.DSN(database), "--table", "outbox"},
-		"dropped trigger pgherald_relay_audit on outbox": {"--config", file, "--name", "audit"},
+		"dropped replication slot pgherald_outbox_":             {"--upstream", server.DSN(database), "--table", "outbox"},
+		"dropped trigger pgherald_relay_audit on public.outbox": {"--config", file, "--name", "audit"},
 	} {
 		if stdout, stderr, err := cmdtest.Run(t, append([]string{"relay", "drop"}, args...)...); err != nil || !strings.Contains(stdout, want) {
 			t.Errorf("drop %v: %v\n%s%s", args, err, stdout, stderr)

@@ -137,6 +137,7 @@ func (s *server) newRelays() error {
 func (s *server) runRelay(ctx context.Context, relay *outbox.Relay) error {
 	if err := relay.Run(ctx); err != nil {
 		s.log.Error("a relay has stopped", "relay", relay.Stats().Name, "error", err)
+		relay.WatchSlot(ctx)
 	}
 	return nil
 }

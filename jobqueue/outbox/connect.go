@@ -32,13 +32,20 @@ func connConfig(upstream *pgx.ConnConfig, database, name string) *pgx.ConnConfig
 	return config
 }
 
+// safeSearchPath keeps a function or operator that anyone has put into a schema such as
+// public from being chosen for the relay's statements, and run with its rights.
+const safeSearchPath = "search_path = pg_catalog, pg_temp"
+
+// usersSearchPath brings back the path that the session began with, until the transaction ends.
+const usersSearchPath = "SELECT pg_catalog.set_config('search_path', NULL, true)"
+
 // sessionSettings overrides the defaults of the role and the database that would
 // break the relay. The join leaves out what an older server does not know.
 //
 // A checkpoint must be on disk before the slot hears of it. A SQL_ASCII database
 // may hold bytes that are not UTF-8, and converting them would fail the whole
 // stream, not one row. Row security is off so that it raises instead of hiding rows.
-const sessionSettings = `
+const sessionSettings = "SET " + safeSearchPath + `;
 SELECT set_config(name, value, false) FROM (VALUES
     ('synchronous_commit', replace(current_setting('synchronous_commit'), 'off', 'local')),
     ('client_encoding', CASE current_setting('server_encoding') WHEN 'SQL_ASCII' THEN 'SQL_ASCII' ELSE 'UTF8' END),

@@ -25,17 +25,28 @@ func (s *session) deliver(ctx context.Context, b *batch) error {
 			return err
 		}
 	}
-	err := s.use(ctx, func(ctx context.Context) error { return s.commit(ctx, b) })
+	commit := func(ctx context.Context) error { return s.commit(ctx, b) }
+	err := s.use(ctx, commit)
 	if errors.As(err, new(badJob)) {
 		if err = s.findBadJobs(ctx, b.events); err == nil {
-			err = s.use(ctx, func(ctx context.Context) error { return s.commit(ctx, b) })
+			err = s.use(ctx, commit)
 		}
+	}
+	if errors.As(err, new(badDelete)) {
+		if err = s.findBadDeletes(ctx, b.events); err == nil {
+			err = s.use(ctx, commit)
+		}
+	}
+	if bad, isBad := errors.AsType[badDelete](err); isBad {
+		keep(b.events, bad) // they can be deleted in parts, but not together
+		err = s.use(ctx, commit)
 	}
 	if err != nil {
 		return fmt.Errorf("store a batch: %w", err)
 	}
 	s.checkpoint = b.end
 	s.account(b.events)
+	s.warnOfKept(b.events)
 	return nil
 }
 
@@ -147,21 +158,6 @@ func (s *session) queueSetAside(statements *pgx.Batch, events []event) {
 		statements.Queue(`
 			INSERT INTO pgherald.relay_set_aside (relay, event_id, reason, data)
 			SELECT $1, * FROM unnest($2::text[], $3::text[], $4::text[])`, s.settings.Name, ids, reasons, rows)
-	}
-}
-
-// queueDeleteSent leaves the rows that were set aside or ignored in the table.
-func (s *session) queueDeleteSent(statements *pgx.Batch, events []event) {
-	var ids []string
-	for i := range events {
-		if e := &events[i]; e.sendable() && e.id != nil {
-			ids = append(ids, string(e.id))
-		}
-	}
-	if len(ids) > 0 {
-		statements.Queue(indexScansOnly)
-		statements.Queue(fmt.Sprintf("DELETE FROM %s WHERE %s = ANY ($1::text[]::%s[])",
-			s.table.name, pgx.Identifier{s.settings.IDColumn}.Sanitize(), s.table.idType), ids)
 	}
 }
 

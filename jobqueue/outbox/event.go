@@ -33,6 +33,8 @@ type event struct {
 	// problem is why the row is to be set aside. It never quotes the payload.
 	problem string
 	ignored bool
+	// kept is why the row stays in the table in spite of DeleteSent.
+	kept string
 }
 
 func (e *event) sendable() bool { return e.problem == "" && !e.ignored }

@@ -59,7 +59,7 @@ func fixtureAt(t *testing.T, dsn, mode, ddl string) *fixture {
 		// No timed poll, so that each test shows that the notification is enough.
 		pacing: pacing{
 			standby: 20 * time.Millisecond, heartbeat: 100 * time.Millisecond, silence: pgtest.Patience,
-			idleStore: 100 * time.Millisecond, poll: time.Hour, maxBackoff: 100 * time.Millisecond,
+			idleStore: 100 * time.Millisecond, poll: time.Hour, watch: 50 * time.Millisecond, maxBackoff: 100 * time.Millisecond,
 		},
 	}
 	f.upstream = f.conn.Config()

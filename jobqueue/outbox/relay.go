@@ -34,12 +34,13 @@ type pacing struct {
 	silence    time.Duration // after which Postgres ends the sessions of a leader that has frozen
 	idleStore  time.Duration // between checkpoints that only pass other tables' WAL
 	poll       time.Duration // between polls that no notification asked for
+	watch      time.Duration // between looks at the slot of a relay that has stopped
 	maxBackoff time.Duration
 }
 
 var defaultPacing = pacing{
 	standby: 500 * time.Millisecond, heartbeat: 2 * time.Second, silence: 30 * time.Second,
-	idleStore: 10 * time.Second, poll: 5 * time.Second, maxBackoff: 5 * time.Second,
+	idleStore: 10 * time.Second, poll: 5 * time.Second, watch: 10 * time.Second, maxBackoff: 5 * time.Second,
 }
 
 // Relay follows one table.
@@ -89,6 +90,9 @@ func (r *Relay) Run(ctx context.Context) error {
 			break
 		}
 		if errors.Is(err, ErrGap) || (!r.started && isRefusal(err)) {
+			if r.Stats().RetainedWALBytes > 0 {
+				r.log.Warn("the replication slot retains all WAL until the relay runs again or `pgherald relay drop` removes it")
+			}
 			r.status.enter(stateStopped, err)
 			return fmt.Errorf("relay %s: %w", r.settings.Name, err)
 		}
@@ -139,6 +143,7 @@ const (
 	insufficientPrivilege      = "42501"
 	configurationLimitExceeded = "53400"
 	objectInUse                = "55006"
+	lockNotAvailable           = "55P03"
 )
 
 func sqlState(err error) string {

@@ -36,19 +36,67 @@ func (s *session) sample(ctx context.Context) error {
 	}
 	s.samples++
 
-	warning := walWarning(retained, safe, s.settings.WarnWALMiB)
 	s.status.update(func(st *status) {
-		st.LagBytes, st.RetainedWALBytes, st.Warning = lag, retained, warning
+		st.LagBytes = lag
 		st.BackfillDone, st.BackfillTotal = total-left, total
 		if setAside != nil {
 			st.SetAside = *setAside
 		}
 	})
+	s.reportRetained(retained, safe)
+	return nil
+}
+
+// sampleSlot needs no table and no privilege, so it works whatever is wrong with the set-up.
+func (s *session) sampleSlot(ctx context.Context) error {
+	var retained int64
+	var safe *int64
+	err := s.conn.QueryRow(ctx, `
+		SELECT coalesce(max(greatest(pg_current_wal_lsn() - restart_lsn, 0)), 0)::bigint, min(safe_wal_size)
+		FROM pg_replication_slots WHERE slot_name = $1`, s.slot).Scan(&retained, &safe)
+	if err == nil {
+		s.reportRetained(retained, safe)
+	}
+	return err
+}
+
+// WatchSlot keeps RetainedWALBytes and Warning of [Relay.Stats] current, and logs the warning,
+// until ctx ends. It is for a program that lives on after [Relay.Run] has failed, since the
+// slot retains WAL until it is dropped. It must not overlap with Run.
+func (r *Relay) WatchSlot(ctx context.Context) {
+	for failing := false; ; {
+		err := r.visitSlot(ctx)
+		if err != nil && !failing && ctx.Err() == nil {
+			r.log.Warn("the slot of the stopped relay cannot be watched for now", "error", err)
+		}
+		failing = err != nil
+		if sleep(ctx, r.pacing.watch) != nil {
+			return
+		}
+	}
+}
+
+// visitSlot keeps no connection, which would hinder DROP DATABASE for a relay that does nothing.
+func (r *Relay) visitSlot(ctx context.Context) error {
+	conn, err := connect(ctx, r.upstream)
+	if err != nil {
+		return err
+	}
+	defer hangUp(conn.PgConn())
+	s := &session{Relay: r, conn: conn}
+	if err := s.use(ctx, s.identify); err != nil {
+		return err
+	}
+	return s.use(ctx, s.sampleSlot)
+}
+
+func (s *session) reportRetained(retained int64, safe *int64) {
+	warning := walWarning(retained, safe, s.settings.WarnWALMiB)
+	s.status.update(func(st *status) { st.RetainedWALBytes, st.Warning = retained, warning })
 	if warning != "" && time.Since(s.warnedAt) > time.Minute {
 		s.log.Warn(warning, "slot", s.slot)
 		s.warnedAt = time.Now()
 	}
-	return nil
 }
 
 // walWarning is given as safe the WAL that may yet be written before Postgres invalidates the slot, if it ever does.

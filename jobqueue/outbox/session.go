@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"strconv"
 	"sync"
+	"time"
 
 	"github.com/jackc/pgx/v5"
 	"golang.org/x/sync/errgroup"
@@ -38,10 +39,18 @@ func (r *Relay) runSession(ctx context.Context) error {
 	}
 	defer hangUp(conn.PgConn())
 	s := &session{Relay: r, conn: conn}
-	if err := s.use(ctx, s.checkSetUp); err != nil {
-		if r.started {
-			_ = s.use(ctx, s.sample) // a relay that is stuck is the one whose slot grows; err is the failure to report
+	if err := s.use(ctx, s.identify); err != nil {
+		return err
+	}
+	// A relay that is stuck is the one whose slot grows. The failure to report is the session's own.
+	defer func(ctx context.Context) {
+		ctx, cancel := context.WithTimeout(ctx, 2*time.Second) // the connection may be dead
+		defer cancel()
+		if !r.started || s.use(ctx, s.sample) != nil {
+			_ = s.use(ctx, s.sampleSlot)
 		}
+	}(ctx)
+	if err := s.use(ctx, s.checkSetUp); err != nil {
 		return err
 	}
 	if r.settings.nats {
@@ -103,7 +112,7 @@ func describeState(state string) string {
 	return state
 }
 
-func (s *session) checkSetUp(ctx context.Context) error {
+func (s *session) identify(ctx context.Context) error {
 	var databaseOID uint32
 	err := s.conn.QueryRow(ctx, `SELECT quote_ident(current_user), quote_ident(datname), oid FROM pg_database WHERE datname = current_database()`).
 		Scan(&s.role, &s.database, &databaseOID)
@@ -111,6 +120,10 @@ func (s *session) checkSetUp(ctx context.Context) error {
 		return err
 	}
 	s.slot = slotName(s.settings.Name, databaseOID)
+	return nil
+}
+
+func (s *session) checkSetUp(ctx context.Context) error {
 	if err := s.inspect(ctx); err != nil {
 		return err
 	}
@@ -122,7 +135,7 @@ func (s *session) checkSetUp(ctx context.Context) error {
 	if err := s.checkSchema(ctx); err != nil {
 		return err
 	}
-	_, err = s.readRecord(ctx)
+	_, err := s.readRecord(ctx)
 	return err
 }
 

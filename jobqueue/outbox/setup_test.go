@@ -44,7 +44,7 @@ func TestAWrongSetUpStopsTheStart(t *testing.T) {
 		"set --backfill-order":                         {Table: "outbox", BackfillOrder: []string{"at"}},
 		"ordering operator":                            {Table: "unsortable", Backfill: true, BackfillOrder: []string{"payload"}},
 		"for type json":                                {Table: "unsortable", Backfill: true, BackfillOrder: []string{"payload"}, Mode: modePoll},
-		"follows the table outbox":                     {Table: "second", Name: "outbox"},
+		"follows the table public.outbox":              {Table: "second", Name: "outbox"},
 		"set up with --mode wal":                       {Table: "outbox", Mode: modePoll},
 		"DROP PUBLICATION pgherald_relay_second":       {Table: "second"},
 		`database "nowhere" does not exist`:            {Table: "outbox", Database: "nowhere"},

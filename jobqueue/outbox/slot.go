@@ -115,6 +115,9 @@ func (s *session) verifySlot(ctx context.Context, r record) error {
 		return s.gap("the publication %s was dropped, recreated or altered, and has not carried all inserts into %s",
 			objectName(s.settings.Name), s.table.name)
 	}
+	if err := s.checkPartitions(ctx); err != nil {
+		return err
+	}
 	return s.checkStandbyNames(ctx)
 }
 

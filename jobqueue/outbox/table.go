@@ -17,17 +17,27 @@ type table struct {
 	name     string // qualified and quoted
 	idType   string // as written in a cast
 	idUnique bool
+	// idEqualsSchema holds the id's = operator, which for a type such as citext is not pg_catalog.
+	idEqualsSchema string
 }
 
 // inspect finds the table, and refuses a set-up in which its rows could not be relayed.
 func (s *session) inspect(ctx context.Context) error {
 	var kind, persistence string
 	var inherited bool
-	err := s.conn.QueryRow(ctx, `
-		SELECT c.oid, format('%I.%I', n.nspname, c.relname), c.relkind::text, c.relpersistence::text,
-		       c.relkind = 'r' AND EXISTS (SELECT FROM pg_inherits WHERE inhparent = c.oid)
-		FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace WHERE c.oid = to_regclass($1)`,
-		s.settings.Table).Scan(&s.table.oid, &s.table.name, &kind, &persistence, &inherited)
+	var oid *uint32
+	var lookUp pgx.Batch
+	lookUp.Queue(usersSearchPath)
+	lookUp.Queue("SELECT pg_catalog.to_regclass($1::pg_catalog.text)::pg_catalog.oid", s.settings.Table).
+		QueryRow(func(row pgx.Row) error { return row.Scan(&oid) })
+	err := s.conn.SendBatch(ctx, &lookUp).Close()
+	if err == nil {
+		err = s.conn.QueryRow(ctx, `
+			SELECT c.oid, format('%I.%I', n.nspname, c.relname), c.relkind::text, c.relpersistence::text,
+			       c.relkind = 'r' AND EXISTS (SELECT FROM pg_inherits WHERE inhparent = c.oid)
+			FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace WHERE c.oid = $1`,
+			oid).Scan(&s.table.oid, &s.table.name, &kind, &persistence, &inherited)
+	}
 	switch {
 	case errors.Is(err, pgx.ErrNoRows):
 		return refuse("table %s does not exist in database %s: create it, or name it with its schema in --table", s.settings.Table, s.database)
@@ -44,6 +54,11 @@ func (s *session) inspect(ctx context.Context) error {
 	case persistence != "p" && s.settings.Mode == modeWAL:
 		return refuse("%[1]s is unlogged, so its inserts are not in the WAL: run ALTER TABLE %[1]s SET LOGGED, or use --mode poll", s.table.name)
 	}
+	if s.settings.Mode == modeWAL {
+		if err := s.checkPartitions(ctx); err != nil {
+			return err
+		}
+	}
 	if err := s.inspectColumns(ctx); err != nil {
 		return err
 	}
@@ -53,19 +68,47 @@ func (s *session) inspect(ctx context.Context) error {
 	return nil
 }
 
+// checkPartitions looks for a partition whose inserts are not in the WAL. It does
+// without pg_partition_tree, which would wait for locks on the partitions.
+func (s *session) checkPartitions(ctx context.Context) error {
+	var name string
+	var foreign bool
+	err := s.conn.QueryRow(ctx, `
+		WITH RECURSIVE tree (oid) AS (SELECT $1::oid UNION ALL SELECT inhrelid FROM pg_inherits JOIN tree ON inhparent = tree.oid)
+		SELECT oid::regclass::text, relkind = 'f' FROM tree JOIN pg_class USING (oid)
+		WHERE relkind = 'f' OR (relkind = 'r' AND relpersistence <> 'p') ORDER BY 1 LIMIT 1`, s.table.oid).Scan(&name, &foreign)
+	if errors.Is(err, pgx.ErrNoRows) {
+		return nil
+	} else if err != nil {
+		return err
+	}
+	fault := fmt.Sprintf("the partition %[1]s is unlogged, so its inserts are not in the WAL: run ALTER TABLE %[1]s SET LOGGED, or use --mode poll", name)
+	if foreign {
+		fault = fmt.Sprintf("the partition %s is a foreign table, so its inserts are not in the WAL: detach it, or use --mode poll", name)
+	}
+	if s.established {
+		return s.gap("%s", fault)
+	}
+	return refuse("%s", fault)
+}
+
 func (s *session) inspectColumns(ctx context.Context) error {
 	type attribute struct {
-		typeName, generated string
-		unique              bool
+		typeName, generated, equalsSchema string
+		unique                            bool
 	}
 	attributes := map[string]attribute{}
 	var name string
 	var a attribute
 	rows, _ := s.conn.Query(ctx, `
 		SELECT attname, format_type(atttypid, -1), attgenerated::text,
-		       EXISTS (SELECT FROM pg_index WHERE indrelid = attrelid AND indisunique AND indkey[0] = attnum AND indnkeyatts = 1)
+		       EXISTS (SELECT FROM pg_index WHERE indrelid = attrelid AND indisunique AND indkey[0] = attnum AND indnkeyatts = 1),
+		       coalesce((SELECT min(oprnamespace::regnamespace::text) FROM pg_opclass
+		                 JOIN pg_amop ON amopfamily = opcfamily AND amoplefttype = opcintype AND amoprighttype = opcintype
+		                 JOIN pg_operator o ON o.oid = amopopr
+		                 WHERE opcdefault AND opcintype = atttypid AND oprname = '='), 'pg_catalog')
 		FROM pg_attribute WHERE attrelid = $1 AND attnum > 0 AND NOT attisdropped`, s.table.oid)
-	_, err := pgx.ForEachRow(rows, []any{&name, &a.typeName, &a.generated, &a.unique}, func() error {
+	_, err := pgx.ForEachRow(rows, []any{&name, &a.typeName, &a.generated, &a.unique, &a.equalsSchema}, func() error {
 		attributes[name] = a
 		return nil
 	})
@@ -93,7 +136,7 @@ func (s *session) inspectColumns(ctx context.Context) error {
 		}
 	}
 	id := attributes[s.settings.IDColumn]
-	s.table.idType, s.table.idUnique = id.typeName, id.unique
+	s.table.idType, s.table.idUnique, s.table.idEqualsSchema = id.typeName, id.unique, id.equalsSchema
 	return nil
 }
 
