@@ -154,3 +154,14 @@ func TestTheSlotOfAStoppedRelayIsWatched(t *testing.T) {
 	}
 	pgtest.Eventually(t, "the warning ends", func() bool { return r.Stats().RetainedWALBytes == 0 && r.Stats().Warning == "" })
 }
+
+func TestAnIDOfAnExtensionsTypeIsDeletedByItsIndex(t *testing.T) {
+	t.Parallel()
+	f := newFixture(t, modePoll, "CREATE EXTENSION citext; "+strings.Replace(plainTable, "bigserial", "citext", 1))
+	f.config.DeleteSent = true
+	r := f.start()
+	// Only citext's own operator, which is also the index's, takes the two spellings as equal.
+	f.exec("INSERT INTO outbox VALUES ('One', 'a', 'sent'); UPDATE outbox SET id = 'ONE'")
+	r.awaitRelayed(1)
+	f.want("SELECT count(*) FROM outbox", "0")
+}
