@@ -170,19 +170,22 @@ func relayThroughCrashes(t *testing.T, mode string, total int) {
 		}
 	}
 
-	// All that was committed before this event precedes it.
-	conn := pgtest.Connect(t, dsn)
-	pgtest.Exec(t, dsn, fmt.Sprintf(insertCrashEvents, crashAggregates, "last", total, total, 1))
-	js := broker.Connect()
-	pgtest.Eventually(t, "the last event is a job and a message", func() bool {
-		stream, err := js.Stream(t.Context(), "pgherald_r1")
-		if err == nil {
-			_, err = stream.GetLastMsgForSubject(t.Context(), "r1.last")
-		}
-		return err == nil && relayQuery[bool](t, conn, "SELECT EXISTS (SELECT FROM pgherald.jobs WHERE kind = 'last')")
-	})
+	// Within a batch a message can overtake those of other aggregates. Once one
+	// has arrived, the next is in a later batch, and all before it have arrived.
+	conn, js := pgtest.Connect(t, dsn), broker.Connect()
+	for _, kind := range []string{"late", "last"} {
+		pgtest.Exec(t, dsn, fmt.Sprintf(insertCrashEvents, crashAggregates, kind, total, total, 1))
+		total++
+		pgtest.Eventually(t, "the "+kind+" event is a job and a message", func() bool {
+			stream, err := js.Stream(t.Context(), "pgherald_r1")
+			if err == nil {
+				_, err = stream.GetLastMsgForSubject(t.Context(), "r1."+kind)
+			}
+			return err == nil && relayQuery[bool](t, conn, "SELECT EXISTS (SELECT FROM pgherald.jobs WHERE kind = '"+kind+"')")
+		})
+	}
 	jobs := relayQuery[[]int](t, conn, "SELECT array_agg(args::int ORDER BY id) FROM pgherald.jobs")
-	if repeats := wantEachInOrder(t, "jobs", jobs, total+1); repeats > 0 {
+	if repeats := wantEachInOrder(t, "jobs", jobs, total); repeats > 0 {
 		t.Errorf("%d jobs are repeats", repeats)
 	}
 	var messages []int
@@ -193,7 +196,7 @@ func relayThroughCrashes(t *testing.T, mode string, total int) {
 		}
 		messages = append(messages, n)
 	}
-	repeats := wantEachInOrder(t, "messages", messages, total+1)
+	repeats := wantEachInOrder(t, "messages", messages, total)
 	if n := relayQuery[int](t, conn, "SELECT count(*) FROM pgherald.relay_set_aside"); n > 0 {
 		t.Errorf("%d rows were set aside", n)
 	}

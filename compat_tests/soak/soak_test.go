@@ -27,7 +27,7 @@ const (
 	database      = "postgres"
 )
 
-func TestMain(m *testing.M) { pgtest.Main(m) }
+func TestMain(m *testing.M) { pgtest.Main(m, rig.LinkLeak) }
 
 type soak struct {
 	t        *testing.T

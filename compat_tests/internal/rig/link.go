@@ -9,7 +9,11 @@ import (
 
 	toxiproxy "github.com/Shopify/toxiproxy/v2"
 	"github.com/rs/zerolog"
+	"go.uber.org/goleak"
 )
+
+// LinkLeak is the goroutine that toxiproxy itself can leave behind when a link ends with bytes in hand.
+var LinkLeak = goleak.IgnoreTopFunction("github.com/Shopify/toxiproxy/v2/toxics.(*NoopToxic).Pipe")
 
 // Link is a network path that a test can spoil.
 type Link struct {
