@@ -120,7 +120,7 @@ func (g *Group) Adopt(conn net.Conn, handler Handler) (*Socket, error) {
 	g.open.Add(1)
 	s.limitUnsent(unsentLimit)
 	// Closing the original takes the socket out of the runtime's poller; the duplicate keeps it open.
-	_ = wrapped.Conn.Close()
+	_ = wrapped.Close()
 	wrapped.socket = s
 	return s, nil
 }

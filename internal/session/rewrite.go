@@ -12,9 +12,10 @@ import (
 	"github.com/pgherald/pgherald/wire"
 )
 
-// A query's text is changed in two cases only: RESET must return to a value of
-// the start-up packet, which the backend never saw; and the client's channels
-// matter in a transaction that began before the backend could be made to listen.
+// A query's text is changed in three cases only: RESET must return to a value of
+// the start-up packet, which the backend never saw; the client's channels matter
+// in a transaction that began before the backend could be made to listen; and a
+// COMMIT in mid-query may leave no channel, which only the backend can tell.
 
 var errHiddenChannels = func() error {
 	err := wire.Errorf("0A000", "pg_listening_channels() cannot be called from a function or a DO block in the middle of a transaction")

@@ -48,7 +48,7 @@ type setConfig struct {
 	local     bool
 }
 
-func (c *calls) reset() { *c = calls{setConfigs: c.setConfigs[:0]} }
+func (c *calls) resetCalls() { *c = calls{setConfigs: c.setConfigs[:0]} }
 
 func (s *Scanner) watch(t *token) {
 	if s.channels > 0 {

@@ -74,7 +74,7 @@ func (s *Scanner) End() *Result {
 func (s *Scanner) beginStatement() {
 	s.tokens, s.verb, s.parens, s.atomic = 0, otherVerb, 0, 0
 	s.head, s.headText = s.head[:0], s.headText[:0]
-	s.calls.reset()
+	s.resetCalls()
 }
 
 func (s *Scanner) endStatement() {
