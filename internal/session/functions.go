@@ -20,34 +20,7 @@ const (
 	maxFunctions = 2000 // of one round
 	maxSource    = 128 << 10
 	maxCallDepth = 5
-
-	// suspects narrows down, in Postgres, the sources that are worth scanning here.
-	suspects = `\m(set_config|(un)?listen|pg_listening_channels|pg_(try_)?advisory_(un)?lock\w*|temp|temporary|pg_temp|setseed|` +
-		`dblink_connect\w*|deallocate|prepare|hold|load|currval|lastval)\M|(^|[;'$]|\m(begin|then|else|loop)|\*/|--[^\n]*\n)\s*(re)?set\M`
-
-	// sources lists what initdb did not create: functions, and relations with a source that stands for what they run.
-	// The function ids are those of set_config and the advisory locks, on which Postgres records no dependency.
-	sources = `SELECT proname AS name, CASE WHEN prosrc='' THEN pg_catalog.pg_get_functiondef(oid) ELSE prosrc END AS source, 'called' AS use
-		FROM pg_catalog.pg_proc WHERE oid>=16384 AND prolang IN (SELECT oid FROM pg_catalog.pg_language WHERE lanname IN ('sql','plpgsql'))
-		UNION ALL SELECT c.relname, pg_catalog.pg_get_viewdef(c.oid), 'named' FROM pg_catalog.pg_rewrite r
-		JOIN pg_catalog.pg_class c ON c.oid=r.ev_class AND c.relkind='v' WHERE r.oid>=16384 AND r.ev_action::text~':funcid (2078|288[0-9]|289[0-2]) '
-		UNION ALL SELECT DISTINCT c.relname, pg_catalog.format('SELECT %I()', coalesce(p.proname, v.relname)), o.use FROM (
-			SELECT tableoid, oid, tgrelid AS relation, 'written' AS use FROM pg_catalog.pg_trigger WHERE NOT tgisinternal
-			UNION ALL SELECT tableoid, oid, adrelid, 'written' FROM pg_catalog.pg_attrdef
-			UNION ALL SELECT tableoid, oid, ev_class, 'named' FROM pg_catalog.pg_rewrite WHERE oid>=16384) o
-		JOIN pg_catalog.pg_class c ON c.oid=o.relation AND c.relkind<>'m'
-		JOIN pg_catalog.pg_depend d ON d.classid=o.tableoid AND d.objid=o.oid
-		LEFT JOIN pg_catalog.pg_proc p ON p.tableoid=d.refclassid AND p.oid=d.refobjid
-		LEFT JOIN pg_catalog.pg_class v ON v.tableoid=d.refclassid AND v.oid=d.refobjid AND v.relkind='v' AND v.oid<>c.oid
-		WHERE coalesce(p.proname, v.relname) IS NOT NULL`
-
-	// fingerprint changes when sources may have.
-	fingerprint = `SELECT pg_catalog.sum(pg_catalog.hashtext(oid::pg_catalog.text||' '||xmin::pg_catalog.text)) FROM (
-		SELECT oid, xmin FROM pg_catalog.pg_proc UNION ALL SELECT oid, xmin FROM pg_catalog.pg_trigger WHERE NOT tgisinternal
-		UNION ALL SELECT oid, xmin FROM pg_catalog.pg_attrdef UNION ALL SELECT oid, xmin FROM pg_catalog.pg_rewrite) o WHERE oid>=16384`
 )
-
-var uses = map[string]sqlscan.Use{"called": sqlscan.Called, "written": sqlscan.Written, "named": sqlscan.Named}
 
 // catalog is an immutable list of functions.
 type catalog struct {
@@ -119,7 +92,7 @@ func (s *Session) knowFunctions() bool {
 		fresh.edition, fresh.fingerprint, fresh.functions = old.edition, old.fingerprint, old.functions
 	}
 	s.functionsChecked = true
-	s.askQuietly(fingerprint, func(rows [][]string, err error) {
+	s.askQuietly(fingerprintOf(fresh.functions), func(rows [][]string, err error) {
 		if err != nil || len(rows) != 1 || rows[0][0] == fresh.fingerprint {
 			pool.catalog.Store(&fresh)
 			return

@@ -145,6 +145,8 @@ func (s *Scanner) watchName(t *token) cue {
 		r.Effects |= Unpins
 	case "setseed", "dblink_connect", "dblink_connect_u", "pg_backup_start", "pg_replication_origin_session_setup":
 		r.Effects |= Taints
+	case "set_limit":
+		s.addSetting("pg_trgm.similarity_threshold")
 	case "nextval", "setval":
 		r.Effects |= DrawsSequences
 	case "currval", "lastval":

@@ -39,7 +39,7 @@ const (
 	DrawsSequences
 	// SetsTempBuffers fails on a backend that has ever used a temporary table.
 	SetsTempBuffers
-	// DefinesFunctions changes what a function name means.
+	// DefinesFunctions changes what code the name of a function or a relation runs.
 	DefinesFunctions
 	// NeedsDatabaseAlone fails while other sessions are connected to some database.
 	NeedsDatabaseAlone

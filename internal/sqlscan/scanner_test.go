@@ -84,7 +84,7 @@ func TestEffects(t *testing.T) {
 		`SELECT set_config('a.' || x, '', false)`:                {SetsBuiltin | SetsUnknown, nil},
 		`UPDATE pg_settings SET setting = ''`:                    {SetsBuiltin, nil},
 		`SELECT 1 INTO TEMP t`:                                   {Pins, nil},
-		`CREATE TABLE pg_temp.t()`:                               {Pins, nil},
+		`CREATE TABLE pg_temp.t()`:                               {Pins | DefinesFunctions, nil},
 		`DECLARE c CURSOR WITH HOLD FOR SELECT 1`:                {Pins, nil},
 		`LOAD 'x'`:        {Taints, nil},
 		`DROP DATABASE x`: {Unpins | NeedsDatabaseAlone, nil},

@@ -291,7 +291,8 @@ func (s *Scanner) classifyDefinition(rest tokens) {
 	case rest.startsWith("database"):
 		r.Effects |= NeedsDatabaseAlone
 	case rest.startsWith("function"), rest.startsWith("procedure"), rest.startsWith("routine"), rest.startsWith("extension"),
-		rest.startsWith("trigger"), rest.startsWith("constraint", "trigger"), rest.startsWith("view"), rest.startsWith("rule"):
+		rest.startsWith("trigger"), rest.startsWith("constraint", "trigger"), rest.startsWith("view"), rest.startsWith("rule"),
+		rest.startsWith("policy"), rest.startsWith("table"), rest.startsWith("unlogged", "table"), rest.startsWith("foreign", "table"):
 		r.Effects |= DefinesFunctions
 	}
 }
