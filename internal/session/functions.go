@@ -2,10 +2,7 @@ package session
 
 import (
 	"maps"
-	"regexp"
 	"slices"
-	"strconv"
-	"strings"
 
 	"github.com/pgherald/pgherald/internal/sqlscan"
 	"github.com/pgherald/pgherald/wire"
@@ -92,12 +89,12 @@ func (s *Session) knowFunctions() bool {
 		fresh.edition, fresh.fingerprint, fresh.functions = old.edition, old.fingerprint, old.functions
 	}
 	s.functionsChecked = true
-	s.askQuietly(fingerprintOf(fresh.functions), func(rows [][]string, err error) {
+	s.askCatalog(fingerprintQuery(old), func(rows [][]string, err error) {
 		if err != nil || len(rows) != 1 || rows[0][0] == fresh.fingerprint {
 			pool.catalog.Store(&fresh)
 			return
 		}
-		s.readFunctions(suspects, maxCallDepth, sqlscan.Functions{}, func(functions sqlscan.Functions, err error) {
+		s.readFunctions(suspectsQuery(), maxCallDepth, sqlscan.Functions{}, func(functions sqlscan.Functions, err error) {
 			if err == nil {
 				fresh.edition, fresh.fingerprint, fresh.functions = version+1, rows[0][0], functions
 			}
@@ -107,22 +104,25 @@ func (s *Session) knowFunctions() bool {
 	return false
 }
 
-// readFunctions scans the sources that match pattern, and then those that mention what it has found.
-func (s *Session) readFunctions(pattern string, depth int, known sqlscan.Functions, done func(sqlscan.Functions, error)) {
-	query := "SELECT " + hexOf("name::pg_catalog.text") + "," + hexOf("pg_catalog.left(source,"+strconv.Itoa(maxSource)+")") +
-		",use FROM (" + sources + " OFFSET 0) f WHERE source~*" + textValue(pattern) + " LIMIT " + strconv.Itoa(maxFunctions)
-	s.askQuietly(query, func(rows [][]string, err error) {
+// readFunctions scans the sources that query returns, and then those that use what it has found.
+func (s *Session) readFunctions(query string, depth int, known sqlscan.Functions, done func(sqlscan.Functions, error)) {
+	s.askCatalog(query, func(rows [][]string, err error) {
 		changed := map[string]bool{}
 		for _, row := range rows {
 			name := fromHex(row[0])
 			if known.LearnUse(name, uses[row[2]], []byte(fromHex(row[1]))) {
-				changed[regexp.QuoteMeta(name)] = true
+				changed[name] = true
 			}
 		}
 		if err != nil || len(changed) == 0 || depth == 0 {
 			done(known, err)
 			return
 		}
-		s.readFunctions("("+strings.Join(slices.Sorted(maps.Keys(changed)), "|")+`)(?!\w)`, depth-1, known, done)
+		s.readFunctions(usersQuery(slices.Sorted(maps.Keys(changed))), depth-1, known, done)
 	})
+}
+
+// askCatalog rules out the plans that wrong estimates make slow: on a large schema, only hash joins stay linear.
+func (s *Session) askCatalog(query string, done func(rows [][]string, err error)) {
+	s.askQuietly("SET LOCAL jit TO off;SET LOCAL enable_nestloop TO off;"+query, done)
 }
