@@ -35,7 +35,7 @@ CREATE TABLE pgherald._backlog (
     attempts_left int NOT NULL,
     queue         text COLLATE "C" NOT NULL,
     key           text COLLATE "C" NOT NULL,
-    PRIMARY KEY (queue, key, id)
+    PRIMARY KEY (key, queue, id) -- the key first, since it settles most comparisons
 );
 
 -- A hint says: this key may have jobs and no head.
@@ -64,7 +64,7 @@ CREATE TABLE pgherald._heads (
     key           text COLLATE "C",
     back_offs     smallint NOT NULL DEFAULT 0
 );
-CREATE UNIQUE INDEX _heads_key ON pgherald._heads (queue, key) WHERE key IS NOT NULL;
+CREATE UNIQUE INDEX _heads_key ON pgherald._heads (key, queue) WHERE key IS NOT NULL;
 CREATE INDEX _heads_ready ON pgherald._heads (queue, priority, due, id) WHERE state = 'ready';
 CREATE INDEX _heads_timed ON pgherald._heads (queue, state, due) WHERE state <> 'ready';
 
