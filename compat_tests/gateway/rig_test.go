@@ -10,9 +10,8 @@ import (
 	"testing"
 	"time"
 
-	"go.uber.org/goleak"
-
 	"github.com/pgherald/pgherald/compat_tests/internal/rawclient"
+	"github.com/pgherald/pgherald/compat_tests/internal/rig"
 	"github.com/pgherald/pgherald/internal/cmdtest"
 	"github.com/pgherald/pgherald/internal/pgtest"
 )
@@ -23,8 +22,7 @@ const lossDeadline = 15 * time.Second
 func TestMain(m *testing.M) {
 	// Most tests wait for a timeout and need no core meanwhile. The command line overrides this.
 	_ = flag.Set("test.parallel", "5")
-	// toxiproxy leaves this goroutine behind when a toxic is removed with bytes in flight.
-	pgtest.Main(m, goleak.IgnoreTopFunction("github.com/Shopify/toxiproxy/v2/toxics.(*NoopToxic).Pipe"))
+	pgtest.Main(m, rig.LinkLeaks...)
 }
 
 // scene is a database, and a client that numbers the notifications it sends there on the channel "a".

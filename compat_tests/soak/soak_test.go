@@ -27,7 +27,7 @@ const (
 	database      = "postgres"
 )
 
-func TestMain(m *testing.M) { pgtest.Main(m, rig.LinkLeak) }
+func TestMain(m *testing.M) { pgtest.Main(m, rig.LinkLeaks...) }
 
 type soak struct {
 	t        *testing.T

@@ -12,8 +12,12 @@ import (
 	"go.uber.org/goleak"
 )
 
-// LinkLeak is the goroutine that toxiproxy itself can leave behind when a link ends with bytes in hand.
-var LinkLeak = goleak.IgnoreTopFunction("github.com/Shopify/toxiproxy/v2/toxics.(*NoopToxic).Pipe")
+// LinkLeaks are the goroutines that toxiproxy itself can leave behind when a link ends with bytes
+// in hand: the stage that nothing drains any more, and the reader that feeds it.
+var LinkLeaks = []goleak.Option{
+	goleak.IgnoreTopFunction("github.com/Shopify/toxiproxy/v2/toxics.(*NoopToxic).Pipe"),
+	goleak.IgnoreTopFunction("github.com/Shopify/toxiproxy/v2/stream.(*ChanWriter).Write"),
+}
 
 // Link is a network path that a test can spoil.
 type Link struct {
