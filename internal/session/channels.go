@@ -185,7 +185,7 @@ func (s *Session) loadPending() bool {
 // loadChannels is the step that puts the client's channels on the backend,
 // ahead of a statement that reads them or changes them unseen.
 func (s *Session) loadChannels(m *message, effects sqlscan.Effects) bool {
-	if !effects.Has(sqlscan.ListensOpaquely|sqlscan.ReadsChannels) || s.loadPending() || s.status == failed && !s.backend.inBatch {
+	if !effects.Has(sqlscan.ListensOpaquely|sqlscan.ReadsChannels) || s.loadPending() || s.stillFailed() {
 		return true
 	}
 	if !s.drain() {

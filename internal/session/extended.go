@@ -254,7 +254,7 @@ func (s *Session) handleDescribe(m *message) verdict {
 	if !ok || len(rest) > 0 || len(target) == 0 || target[0] != 'S' {
 		return s.forward(m, expectation{})
 	}
-	if s.status == failed && !s.executedInBatch {
+	if s.stillFailed() {
 		if !s.drainEarlierBatches() {
 			return later
 		}

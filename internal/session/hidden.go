@@ -60,6 +60,9 @@ func (s *Session) askQuietly(query string, done func(rows [][]string, err error)
 // outsideTransaction reports whether the backend, once drained, is between transactions.
 func (s *Session) outsideTransaction() bool { return s.status == idle && !s.backend.inBatch }
 
+// stillFailed reports whether the transaction has failed and the open batch has run nothing that could end it.
+func (s *Session) stillFailed() bool { return s.status == failed && !s.executedInBatch }
+
 // runFor runs statements that the message m needs, in the client's transaction
 // if there is one. If they fail, so does m. The backend must be drained.
 func (s *Session) runFor(m *message, statements []string, succeeded func()) {

@@ -61,7 +61,7 @@ func (s *Session) followUpEdits(found *sqlscan.Result) (edits []edit) {
 // hidesChannels reports whether pg_listening_channels() would miss channels of the client's.
 func (s *Session) hidesChannels(found *sqlscan.Result) bool {
 	// In a failed transaction it does not run, unless something ahead of it has ended that.
-	doomed := s.status == failed && !s.executedInBatch && !has(found, sqlscan.Commit, sqlscan.Rollback, sqlscan.RollbackTo)
+	doomed := s.stillFailed() && !has(found, sqlscan.Commit, sqlscan.Rollback, sqlscan.RollbackTo)
 	return found.Effects.Has(sqlscan.ReadsChannels) && !s.loaded && !doomed &&
 		(len(s.listened()) > 0 || has(found, sqlscan.Commit) && len(s.listenedAfterCommit()) > 0)
 }

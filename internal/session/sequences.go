@@ -32,7 +32,7 @@ func (s *Session) guardSequences(m *message, effects sqlscan.Effects) bool {
 		return true
 	}
 	s.config.Pool.readsSequences.Store(true)
-	if !s.backend.sequences.foreign || s.status == failed {
+	if !s.backend.sequences.foreign || s.stillFailed() {
 		return true
 	}
 	return s.drain() && s.forgetForeignSequences(m)

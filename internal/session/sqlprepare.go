@@ -19,7 +19,7 @@ func namesStatements(found *sqlscan.Result) bool {
 // materializeFor is the step after which each name in found means on the backend what it means to the client.
 func (s *Session) materializeFor(m *message, found *sqlscan.Result) bool {
 	b := s.backend
-	if found.Effects.Has(sqlscan.ReadsStatements) && s.status != failed {
+	if found.Effects.Has(sqlscan.ReadsStatements) && !s.stillFailed() {
 		if len(b.cache)+len(b.garbage) > 0 || b.owesDescription() {
 			if s.drain() {
 				inBatch := b.inBatch
@@ -37,7 +37,7 @@ func (s *Session) materializeFor(m *message, found *sqlscan.Result) bool {
 	}
 	for _, name := range found.Executes {
 		// In a failed transaction nothing can be prepared, and EXECUTE fails for that reason anyway.
-		if st := s.statements[name]; st != nil && b.named[name] != st && (s.status != failed || b.inBatch) && !s.materialize(m, st, false) {
+		if st := s.statements[name]; st != nil && b.named[name] != st && !s.stillFailed() && !s.materialize(m, st, false) {
 			return false
 		}
 	}
