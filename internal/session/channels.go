@@ -31,6 +31,8 @@ type mirrored struct {
 	nextOrder uint32
 	// actions starts at the transaction's first LISTEN or UNLISTEN: rolling back to an earlier savepoint undoes them all.
 	actions []action
+	// postponed is the Commit or Rollback that takes effect at the next ReadyForQuery, or else Other.
+	postponed sqlscan.Kind
 	// changed is set while channels holds entries that are not established.
 	changed bool
 	// loaded is set once the backend's own channels are the whole truth.
@@ -64,6 +66,22 @@ func (s *Session) mirror(kind sqlscan.Kind, statement sqlscan.Statement) {
 	}
 }
 
+// endsLate reports whether EXECUTE ends the transaction. Postgres carries that out
+// only when the query or batch is over, so the statements in between share its fate.
+func endsLate(statement sqlscan.Statement) bool {
+	kind := statement.Kind
+	return statement.Via != "" && (kind == sqlscan.Commit || kind == sqlscan.Rollback || kind == sqlscan.PrepareTransaction)
+}
+
+func (s *Session) postpone(kind sqlscan.Kind, chain bool) {
+	switch {
+	case kind != sqlscan.Commit:
+		s.postponed = sqlscan.Rollback
+	case chain: // any other commit shows in the status
+		s.postponed = kind
+	}
+}
+
 // savepoint returns the index of the newest savepoint of that name, or -1 for one that precedes all actions.
 func (s *Session) savepoint(name string) int {
 	for i, a := range slices.Backward(s.actions) {
@@ -76,6 +94,15 @@ func (s *Session) savepoint(name string) int {
 
 // followStatus follows a ReadyForQuery, which is all that shows the end of an implicit transaction.
 func (s *Session) followStatus() {
+	switch {
+	case s.postponed == sqlscan.Rollback:
+		s.actions = nil
+	case s.postponed == sqlscan.Commit && !s.failure:
+		if s.commitActions(); !s.opaque {
+			s.forgetHeld()
+		}
+	}
+	s.postponed = sqlscan.Other
 	switch {
 	case s.status != idle:
 		// Until a statement may commit, there is no need to queue for channels that are only pending.
@@ -114,7 +141,7 @@ var countChannels = []string{"BEGIN", "SELECT FROM pg_catalog.pg_listening_chann
 // mustCount reports whether countChannels must follow a statement. In a chained transaction it would take the snapshot too soon.
 func (s *Session) mustCount(found *sqlscan.Result, statement sqlscan.Statement) bool {
 	unseen := s.opaque || found.Effects.Has(sqlscan.ListensOpaquely) && statement.Index >= found.Transparent
-	return statement.Kind == sqlscan.Commit && !statement.Chain && unseen && len(s.channels) > 0
+	return statement.Kind == sqlscan.Commit && !statement.Chain && !endsLate(statement) && unseen && len(s.channels) > 0
 }
 
 func (s *Session) counted(tag []byte) {

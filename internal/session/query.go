@@ -191,7 +191,7 @@ func (s *Session) needsWatch(found *sqlscan.Result) bool {
 	return slices.ContainsFunc(found.Statements, func(statement sqlscan.Statement) bool {
 		switch statement.Kind {
 		case sqlscan.Commit, sqlscan.Rollback, sqlscan.PrepareTransaction, sqlscan.Savepoint, sqlscan.Release, sqlscan.RollbackTo:
-			return len(s.actions) > 0 || found.Effects.Has(sqlscan.ListensOpaquely)
+			return len(s.actions) > 0 || endsLate(statement) || found.Effects.Has(sqlscan.ListensOpaquely)
 		}
 		return true
 	})

@@ -85,6 +85,9 @@ func (s *Session) channelEdits(found *sqlscan.Result) (edits []edit) {
 		if kind == sqlscan.Prepare && statement.Via != "" {
 			continue // its offsets are those of another text
 		}
+		if endsLate(statement) {
+			continue
+		}
 		replaceCallsBefore(statement.Start)
 		if kind == sqlscan.Prepare {
 			calls = slices.DeleteFunc(slices.Clone(calls), func(call sqlscan.Call) bool { return call.Start < statement.End })

@@ -174,7 +174,7 @@ func (s *Session) describe(m *message, st *statement, dialect *pairs, described 
 			columns := columnsOf(body)
 			shape := unique.Make(st.text + end + types + columns)
 			b.store(shape, dialect, serverName)
-			if st.parsing = ""; !st.described() || isFetch(st.text) {
+			if st.parsing = ""; !st.described() || borrowsColumns(st.text) {
 				st.types, st.columns, st.shape = types, columns, shape
 			}
 			if columns != st.columns {
@@ -186,8 +186,8 @@ func (s *Session) describe(m *message, st *statement, dialect *pairs, described 
 	}))
 }
 
-// isFetch reports whether the statement's columns are a cursor's, which Postgres lets change.
-var isFetch = regexp.MustCompile(`(?i)^\s*fetch\b`).MatchString
+// borrowsColumns reports whether the statement's columns are those of a cursor or another statement, which Postgres lets change.
+var borrowsColumns = regexp.MustCompile(`(?i)^(\s|--.*\n|/\*([^*]|\*+[^*/])*\*+/)*(fetch|execute)\b`).MatchString
 
 // columnsOf keeps of a RowDescription what Postgres compares: names, types and modifiers.
 func columnsOf(body []byte) string {

@@ -75,6 +75,10 @@ func (s *Session) completed(w *watch, statement sqlscan.Statement, tag string) {
 		s.listenBlindly()
 		return
 	}
+	if endsLate(statement) {
+		s.postpone(kind, statement.Chain)
+		return
+	}
 	switch kind {
 	case sqlscan.Prepare:
 		s.preparedBySQL(statement, w.text)

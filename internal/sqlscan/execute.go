@@ -52,7 +52,8 @@ func (s *Scanner) absorbExecuted(name string, inner *Result) {
 		statement.Index = run.Index
 		if statement.Kind != Prepare {
 			statement.Start, statement.End = run.Start, run.End
-		} else if statement.Via == "" {
+		}
+		if statement.Via == "" {
 			statement.Via = name
 		}
 		r.Statements = append(r.Statements, statement)

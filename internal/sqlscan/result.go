@@ -85,7 +85,7 @@ type Statement struct {
 	Local, Chain bool
 	// Index counts the statements before this one; Start and End are byte offsets of its tokens.
 	Index, Start, End int
-	// Via names the prepared statement in whose text a PREPARE stands, if EXECUTE runs it.
+	// Via names the prepared statement in whose text this one stands, if EXECUTE runs it.
 	Via string
 }
 

@@ -56,9 +56,9 @@ const showAll = "SELECT current_setting('work_mem'), current_setting('TimeZone')
 
 var mayEnd = regexp.MustCompile(`COMMIT|END|ROLLBACK|ABORT|EXECUTE`)
 
-// neverExecuted stays out of SQL's EXECUTE, under which a savepoint derails Postgres itself, and
-// pg_listening_channels is refused in the middle of a transaction, which is a documented difference.
-var neverExecuted = regexp.MustCompile(`SAVEPOINT|RELEASE|ROLLBACK TO|pg_listening_channels`)
+// neverExecuted stays out of SQL's EXECUTE, under which a savepoint derails Postgres itself, and the other two meet
+// documented differences: pg_listening_channels in the middle of a transaction, and a FETCH parsed ahead of its cursor.
+var neverExecuted = regexp.MustCompile(`SAVEPOINT|RELEASE|ROLLBACK TO|pg_listening_channels|FETCH`)
 
 type generator struct {
 	*rand.Rand
