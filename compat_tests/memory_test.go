@@ -159,6 +159,7 @@ func TestHugeValuesAreStreamed(t *testing.T) {
 	})
 	t.Run("literal", func(t *testing.T) {
 		limitHeap(t, limit)
+		size = min(size, 500_000_000) // Postgres cannot read a literal of 512 MiB
 		upload(t, 'Q', "SELECT octet_length('", "')\x00")
 		c.Send()
 		requireLength(t, c.Next(4))
