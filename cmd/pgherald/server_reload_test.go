@@ -90,24 +90,30 @@ func TestOverridesApplyByDatabaseAndRole(t *testing.T) {
 	database := pgtest.Database(t, postgres)
 	role := database + "_role"
 	pgtest.Exec(t, postgres.DSN("postgres"), "CREATE ROLE "+role+" LOGIN")
-	p := serveShared(t, "--config", configFile(t, fmt.Sprintf(`
+	settings := fmt.Sprintf(`
 		pool_size = 5
 		[databases.%s]
 		pool_size = 6
 		max_db_connections = 1
-		query_wait_timeout = "50ms"
+		query_wait_timeout = "1m"
 		[roles.%s]
 		pool_size = 7
-		pool_mode = "session"`, database, role)))
+		pool_mode = "session"`, database, role)
+	file := configFile(t, settings)
+	p := serveShared(t, "--config", file)
 	asRole := func(database string) string { return strings.Replace(p.DSN(database), "postgres@", role+"@", 1) }
 	for _, dsn := range []string{p.DSN("postgres"), asRole("postgres")} {
 		mustExec(t, pgtest.Connect(t, dsn), "SELECT 1")
 	}
 	holder := pgtest.Connect(t, p.DSN(database))
 	mustExec(t, holder, "BEGIN; SELECT 1")
-	if err := selectOnce(patiently(t), asRole(database)); err == nil {
-		t.Error("the database got a second backend")
-	}
+	// The wait includes connecting, so it may be short only once the holder has its backend.
+	saveFile(t, file, strings.Replace(settings, `"1m"`, `"50ms"`, 1))
+	p.Signal(syscall.SIGHUP)
+	p.AwaitLog("msg=reloaded")
+	wantSQLState(t, selectOnce(patiently(t), asRole(database)), "53300")
+	wantRow(t, pgtest.Connect(t, postgres.DSN("postgres")),
+		"SELECT count(*) FROM pg_stat_activity WHERE datname = '"+database+"' AND usename = '"+role+"'", "count=0")
 	console := pgtest.Connect(t, p.DSN("pgherald"))
 	wantRow(t, console, "SHOW POOLS", "database=postgres user=postgres pool_size=5 pool_mode=transaction")
 	wantRow(t, console, "SHOW POOLS", "database=postgres user="+role+" pool_size=7 pool_mode=session")
