@@ -135,6 +135,32 @@ func TestALossClosesOrWarns(t *testing.T) {
 	}
 }
 
+func TestOnlyAClientThatDiesWithItsBackendIsWarnedOfACrash(t *testing.T) {
+	for _, code := range []string{"57P01", "57P02"} {
+		warning := wire.Append(nil, 'N', "SWARNING", end, "VWARNING", end, "C", code, end, "Mterminating connection", end, end)
+		w := newWorld(first)
+		w.toSession = query("SELECT 1")
+		w.run()
+		s := w.session
+		s.FromClient(query("SELECT 1"))
+		s.backend.Out.Reset()
+		s.FromBackend(append(wire.Append(wire.Append(nil, 'C', "SELECT 0", end), 'Z', "I"), warning...))
+		w.run()
+		if !w.finished || !bytes.Contains(w.toClient, warning) || !bytes.Contains(w.toClient, []byte("SFATAL")) {
+			t.Errorf("%s behind a query: finished %v, %q", code, w.finished, transcript(w.toClient))
+		}
+
+		w = newWorld(first)
+		w.session.attach(w.take())
+		w.session.FromBackend(warning)
+		w.toSession = query("SELECT 1")
+		w.run()
+		if w.finished || bytes.Contains(w.toClient, warning) || !bytes.Contains(w.toClient, []byte("SELECT")) {
+			t.Errorf("%s ahead of a query: finished %v, %q", code, w.finished, transcript(w.toClient))
+		}
+	}
+}
+
 // instantHost has a backend at once and allocates nothing.
 type instantHost struct{ *world }
 

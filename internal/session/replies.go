@@ -102,7 +102,7 @@ func (s *Session) handleReply(kind byte, frame []byte) {
 		s.handleError(frame)
 		return
 	case len(b.pending()) == 0 && kind == 'N':
-		s.passReply(frame)
+		s.handleUnaskedNotice(frame)
 		return
 	case len(b.pending()) == 0 || kind == 'Z' && (len(body) != 1 || !b.pending()[0].isBoundary()):
 		s.loseBackend(wire.Errorf("08P01", "Postgres sent an unexpected message of type %q", kind))

@@ -292,6 +292,19 @@ func (s *Session) handleFatal(frame []byte) {
 	s.fatal, s.busy, s.waiting, s.backend.reply = err, true, forEnd, stream{math.MaxInt, true}
 }
 
+// handleUnaskedNotice treats the warning by which a backend announces a crash as its end,
+// so that no client is told that its connection terminates and then keeps it.
+func (s *Session) handleUnaskedNotice(frame []byte) {
+	err := decodeError(frame[wire.HeaderSize:])
+	crashed := err.Code == "57P01" || err.Code == "57P02"
+	if !crashed || !s.canChangeBackend() {
+		s.passReply(frame)
+	}
+	if crashed {
+		s.loseBackend(err)
+	}
+}
+
 // loseBackend moves on to another backend if nothing of the client's was on this one.
 func (s *Session) loseBackend(err error) {
 	switch {
