@@ -74,6 +74,7 @@ func TestSoak(t *testing.T) {
 	}
 
 	s.awaitFullHouse()
+	s.awaitWorker()
 	s.injectFaults(length)
 	s.awaitFullHouse()
 	stopLoad()
@@ -110,6 +111,15 @@ func pause(ctx context.Context, length time.Duration) bool {
 // awaitFullHouse waits for most listeners: some are always between two visits.
 func (s *soak) awaitFullHouse() {
 	pgtest.Eventually(s.t, "the listeners are in", func() bool { return s.listening.Load() >= listenerCount*8/10 || s.t.Failed() })
+}
+
+// awaitWorker waits for the first job's effect: a worker outlasts faults only once it has started.
+func (s *soak) awaitWorker() {
+	conn := pgtest.Connect(s.t, s.postgres.DSN(database))
+	defer func() { _ = conn.Close(context.Background()) }()
+	pgtest.Eventually(s.t, "a job has run", func() (done bool) {
+		return conn.QueryRow(s.t.Context(), "SELECT EXISTS (TABLE effect)").Scan(&done) == nil && done
+	})
 }
 
 func (s *soak) injectFaults(length time.Duration) {
