@@ -182,6 +182,8 @@ func TestNamesStayNames(t *testing.T) {
 		r.expect(name + "=x")
 	}
 	r.Unlisten([]string{"*"})
+	r.listen()
+	r.expect("ok")
 	for _, name := range []string{"", "zero\x00byte", strings.Repeat("n", 64)} {
 		r.listen(name)
 		r.expect("42601")
