@@ -238,6 +238,10 @@ func (l *Listener) write(ctx context.Context, link Link) error {
 	defer tick.Stop()
 	for ping := false; ; {
 		l.mu.Lock()
+		if ctx.Err() != nil { // calls made since Reconnect are for the next link
+			l.mu.Unlock()
+			return nil
+		}
 		idle := ping && !l.ledger.inUse() && time.Since(l.ledger.lastUsed) >= linger
 		next := l.ledger.startRound(ping)
 		l.mu.Unlock()

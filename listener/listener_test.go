@@ -239,6 +239,24 @@ func TestAGapIsToldAtBothEnds(t *testing.T) {
 	r.expect("a=")
 }
 
+func TestACallBehindReconnectNeverUsesTheOldLink(t *testing.T) {
+	t.Parallel()
+	r := newRig(t)
+	for range 20 {
+		r.listen("a")
+		r.expect("ok")
+		r.Unlisten([]string{"a"})
+		old := r.mute.Load()
+		r.Reconnect()
+		r.listen("b")
+		r.expect("ok")
+		if r.mute.Load() == old {
+			t.Fatal("the old link has answered")
+		}
+		r.Unlisten([]string{"b"})
+	}
+}
+
 func TestCallsFailWhilePostgresIsDownOrAStandby(t *testing.T) {
 	t.Parallel()
 	primary := pgtest.Start(t, localpg.Options{})
