@@ -193,11 +193,8 @@ func (s *soak) workJobs(ctx context.Context) {
 
 // checkTables requires each job's effect once and in order, and pgbench's books to balance.
 func (s *soak) checkTables() (transactions int) {
+	s.until("every job has run", "SELECT count(DISTINCT n) = $1 FROM effect WHERE n <= $1", s.jobs.Load())
 	ctx, conn := s.t.Context(), pgtest.Connect(s.t, s.postgres.DSN(database))
-	pgtest.Eventually(s.t, "every job has run", func() (done bool) {
-		err := conn.QueryRow(ctx, "SELECT count(DISTINCT n) = $1 FROM effect WHERE n <= $1", s.jobs.Load()).Scan(&done)
-		return err == nil && done
-	})
 	var misplaced int
 	var balanced bool
 	err := conn.QueryRow(ctx, `SELECT

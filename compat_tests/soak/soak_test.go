@@ -74,7 +74,7 @@ func TestSoak(t *testing.T) {
 	}
 
 	s.awaitFullHouse()
-	s.awaitWorker()
+	s.until("a job has run", "SELECT EXISTS (TABLE effect)") // a worker outlasts faults only once it has started
 	s.injectFaults(length)
 	s.awaitFullHouse()
 	stopLoad()
@@ -113,12 +113,12 @@ func (s *soak) awaitFullHouse() {
 	pgtest.Eventually(s.t, "the listeners are in", func() bool { return s.listening.Load() >= listenerCount*8/10 || s.t.Failed() })
 }
 
-// awaitWorker waits for the first job's effect: a worker outlasts faults only once it has started.
-func (s *soak) awaitWorker() {
+// until asks Postgres directly until the answer is true.
+func (s *soak) until(what, sql string, args ...any) {
 	conn := pgtest.Connect(s.t, s.postgres.DSN(database))
 	defer func() { _ = conn.Close(context.Background()) }()
-	pgtest.Eventually(s.t, "a job has run", func() (done bool) {
-		return conn.QueryRow(s.t.Context(), "SELECT EXISTS (TABLE effect)").Scan(&done) == nil && done
+	pgtest.Eventually(s.t, what, func() (holds bool) {
+		return conn.QueryRow(s.t.Context(), sql, args...).Scan(&holds) == nil && holds
 	})
 }
 
@@ -178,12 +178,7 @@ func (s *soak) resources() resources {
 
 // settledResources waits until the warm-up's backend has gone.
 func (s *soak) settledResources() resources {
-	conn := pgtest.Connect(s.t, s.postgres.DSN(database))
-	defer func() { _ = conn.Close(context.Background()) }()
-	pgtest.Eventually(s.t, "the pool is empty", func() (empty bool) {
-		err := conn.QueryRow(s.t.Context(), "SELECT count(*) = 0 FROM pg_stat_activity WHERE application_name = 'pgbench'").Scan(&empty)
-		return err == nil && empty
-	})
+	s.until("the pool is empty", "SELECT count(*) = 0 FROM pg_stat_activity WHERE application_name = 'pgbench'")
 	return s.resources()
 }
 
