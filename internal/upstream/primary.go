@@ -17,7 +17,10 @@ import (
 const watchInterval = time.Second
 
 // search is the outcome of one look for the primary.
-type search struct{ err error }
+type search struct {
+	err   error
+	began time.Time
+}
 
 // requirePrimary adds to the DSN's target_session_attrs, since LISTEN and NOTIFY need the primary.
 func requirePrimary(also pgconn.ValidateConnectFunc) pgconn.ValidateConnectFunc {
@@ -59,20 +62,23 @@ func hostFailed(err error) bool {
 }
 
 // findPrimary searches, unless a search has ended since the caller saw stale:
-// a crowd that meets the same failure shares one search.
+// a crowd that meets the same failure shares one search. One that failed counts
+// only if it began after the call, or it may have missed a promotion.
 func (s *Server) findPrimary(ctx context.Context, stale *search) error {
+	called := time.Now()
 	select {
 	case s.searching <- struct{}{}:
 		defer func() { <-s.searching }()
 	case <-ctx.Done():
 		return s.primary.Load().explain(ctx.Err())
 	}
-	if last := s.searched.Load(); last != stale {
+	if last := s.searched.Load(); last != stale && (last.err == nil || last.began.After(called)) {
 		return last.err
 	}
+	began := time.Now()
 	err := s.search(ctx)
 	if err == nil || ctx.Err() == nil {
-		s.searched.Store(&search{err})
+		s.searched.Store(&search{err, began})
 	}
 	return err
 }

@@ -2,6 +2,7 @@ package upstream
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"os"
 	"path/filepath"
@@ -14,6 +15,18 @@ import (
 	"github.com/pgherald/pgherald/internal/localpg"
 	"github.com/pgherald/pgherald/internal/pgtest"
 )
+
+func TestAFailedSearchIsSharedOnlyIfItBeganAfterTheCall(t *testing.T) {
+	addr := pgtest.Shared(t).Addr()
+	server := must(New(fmt.Sprintf("postgres://postgres@%s,%s/postgres", addr, addr)))
+	none := errors.New("no primary")
+	for offset, want := range map[time.Duration]error{-time.Hour: nil, time.Hour: none} {
+		server.searched.Store(&search{none, time.Now().Add(offset)})
+		if err := server.findPrimary(t.Context(), nil); !errors.Is(err, want) {
+			t.Errorf("begun %v from the call: got %v, want %v", offset, err, want)
+		}
+	}
+}
 
 func TestConnectionsFollowThePrimary(t *testing.T) {
 	first := pgtest.Start(t, localpg.Options{})
