@@ -9,8 +9,8 @@ import (
 	"github.com/jackc/pgproto3/v2"
 
 	"github.com/pgherald/pgherald/compat_tests/internal/rawclient"
-	"github.com/pgherald/pgherald/internal/cmdtest"
-	"github.com/pgherald/pgherald/internal/pgtest"
+	"github.com/pgherald/pgherald/internal/testkit/cmdtest"
+	"github.com/pgherald/pgherald/internal/testkit/pgtest"
 	"github.com/pgherald/pgherald/proxy"
 )
 

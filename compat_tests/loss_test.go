@@ -7,7 +7,7 @@ import (
 	"testing"
 
 	"github.com/pgherald/pgherald/compat_tests/internal/rawclient"
-	"github.com/pgherald/pgherald/internal/pgtest"
+	"github.com/pgherald/pgherald/internal/testkit/pgtest"
 )
 
 func TestOnLoss(t *testing.T) {

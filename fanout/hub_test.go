@@ -18,8 +18,8 @@ import (
 	"google.golang.org/grpc/status"
 
 	"github.com/pgherald/pgherald/fanout/pgheraldv1"
-	"github.com/pgherald/pgherald/internal/pgtest"
-	"github.com/pgherald/pgherald/internal/testcert"
+	"github.com/pgherald/pgherald/internal/testkit/pgtest"
+	"github.com/pgherald/pgherald/internal/testkit/testcert"
 )
 
 // testHub is a running Hub whose connections a test can cut.

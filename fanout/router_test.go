@@ -8,7 +8,7 @@ import (
 	"testing"
 
 	"github.com/pgherald/pgherald/internal/notification"
-	"github.com/pgherald/pgherald/internal/pgtest"
+	"github.com/pgherald/pgherald/internal/testkit/pgtest"
 )
 
 func TestListenTakesEffectAtItsPlaceInTheStream(t *testing.T) {

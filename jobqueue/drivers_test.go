@@ -7,7 +7,7 @@ import (
 	"path/filepath"
 	"testing"
 
-	"github.com/pgherald/pgherald/internal/cmdtest"
+	"github.com/pgherald/pgherald/internal/testkit/cmdtest"
 )
 
 func TestExampleWorkers(t *testing.T) {

@@ -18,7 +18,7 @@ import (
 
 	"github.com/pgherald/pgherald/internal/localpg"
 	"github.com/pgherald/pgherald/internal/notification"
-	"github.com/pgherald/pgherald/internal/pgtest"
+	"github.com/pgherald/pgherald/internal/testkit/pgtest"
 )
 
 func TestMain(m *testing.M) { pgtest.Main(m) }

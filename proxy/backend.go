@@ -8,8 +8,8 @@ import (
 
 	"github.com/jackc/puddle/v2"
 
-	"github.com/pgherald/pgherald/internal/netloop"
 	"github.com/pgherald/pgherald/internal/session"
+	"github.com/pgherald/pgherald/internal/socket/netloop"
 	"github.com/pgherald/pgherald/internal/upstream"
 	"github.com/pgherald/pgherald/wire"
 )

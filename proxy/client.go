@@ -6,8 +6,8 @@ import (
 	"time"
 
 	"github.com/pgherald/pgherald/fanout"
-	"github.com/pgherald/pgherald/internal/netloop"
 	"github.com/pgherald/pgherald/internal/session"
+	"github.com/pgherald/pgherald/internal/socket/netloop"
 	"github.com/pgherald/pgherald/wire"
 )
 

@@ -9,8 +9,8 @@ import (
 	"net"
 	"time"
 
-	"github.com/pgherald/pgherald/internal/netloop"
 	"github.com/pgherald/pgherald/internal/session"
+	"github.com/pgherald/pgherald/internal/socket/netloop"
 	"github.com/pgherald/pgherald/wire"
 )
 

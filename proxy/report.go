@@ -8,7 +8,7 @@ import (
 	"sync/atomic"
 	"time"
 
-	"github.com/pgherald/pgherald/internal/report"
+	"github.com/pgherald/pgherald/internal/ops/report"
 	"github.com/pgherald/pgherald/internal/session"
 )
 

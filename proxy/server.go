@@ -15,8 +15,8 @@ import (
 
 	"github.com/pgherald/pgherald/fanout"
 	"github.com/pgherald/pgherald/internal/auth"
-	"github.com/pgherald/pgherald/internal/netloop"
 	"github.com/pgherald/pgherald/internal/session"
+	"github.com/pgherald/pgherald/internal/socket/netloop"
 	"github.com/pgherald/pgherald/internal/upstream"
 	"github.com/pgherald/pgherald/wire"
 )

@@ -9,7 +9,7 @@ import (
 	"io"
 	"net"
 
-	"github.com/pgherald/pgherald/internal/handshake"
+	"github.com/pgherald/pgherald/internal/auth/handshake"
 )
 
 // What stands in place of a protocol version in a packet that is no start-up packet.

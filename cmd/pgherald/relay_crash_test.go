@@ -12,10 +12,10 @@ import (
 	"github.com/jackc/pgx/v5"
 	"golang.org/x/sync/errgroup"
 
-	"github.com/pgherald/pgherald/internal/cmdtest"
 	"github.com/pgherald/pgherald/internal/localpg"
-	"github.com/pgherald/pgherald/internal/natstest"
-	"github.com/pgherald/pgherald/internal/pgtest"
+	"github.com/pgherald/pgherald/internal/testkit/cmdtest"
+	"github.com/pgherald/pgherald/internal/testkit/natstest"
+	"github.com/pgherald/pgherald/internal/testkit/pgtest"
 )
 
 const (

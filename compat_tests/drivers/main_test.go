@@ -17,7 +17,7 @@ import (
 
 	"github.com/pgherald/pgherald/compat_tests/internal/rawclient"
 	"github.com/pgherald/pgherald/compat_tests/internal/rig"
-	"github.com/pgherald/pgherald/internal/pgtest"
+	"github.com/pgherald/pgherald/internal/testkit/pgtest"
 	"github.com/pgherald/pgherald/proxy"
 )
 

@@ -6,7 +6,7 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/pgherald/pgherald/internal/pgtest"
+	"github.com/pgherald/pgherald/internal/testkit/pgtest"
 )
 
 func TestPsql(t *testing.T) {

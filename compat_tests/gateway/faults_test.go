@@ -10,9 +10,9 @@ import (
 
 	"github.com/pgherald/pgherald/compat_tests/internal/rawclient"
 	"github.com/pgherald/pgherald/compat_tests/internal/rig"
-	"github.com/pgherald/pgherald/internal/cmdtest"
-	"github.com/pgherald/pgherald/internal/pgtest"
-	"github.com/pgherald/pgherald/internal/testcert"
+	"github.com/pgherald/pgherald/internal/testkit/cmdtest"
+	"github.com/pgherald/pgherald/internal/testkit/pgtest"
+	"github.com/pgherald/pgherald/internal/testkit/testcert"
 )
 
 func TestABlackHoledHubIsNoticed(t *testing.T) {

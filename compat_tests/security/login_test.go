@@ -8,9 +8,9 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/pgherald/pgherald/internal/cmdtest"
 	"github.com/pgherald/pgherald/internal/localpg"
-	"github.com/pgherald/pgherald/internal/pgtest"
+	"github.com/pgherald/pgherald/internal/testkit/cmdtest"
+	"github.com/pgherald/pgherald/internal/testkit/pgtest"
 )
 
 var port = regexp.MustCompile(`port \d+`)

@@ -13,8 +13,8 @@ import (
 	"github.com/jackc/pgx/v5/pgproto3"
 
 	"github.com/pgherald/pgherald/internal/localpg"
-	"github.com/pgherald/pgherald/internal/pgtest"
-	"github.com/pgherald/pgherald/internal/testcert"
+	"github.com/pgherald/pgherald/internal/testkit/pgtest"
+	"github.com/pgherald/pgherald/internal/testkit/testcert"
 )
 
 const (

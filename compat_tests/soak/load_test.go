@@ -16,7 +16,7 @@ import (
 	"github.com/jackc/pgx/v5/pgxpool"
 
 	"github.com/pgherald/pgherald/compat_tests/internal/rawclient"
-	"github.com/pgherald/pgherald/internal/pgtest"
+	"github.com/pgherald/pgherald/internal/testkit/pgtest"
 	"github.com/pgherald/pgherald/jobqueue"
 )
 

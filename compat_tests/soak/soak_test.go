@@ -16,9 +16,9 @@ import (
 	"time"
 
 	"github.com/pgherald/pgherald/compat_tests/internal/rig"
-	"github.com/pgherald/pgherald/internal/cmdtest"
 	"github.com/pgherald/pgherald/internal/localpg"
-	"github.com/pgherald/pgherald/internal/pgtest"
+	"github.com/pgherald/pgherald/internal/testkit/cmdtest"
+	"github.com/pgherald/pgherald/internal/testkit/pgtest"
 )
 
 const (

@@ -24,7 +24,7 @@ import (
 	"net"
 	"sync/atomic"
 
-	"github.com/pgherald/pgherald/internal/handshake"
+	"github.com/pgherald/pgherald/internal/auth/handshake"
 	"github.com/pgherald/pgherald/internal/upstream"
 )
 

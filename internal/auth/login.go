@@ -11,8 +11,8 @@ import (
 	"net"
 	"strings"
 
-	"github.com/pgherald/pgherald/internal/handshake"
-	"github.com/pgherald/pgherald/internal/scram"
+	"github.com/pgherald/pgherald/internal/auth/handshake"
+	"github.com/pgherald/pgherald/internal/auth/scram"
 	"github.com/pgherald/pgherald/internal/upstream"
 	"github.com/pgherald/pgherald/wire"
 )

@@ -12,7 +12,7 @@ import (
 	"golang.org/x/text/encoding/unicode"
 	"golang.org/x/text/transform"
 
-	"github.com/pgherald/pgherald/internal/scram"
+	"github.com/pgherald/pgherald/internal/auth/scram"
 	"github.com/pgherald/pgherald/internal/upstream"
 )
 

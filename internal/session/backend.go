@@ -3,7 +3,7 @@ package session
 import (
 	"slices"
 
-	"github.com/pgherald/pgherald/internal/bytepool"
+	"github.com/pgherald/pgherald/internal/socket/bytepool"
 	"github.com/pgherald/pgherald/wire"
 )
 

@@ -7,7 +7,7 @@ import (
 	"strings"
 	"unique"
 
-	"github.com/pgherald/pgherald/internal/bytepool"
+	"github.com/pgherald/pgherald/internal/socket/bytepool"
 )
 
 // hiddenPrefix starts the name of every statement, portal and channel of the proxy's own.

@@ -4,7 +4,7 @@ import (
 	"maps"
 	"slices"
 
-	"github.com/pgherald/pgherald/internal/sqlscan"
+	"github.com/pgherald/pgherald/internal/session/sqlscan"
 )
 
 // channel is one name that the client listens on, or is about to or has just ceased to.

@@ -1,6 +1,6 @@
 package session
 
-import "github.com/pgherald/pgherald/internal/sqlscan"
+import "github.com/pgherald/pgherald/internal/session/sqlscan"
 
 // disconnect closes the client. What becomes of its backend is up to leave.
 func (s *Session) disconnect(reason Reason, err error) {

@@ -1,7 +1,7 @@
 package session
 
 import (
-	"github.com/pgherald/pgherald/internal/bytepool"
+	"github.com/pgherald/pgherald/internal/socket/bytepool"
 	"github.com/pgherald/pgherald/wire"
 )
 

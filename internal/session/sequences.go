@@ -1,6 +1,6 @@
 package session
 
-import "github.com/pgherald/pgherald/internal/sqlscan"
+import "github.com/pgherald/pgherald/internal/session/sqlscan"
 
 // What currval and lastval return stays on a backend and cannot be moved, but it
 // can be discarded, so that they fail rather than return another client's value.

@@ -6,8 +6,8 @@ import (
 	"strconv"
 	"time"
 
-	"github.com/pgherald/pgherald/internal/bytepool"
-	"github.com/pgherald/pgherald/internal/sqlscan"
+	"github.com/pgherald/pgherald/internal/session/sqlscan"
+	"github.com/pgherald/pgherald/internal/socket/bytepool"
 	"github.com/pgherald/pgherald/wire"
 )
 

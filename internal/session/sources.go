@@ -5,7 +5,7 @@ import (
 	"strconv"
 	"strings"
 
-	"github.com/pgherald/pgherald/internal/sqlscan"
+	"github.com/pgherald/pgherald/internal/session/sqlscan"
 )
 
 // These queries find the code that a name in a client's query can run. Objects with ids below 16384 are initdb's.

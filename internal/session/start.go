@@ -5,7 +5,7 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/pgherald/pgherald/internal/sqlscan"
+	"github.com/pgherald/pgherald/internal/session/sqlscan"
 )
 
 // greeting is what start-up settings come to on Postgres.

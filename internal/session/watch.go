@@ -4,7 +4,7 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/pgherald/pgherald/internal/sqlscan"
+	"github.com/pgherald/pgherald/internal/session/sqlscan"
 )
 
 // watch follows the command tags of one query. A statement has happened when its tag arrives, and not before.

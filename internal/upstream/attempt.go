@@ -12,8 +12,8 @@ import (
 	"github.com/jackc/pgx/v5/pgconn"
 	"github.com/jackc/pgx/v5/pgproto3"
 
-	"github.com/pgherald/pgherald/internal/handshake"
-	"github.com/pgherald/pgherald/internal/scram"
+	"github.com/pgherald/pgherald/internal/auth/handshake"
+	"github.com/pgherald/pgherald/internal/auth/scram"
 	"github.com/pgherald/pgherald/wire"
 )
 

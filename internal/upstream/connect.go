@@ -11,7 +11,7 @@ import (
 
 	"github.com/jackc/pgx/v5/pgconn"
 
-	"github.com/pgherald/pgherald/internal/handshake"
+	"github.com/pgherald/pgherald/internal/auth/handshake"
 	"github.com/pgherald/pgherald/wire"
 )
 

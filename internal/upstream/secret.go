@@ -6,7 +6,7 @@ import (
 	"fmt"
 	"io"
 
-	"github.com/pgherald/pgherald/internal/scram"
+	"github.com/pgherald/pgherald/internal/auth/scram"
 	"github.com/pgherald/pgherald/wire"
 )
 

@@ -9,7 +9,7 @@ import (
 	"testing"
 	"time"
 
-	"github.com/pgherald/pgherald/internal/pgtest"
+	"github.com/pgherald/pgherald/internal/testkit/pgtest"
 )
 
 const partitionedTable = `

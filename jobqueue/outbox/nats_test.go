@@ -11,8 +11,8 @@ import (
 	"github.com/nats-io/nats.go"
 	"github.com/nats-io/nats.go/jetstream"
 
-	"github.com/pgherald/pgherald/internal/natstest"
-	"github.com/pgherald/pgherald/internal/testcert"
+	"github.com/pgherald/pgherald/internal/testkit/natstest"
+	"github.com/pgherald/pgherald/internal/testkit/testcert"
 )
 
 func wantMessages(t *testing.T, messages []jetstream.Msg, want ...string) {

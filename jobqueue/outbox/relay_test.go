@@ -10,7 +10,7 @@ import (
 	"testing"
 	"time"
 
-	"github.com/pgherald/pgherald/internal/pgtest"
+	"github.com/pgherald/pgherald/internal/testkit/pgtest"
 )
 
 func TestOnlyCommittedInsertsBecomeJobs(t *testing.T) {

@@ -7,7 +7,7 @@ import (
 	"time"
 
 	"github.com/pgherald/pgherald/internal/localpg"
-	"github.com/pgherald/pgherald/internal/pgtest"
+	"github.com/pgherald/pgherald/internal/testkit/pgtest"
 )
 
 const checkpointLSN = "(SELECT lsn FROM pgherald.relays)"

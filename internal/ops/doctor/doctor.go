@@ -14,7 +14,7 @@ import (
 	"github.com/jackc/pgx/v5/pgconn"
 
 	"github.com/pgherald/pgherald/internal/auth"
-	"github.com/pgherald/pgherald/internal/sockets"
+	"github.com/pgherald/pgherald/internal/socket/sockets"
 	"github.com/pgherald/pgherald/internal/upstream"
 )
 

@@ -23,7 +23,7 @@ import (
 
 	"golang.org/x/net/netutil"
 
-	"github.com/pgherald/pgherald/internal/monitor"
+	"github.com/pgherald/pgherald/internal/ops/monitor"
 )
 
 const (

@@ -10,8 +10,8 @@ import (
 	"sync"
 	"testing"
 
-	"github.com/pgherald/pgherald/internal/pgtest"
-	"github.com/pgherald/pgherald/internal/sockets"
+	"github.com/pgherald/pgherald/internal/socket/sockets"
+	"github.com/pgherald/pgherald/internal/testkit/pgtest"
 )
 
 func TestMain(m *testing.M) { pgtest.Main(m) }

@@ -6,7 +6,7 @@ import (
 	"strconv"
 	"time"
 
-	"github.com/pgherald/pgherald/internal/monitor"
+	"github.com/pgherald/pgherald/internal/ops/monitor"
 )
 
 // views are what SHOW can show.

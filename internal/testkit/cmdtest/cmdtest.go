@@ -18,7 +18,7 @@ import (
 	"time"
 
 	"github.com/pgherald/pgherald/internal/localpg"
-	"github.com/pgherald/pgherald/internal/pgtest"
+	"github.com/pgherald/pgherald/internal/testkit/pgtest"
 )
 
 // Process is a running pgherald. It is killed when its test ends.

@@ -9,8 +9,8 @@ import (
 	"time"
 
 	"github.com/pgherald/pgherald/fanout"
-	"github.com/pgherald/pgherald/internal/monitor"
-	"github.com/pgherald/pgherald/internal/report"
+	"github.com/pgherald/pgherald/internal/ops/monitor"
+	"github.com/pgherald/pgherald/internal/ops/report"
 )
 
 // maxRows bounds each table of the page; the admin console has the rest.

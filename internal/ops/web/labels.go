@@ -1,6 +1,6 @@
 package web
 
-import "github.com/pgherald/pgherald/internal/monitor"
+import "github.com/pgherald/pgherald/internal/ops/monitor"
 
 const (
 	maxLabelSets  = 200

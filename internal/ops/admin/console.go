@@ -23,7 +23,7 @@ import (
 	"github.com/jackc/pgx/v5/pgproto3"
 
 	"github.com/pgherald/pgherald/internal/config"
-	"github.com/pgherald/pgherald/internal/monitor"
+	"github.com/pgherald/pgherald/internal/ops/monitor"
 	"github.com/pgherald/pgherald/wire"
 )
 

@@ -9,7 +9,7 @@ import (
 	"github.com/jackc/pgx/v5/pgproto3"
 	"github.com/jackc/pgx/v5/pgtype"
 
-	"github.com/pgherald/pgherald/internal/monitor"
+	"github.com/pgherald/pgherald/internal/ops/monitor"
 )
 
 // column holds text, given as strings, or bigints, given as any integer or as bool.

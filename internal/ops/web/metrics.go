@@ -11,8 +11,8 @@ import (
 	"github.com/prometheus/client_golang/prometheus/collectors"
 	"github.com/prometheus/client_golang/prometheus/promhttp"
 
-	"github.com/pgherald/pgherald/internal/monitor"
-	"github.com/pgherald/pgherald/internal/relaymetrics"
+	"github.com/pgherald/pgherald/internal/ops/monitor"
+	"github.com/pgherald/pgherald/internal/ops/relaymetrics"
 )
 
 func metricsHandler(m *monitor.Monitor, errorLog *log.Logger) http.Handler {

@@ -16,8 +16,8 @@ import (
 	"github.com/jackc/pgx/v5/pgproto3"
 
 	"github.com/pgherald/pgherald/internal/config"
-	"github.com/pgherald/pgherald/internal/monitor"
-	"github.com/pgherald/pgherald/internal/report"
+	"github.com/pgherald/pgherald/internal/ops/monitor"
+	"github.com/pgherald/pgherald/internal/ops/report"
 )
 
 // script is a client that says everything at once and then leaves.

@@ -6,7 +6,7 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/pgherald/pgherald/internal/report"
+	"github.com/pgherald/pgherald/internal/ops/report"
 	"github.com/pgherald/pgherald/wire"
 )
 

@@ -13,7 +13,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/pgherald/pgherald/internal/bytepool"
+	"github.com/pgherald/pgherald/internal/socket/bytepool"
 )
 
 // unsentLimit caps what the kernel accepts beyond the peer's window. It bounds

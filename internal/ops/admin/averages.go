@@ -5,7 +5,7 @@ import (
 	"sync"
 	"time"
 
-	"github.com/pgherald/pgherald/internal/report"
+	"github.com/pgherald/pgherald/internal/ops/report"
 )
 
 const samplePeriod = time.Minute

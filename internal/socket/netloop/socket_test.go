@@ -11,8 +11,8 @@ import (
 	"testing"
 	"time"
 
-	"github.com/pgherald/pgherald/internal/pgtest"
-	"github.com/pgherald/pgherald/internal/testcert"
+	"github.com/pgherald/pgherald/internal/testkit/pgtest"
+	"github.com/pgherald/pgherald/internal/testkit/testcert"
 )
 
 func TestMain(m *testing.M) { pgtest.Main(m) }

@@ -56,7 +56,7 @@ func TestLabelSetsAreBoundedAndNothingIsLeftOut(t *testing.T) {
 }
 
 func TestEveryMetricIsDocumented(t *testing.T) {
-	manual, err := os.ReadFile("../../docs/operations.md")
+	manual, err := os.ReadFile("../../../docs/operations.md")
 	if err != nil {
 		t.Fatal(err)
 	}
