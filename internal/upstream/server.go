@@ -51,9 +51,9 @@ type host struct {
 
 // New parses dsn as libpq would, environment included. It does not connect.
 func New(dsn string) (*Server, error) {
-	config, err := pgx.ParseConfig(dsn)
+	config, err := parseDSN(dsn)
 	if err != nil {
-		return nil, fmt.Errorf("invalid upstream DSN: %s", withoutDSN(err))
+		return nil, fmt.Errorf("invalid upstream DSN: %w", err)
 	}
 	config.ConnectTimeout = cmp.Or(config.ConnectTimeout, defaultConnectTimeout)
 	config.Database = cmp.Or(config.Database, config.User)

@@ -34,7 +34,7 @@ func NewAuthority(t testing.TB) *Authority {
 	t.Helper()
 	template := &x509.Certificate{
 		Subject: pkix.Name{CommonName: "test authority " + rand.Text()},
-		IsCA:    true, BasicConstraintsValid: true, KeyUsage: x509.KeyUsageCertSign,
+		IsCA:    true, BasicConstraintsValid: true, KeyUsage: x509.KeyUsageCertSign | x509.KeyUsageCRLSign,
 	}
 	a := &Authority{Certificate: create(t, template, nil), Pool: x509.NewCertPool()}
 	a.Pool.AddCert(a.TLS.Leaf)
