@@ -2,21 +2,29 @@ package jobqueue
 
 import (
 	"context"
+	"crypto/sha256"
 	"embed"
 	"errors"
 	"fmt"
+	"slices"
 	"strconv"
 	"strings"
+	"sync"
 
 	"github.com/jackc/pgx/v5"
+
+	"github.com/pgherald/pgherald/internal/jobschema"
 )
 
-// A released migration never changes: its successor does the changing.
+// A released migration never changes: its successor does the changing. sql/common.sql has the rules for sql/.
 //
-//go:embed migrations/*.sql
-var migrationFiles embed.FS
+//go:embed migrations/*.sql sql/*.sql
+var schemaFiles embed.FS
 
-// lockClass is the first half of the schema's advisory lock keys, which 001_tables.sql lists.
+//go:embed migrate.sql
+var migrateTemplate string
+
+// lockClass is the first half of the schema's advisory lock keys, which sql/common.sql lists.
 const lockClass = "1885825124"
 
 // Beginner starts transactions: a *pgx.Conn or a *pgxpool.Pool.
@@ -28,11 +36,6 @@ type Beginner interface {
 // its version before and after; 0 is no schema. Any number of processes may call it
 // at once. It refuses a schema that is newer than this package.
 func Migrate(ctx context.Context, db Beginner) (from, to int, err error) {
-	steps, err := migrations()
-	if err != nil {
-		return 0, 0, err
-	}
-	latest := len(steps)
 	// READ COMMITTED, to see what the previous holder of the lock did.
 	err = pgx.BeginTxFunc(ctx, db, pgx.TxOptions{IsoLevel: pgx.ReadCommitted}, func(tx pgx.Tx) error {
 		if _, err := tx.Exec(ctx, "SET LOCAL search_path = pg_catalog, pg_temp; SELECT pg_advisory_xact_lock("+lockClass+", 1)"); err != nil {
@@ -41,57 +44,52 @@ func Migrate(ctx context.Context, db Beginner) (from, to int, err error) {
 		if from, err = installedVersion(ctx, tx); err != nil {
 			return err
 		}
-		if from > latest {
-			return fmt.Errorf("the schema is at version %d, newer than version %d of this release: upgrade pgherald", from, latest)
-		}
-		if from == 0 {
-			if err := createSchema(ctx, tx); err != nil {
-				return err
-			}
-		}
-		for i := from; i < latest; i++ {
-			record := ";\nINSERT INTO pgherald.migrations (version) VALUES (" + strconv.Itoa(i+1) + ")"
-			if _, err := tx.Exec(ctx, steps[i]+record); err != nil {
-				return fmt.Errorf("version %d: %w", i+1, err)
-			}
-		}
-		return nil
+		_, err := tx.Exec(ctx, MigrationSQL())
+		return err
 	})
 	if err != nil {
 		return from, from, fmt.Errorf("migrate the schema pgherald: %w", err)
 	}
-	return from, latest, nil
+	return from, len(migrations()), nil
 }
 
-// createSchema accepts an empty schema made beforehand, for a role that may not create one.
-func createSchema(ctx context.Context, tx pgx.Tx) error {
-	_, err := tx.Exec(ctx, `
-		DO $$ BEGIN
-			IF NOT EXISTS (SELECT FROM pg_namespace WHERE nspname = 'pgherald') THEN CREATE SCHEMA pgherald; END IF;
-		END $$;
-		CREATE TABLE pgherald.migrations (version int PRIMARY KEY, applied_at timestamptz NOT NULL DEFAULT now());
-		GRANT SELECT ON pgherald.migrations TO PUBLIC`)
-	return err
+// MigrationSQL returns what [Migrate] runs, for a migration tool of your own. It is one
+// statement, which installs the schema or upgrades it from any version, and is safe to repeat.
+func MigrationSQL() string {
+	var scripts strings.Builder
+	steps := migrations()
+	for i, step := range steps {
+		fmt.Fprintf(&scripts, "IF installed < %d THEN EXECUTE $script$\n%s$script$; END IF;\n\n", i+1, step)
+	}
+	all := strings.Join(definitions(), "\n")
+	fmt.Fprintf(&scripts, "EXECUTE $script$\n%s$script$;\n", all)
+	return strings.NewReplacer(
+		"{{latest}}", strconv.Itoa(len(steps)),
+		"{{digest}}", fmt.Sprintf("%.8x", sha256.Sum256([]byte(all))),
+		"{{version}}", jobschema.VersionSQL,
+		"{{open}}", jobschema.OpenFunctionsSQL,
+		"{{scripts}}", scripts.String(),
+	).Replace(migrateTemplate)
 }
 
-// migrations returns the scripts; the first leads to version 1.
-func migrations() ([]string, error) {
-	entries, err := migrationFiles.ReadDir("migrations")
-	if err != nil {
-		return nil, err
-	}
-	steps := make([]string, len(entries))
-	for i, entry := range entries {
-		if !strings.HasPrefix(entry.Name(), fmt.Sprintf("%03d_", i+1)) {
-			return nil, fmt.Errorf("migration %s is out of sequence", entry.Name())
+// migrations returns the scripts that make the tables; the first leads to version 1.
+var migrations = sync.OnceValue(func() []string { return readScripts("migrations", "") })
+
+// definitions returns the scripts that make the functions and views.
+var definitions = sync.OnceValue(func() []string { return readScripts("sql", "common.sql") })
+
+// readScripts returns a directory's files: first, and then the others by name.
+func readScripts(directory, first string) (scripts []string) {
+	entries, _ := schemaFiles.ReadDir(directory) // embedded, so it is there
+	for _, entry := range entries {
+		script, _ := schemaFiles.ReadFile(directory + "/" + entry.Name())
+		at := len(scripts)
+		if entry.Name() == first {
+			at = 0
 		}
-		script, err := migrationFiles.ReadFile("migrations/" + entry.Name())
-		if err != nil {
-			return nil, err
-		}
-		steps[i] = string(script)
+		scripts = slices.Insert(scripts, at, string(script))
 	}
-	return steps, nil
+	return scripts
 }
 
 func installedVersion(ctx context.Context, db DB) (version int, err error) {
@@ -100,7 +98,7 @@ func installedVersion(ctx context.Context, db DB) (version int, err error) {
 		SELECT EXISTS (SELECT FROM pg_catalog.pg_class c JOIN pg_catalog.pg_namespace n ON n.oid = c.relnamespace
 		               WHERE n.nspname = 'pgherald' AND c.relname = 'migrations' AND c.relkind = 'r')`).Scan(&installed)
 	if err == nil && installed {
-		err = db.QueryRow(ctx, "SELECT coalesce(max(version), 0) FROM pgherald.migrations").Scan(&version)
+		err = db.QueryRow(ctx, jobschema.VersionSQL).Scan(&version)
 	}
 	return version, err
 }
@@ -111,10 +109,7 @@ var ErrNoSchema = errors.New("the schema pgherald is missing or out of date: run
 // CheckSchema returns [ErrNoSchema] unless [Migrate] has been run. It accepts a
 // newer schema, so that processes of the previous release survive an upgrade.
 func CheckSchema(ctx context.Context, db DB) error {
-	steps, err := migrations()
-	if err != nil {
-		return err
-	}
+	steps := migrations()
 	version, err := installedVersion(ctx, db)
 	switch {
 	case err != nil:

@@ -41,14 +41,9 @@ func TestConcurrentMigrationsInstallOnce(t *testing.T) {
 func TestMigrateUpgradesAndRefusesANewerSchema(t *testing.T) {
 	t.Parallel()
 	f := emptyFixture(t)
-	steps, err := migrations()
-	f.ok(err)
-	tx, err := f.pool.Begin(t.Context())
-	f.ok(err)
-	f.ok(createSchema(t.Context(), tx))
-	f.ok(tx.Commit(t.Context()))
-	f.exec(steps[0] + steps[1] + "INSERT INTO pgherald.migrations VALUES (1), (2)")
-	id := f.add(Spec{Key: "a"})
+	steps := migrations()
+	f.installVersion(2)
+	f.expect("1", "SELECT pgherald.enqueue('q', 'k', key => 'a')")
 	if err := CheckSchema(t.Context(), f.pool); !errors.Is(err, ErrNoSchema) {
 		t.Fatal(err)
 	}
@@ -63,7 +58,7 @@ func TestMigrateUpgradesAndRefusesANewerSchema(t *testing.T) {
 	if from, to, err := Migrate(t.Context(), f.pool); err != nil || from != 2 || to != len(steps) {
 		t.Fatalf("from %d to %d: %v", from, to, err)
 	}
-	f.claims(id)
+	f.claims(1)
 
 	f.exec("INSERT INTO pgherald.migrations VALUES (999)")
 	if _, _, err := Migrate(t.Context(), f.pool); err == nil || !strings.Contains(err.Error(), "version 999, newer") {

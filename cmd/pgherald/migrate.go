@@ -2,7 +2,9 @@ package main
 
 import (
 	"context"
+	"errors"
 	"fmt"
+	"strings"
 	"time"
 
 	"github.com/alecthomas/kong"
@@ -18,10 +20,19 @@ func init() {
 }
 
 type migrateCommand struct {
-	Upstream string `required:"" secret:"" placeholder:"DSN" help:"The database, and the role that will own the schema."`
+	Upstream string   `secret:"" placeholder:"DSN" help:"The database, and the role that will own the schema. Required, except with --print-sql."`
+	Grant    []string `placeholder:"ROLE" sep:"none" help:"Let this role enqueue, work, manage and schedule jobs. May be repeated."`
+	PrintSQL bool     `name:"print-sql" help:"Print the SQL, for a migration tool of your own, and change nothing."`
 }
 
 func (c *migrateCommand) Run(ctx context.Context) error {
+	if c.PrintSQL {
+		_, err := fmt.Print(jobqueue.MigrationSQL(), c.grantSQL())
+		return err
+	}
+	if c.Upstream == "" {
+		return errors.New("missing flags: --upstream=DSN")
+	}
 	conn, err := connectJobDatabase(ctx, c.Upstream)
 	if err != nil {
 		return err
@@ -37,7 +48,22 @@ func (c *migrateCommand) Run(ctx context.Context) error {
 	default:
 		_, err = fmt.Printf("Upgraded the schema pgherald from version %d to %d.\n", from, to)
 	}
+	if err != nil || len(c.Grant) == 0 {
+		return err
+	}
+	if _, err := conn.Exec(ctx, c.grantSQL()); err != nil {
+		return fmt.Errorf("grant access: %w", err)
+	}
+	_, err = fmt.Printf("Granted access to %s.\n", strings.Join(c.Grant, ", "))
 	return err
+}
+
+func (c *migrateCommand) grantSQL() string {
+	var statements strings.Builder
+	for _, role := range c.Grant {
+		fmt.Fprintf(&statements, "SELECT pgherald.grant_access(E'%s');\n", strings.NewReplacer(`\`, `\\`, `'`, `''`).Replace(role))
+	}
+	return statements.String()
 }
 
 // connectJobDatabase reads dsn as serve does, so that of several hosts it reaches the primary.

@@ -56,7 +56,7 @@ func TestAWrongSetUpStopsTheStart(t *testing.T) {
 	f.want("SELECT count(*) FROM "+ourSlot, "1")
 	f.want("SELECT name FROM pgherald.relays UNION ALL SELECT tgname FROM pg_trigger WHERE tgname LIKE 'pgherald_relay%'", "outbox")
 
-	f.exec("DELETE FROM pgherald.migrations WHERE version > 1")
+	f.exec("DELETE FROM pgherald.migrations WHERE version > 1; DROP FUNCTION pgherald._version")
 	f.config = Config{Table: "outbox", To: "jobs:events"}
 	f.launch().wantFailure("pgherald migrate")
 }

@@ -1,0 +1,1 @@
+-- From this version on, functions and views are defined in ../sql.

@@ -1,0 +1,218 @@
+-- The rule that keeps a key from being stranded: a transaction that may leave a key
+-- with jobs and no head either adds a hint, or gives it a head under the queue's lock.
+-- Hints are consumed only under that lock, with a snapshot taken after it was granted.
+-- Whoever holds the lock skips locked rows, and so never waits for an application.
+
+CREATE OR REPLACE FUNCTION pgherald._hint(queue text, key text) RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+    IF key IS NOT NULL THEN
+        INSERT INTO pgherald._hints VALUES (clock_timestamp(), NULL, queue, key);
+        -- Always: the caller's snapshot may not show the successor.
+        PERFORM pgherald._ring('pgherald_jobs_' || queue);
+    END IF;
+END $$;
+
+-- _promote gives each of these headless keys its lowest job as head. With a
+-- deadline, heads that could start are created running. Needs the queue's lock.
+CREATE OR REPLACE FUNCTION pgherald._promote(q text, keys text[], turns timestamptz[], deadline timestamptz,
+    OUT started_ids bigint[], OUT started_attempts int[], OUT readied int) LANGUAGE plpgsql AS $$
+DECLARE
+    t       timestamptz := clock_timestamp();
+    soonest timestamptz;
+    calm    boolean := pg_try_advisory_xact_lock(1885825126, hashtext(q)); -- then no row is locked
+BEGIN
+    WITH lowest AS MATERIALIZED (
+        SELECT b.*, coalesce(k.turn, t) AS turn, deadline IS NOT NULL AND b.run_at <= t AS starts,
+               calm OR (SELECT true FROM pgherald._backlog WHERE ctid = b.tid FOR UPDATE SKIP LOCKED) AS ours
+        FROM unnest(keys, turns) k(key, turn),
+             LATERAL (SELECT ctid AS tid, * FROM pgherald._backlog WHERE queue = q AND key = k.key ORDER BY id LIMIT 1) b
+    ), being_cancelled AS (
+        -- The cancellation may roll back, so the next job must not overtake.
+        INSERT INTO pgherald._hints SELECT t, priority, q, key FROM lowest WHERE ours IS NULL
+    ), moved AS (
+        DELETE FROM pgherald._backlog WHERE ctid = ANY (ARRAY(SELECT tid FROM lowest WHERE ours))
+    ), head AS (
+        INSERT INTO pgherald._heads
+        SELECT id, CASE WHEN starts THEN deadline ELSE greatest(run_at, turn) END,
+               CASE WHEN starts THEN 'running'::pgherald._state WHEN run_at > t THEN 'delayed' ELSE 'ready' END,
+               priority, attempt + starts::int, attempts_left - starts::int, q, key
+        FROM lowest WHERE ours
+        RETURNING id, attempt, state, due
+    )
+    SELECT array_agg(id) FILTER (WHERE state = 'running'), array_agg(attempt) FILTER (WHERE state = 'running'),
+           count(*) FILTER (WHERE state = 'ready'), min(due) FILTER (WHERE state = 'delayed')
+    INTO started_ids, started_attempts, readied, soonest FROM head;
+    IF soonest IS NOT NULL THEN
+        PERFORM pgherald._announce(q, soonest, t);
+    END IF;
+END $$;
+
+CREATE OR REPLACE FUNCTION pgherald._count_ready(q text, most int) RETURNS int LANGUAGE plpgsql AS $$
+BEGIN
+    RETURN (SELECT count(*) FROM (
+        SELECT FROM pgherald._heads WHERE queue = q AND state = 'ready' ORDER BY priority, due, id LIMIT most) ready);
+END $$;
+
+-- _drain consumes up to `batch` hints, none later than the horizon, and counts the keys that
+-- lacked a head. Hints without a priority may hide an urgent job, so they go first; they are not
+-- counted, or they could crowd out new keys. The caller sees to the keys in `spared`. Needs the queue's lock.
+CREATE OR REPLACE FUNCTION pgherald._drain(q text, batch int, horizon timestamptz, spared text[],
+    OUT headless int, OUT readied int, OUT more boolean) LANGUAGE plpgsql AS $$
+DECLARE
+    tids  tid[] := ARRAY(SELECT ctid FROM pgherald._hints WHERE queue = q AND turn <= horizon
+                         ORDER BY priority NULLS FIRST, turn LIMIT batch);
+    keys  text[];
+    turns timestamptz[];
+BEGIN
+    more := cardinality(tids) = batch;
+    headless := 0;
+    readied := 0;
+    IF tids <> '{}' THEN
+        WITH hint AS (DELETE FROM pgherald._hints WHERE ctid = ANY (tids) RETURNING key, turn, priority)
+        SELECT array_agg(key), array_agg(turn), count(priority) INTO keys, turns, headless
+        FROM (SELECT key, min(turn) AS turn, min(priority) AS priority FROM hint GROUP BY key) k
+        WHERE key NOT IN (SELECT unnest(spared))
+          AND (SELECT true FROM pgherald._heads h WHERE h.queue = q AND h.key = k.key) IS NULL;
+    END IF;
+    IF keys IS NOT NULL THEN
+        readied := (pgherald._promote(q, keys, turns, NULL)).readied;
+    END IF;
+END $$;
+
+-- _drain_for does a claim's share of the hints, and returns how many heads became ready. It
+-- stops at about n keys, so that a backlog of keys costs nothing, but reads past any
+-- number of repeats, so that a deep key hides nobody. Each hint is read once.
+CREATE OR REPLACE FUNCTION pgherald._drain_for(q text, n int, spared text[]) RETURNS int LANGUAGE plpgsql AS $$
+DECLARE
+    wanted  int := greatest(n, 16);
+    batch   int := wanted;
+    started timestamptz := clock_timestamp();
+    horizon timestamptz := 'infinity';
+    readied int := 0;
+    drained record;
+BEGIN
+    LOOP
+        drained := pgherald._drain(q, batch, horizon, spared);
+        readied := readied + drained.readied;
+        wanted := wanted - drained.headless;
+        EXIT WHEN NOT drained.more OR n = 0;
+        IF wanted <= 0 THEN
+            EXIT WHEN readied >= n OR pgherald._count_ready(q, n) = n;
+        END IF;
+        batch := least(2 * batch, 4000);
+        horizon := started; -- or newer hints could keep this loop going
+    END LOOP;
+    RETURN readied;
+END $$;
+
+-- A batch gives up on a head that an application's transaction has locked; the worker
+-- then sets aside what _locked names, and goes on with the rest.
+CREATE OR REPLACE FUNCTION pgherald._complete_many(q text, ids bigint[], attempts int[], OUT freed text[], OUT finished bigint[])
+LANGUAGE plpgsql SET lock_timeout = '500ms' AS $$
+DECLARE
+    t timestamptz := clock_timestamp();
+BEGIN
+    WITH gone AS (
+        -- CASE keeps the planner from making a join of this, or using a partial index.
+        DELETE FROM pgherald._heads
+        WHERE id = ANY (ids) AND CASE WHEN state IN ('running', 'revoked') AND queue = q
+            THEN (id, attempt) IN (SELECT * FROM unnest(ids, attempts)) END
+        RETURNING id, attempt, key, state
+    ), recorded AS (
+        INSERT INTO pgherald._outcomes SELECT id, t, 'completed', attempt, q FROM gone WHERE state = 'running'
+    )
+    SELECT array_agg(key) FILTER (WHERE key IS NOT NULL), array_agg(id) FILTER (WHERE state = 'running')
+    INTO freed, finished FROM gone;
+END $$;
+
+-- _exchange completes a batch of attempts and claims up to n jobs. A row without a
+-- kind is an attempt of the batch that no longer held its job.
+CREATE OR REPLACE FUNCTION pgherald._exchange(q text, done_ids bigint[], done_attempts int[], n int, lease interval, timers boolean)
+RETURNS TABLE (id bigint, attempt int, kind text, args jsonb, key text, priority int, max_attempts int, created_at timestamptz)
+LANGUAGE plpgsql AS $$
+#variable_conflict use_column
+DECLARE
+    t        timestamptz := clock_timestamp();
+    freed    text[];
+    finished bigint[];
+    readied  int;
+    promoted record;
+    ids      bigint[];
+    attempts int[];
+    direct   boolean;
+    paused   boolean;
+BEGIN
+    IF pgherald._check_queue(q) AND pgherald._check_lease(lease) AND (n BETWEEN 0 AND 100000) IS NOT TRUE THEN
+        PERFORM pgherald._reject('n', 'between 0 and 100000', n::text);
+    END IF;
+    IF current_setting('transaction_isolation') IN ('repeatable read', 'serializable') THEN
+        RAISE invalid_transaction_state USING MESSAGE = 'jobs must be claimed at isolation level READ COMMITTED',
+            HINT = 'Claim in a transaction of its own. The handler may then use any level.';
+    END IF;
+
+    -- The rows are sent before the commit, so a worker that is frozen or cut off would keep
+    -- its locks until TCP gave up. Servers that lack the option would log each use of it.
+    IF current_setting('tcp_user_timeout') = '0' AND version() LIKE '%linux%' THEN
+        PERFORM set_config('tcp_user_timeout', '10s', true);
+    END IF;
+
+    IF done_ids <> '{}' THEN
+        SELECT * INTO freed, finished FROM pgherald._complete_many(q, done_ids, done_attempts);
+        IF cardinality(finished) IS DISTINCT FROM cardinality(done_ids) THEN
+            RETURN QUERY SELECT d.id, d.attempt, NULL, NULL::jsonb, NULL, 0, 0, t
+            FROM unnest(done_ids, done_attempts) d(id, attempt) WHERE d.id NOT IN (SELECT unnest(finished));
+        END IF;
+    END IF;
+    IF n = 0 AND freed IS NULL THEN
+        RETURN;
+    END IF;
+
+    PERFORM pg_advisory_xact_lock(1885825125, hashtext(q));
+    IF timers THEN
+        PERFORM pgherald._fire_timers(q, clock_timestamp());
+    END IF;
+    paused := EXISTS (SELECT FROM pgherald._paused WHERE queue = q);
+    IF paused THEN
+        n := 0;
+    END IF;
+    readied := pgherald._drain_for(q, n, freed);
+
+    t := clock_timestamp();
+    IF freed IS NOT NULL THEN
+        -- With room for every ready head too, successors need not queue: that saves a row version each.
+        direct := n >= cardinality(freed) AND pgherald._count_ready(q, n - cardinality(freed) + 1) <= n - cardinality(freed);
+        promoted := pgherald._promote(q, freed, NULL, CASE WHEN direct THEN t + lease END);
+        ids := promoted.started_ids;
+        attempts := promoted.started_attempts;
+        readied := readied + promoted.readied;
+    END IF;
+
+    RETURN QUERY
+    WITH claimed AS (
+        UPDATE pgherald._heads SET state = 'running', due = t + lease, attempt = attempt + 1, attempts_left = attempts_left - 1
+        WHERE ctid = ANY (ARRAY(
+            SELECT ctid FROM pgherald._heads WHERE queue = q AND state = 'ready'
+            ORDER BY priority, due, id LIMIT n - coalesce(cardinality(ids), 0) FOR UPDATE SKIP LOCKED))
+        RETURNING id, attempt
+    )
+    SELECT c.id, c.attempt, j.kind, j.args, j.key, j.priority, j.max_attempts, j.created_at
+    FROM (SELECT * FROM claimed UNION ALL SELECT * FROM unnest(ids, attempts)) c,
+         LATERAL (SELECT * FROM pgherald._jobs WHERE id = c.id OFFSET 0) j
+    ORDER BY j.priority, c.id;
+
+    IF FOUND AND lease < interval '2 seconds' THEN
+        PERFORM pgherald._ring('pgherald_scheduler');
+    END IF;
+    IF readied > 0 AND NOT paused AND pgherald._count_ready(q, 1) > 0 THEN
+        PERFORM pgherald._ring('pgherald_jobs_' || q);
+    END IF;
+END $$;
+
+CREATE OR REPLACE FUNCTION pgherald.claim(queue text, n int, lease interval DEFAULT '30s')
+RETURNS TABLE (id bigint, attempt int, kind text, args jsonb, key text, priority int, max_attempts int, created_at timestamptz)
+LANGUAGE plpgsql AS $$
+BEGIN
+    RETURN QUERY SELECT * FROM pgherald._exchange(queue, '{}', '{}', n, lease, true);
+END $$;
+
+CALL pgherald._publish('claim', '_exchange');

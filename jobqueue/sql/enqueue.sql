@@ -1,0 +1,150 @@
+-- _place makes a job pending. It only inserts, so it neither waits for a worker nor delays one.
+CREATE OR REPLACE FUNCTION pgherald._place(id bigint, queue text, key text, priority int, run_at timestamptz, attempt int, attempts_left int)
+RETURNS boolean LANGUAGE plpgsql AS $$
+DECLARE
+    t timestamptz := clock_timestamp();
+BEGIN
+    IF key IS NULL THEN
+        INSERT INTO pgherald._heads
+        VALUES (id, greatest(run_at, t), CASE WHEN run_at > t THEN 'delayed' ELSE 'ready' END::pgherald._state,
+                priority, attempt, attempts_left, queue, NULL);
+    ELSE
+        INSERT INTO pgherald._backlog VALUES (id, run_at, priority, attempt, attempts_left, queue, key);
+        INSERT INTO pgherald._hints VALUES (t, priority, queue, key);
+    END IF;
+    RETURN pgherald._announce(queue, run_at, t);
+END $$;
+
+-- _dedupe_id returns the id of the job that holds the dedupe key, which is new_id if none did.
+CREATE OR REPLACE FUNCTION pgherald._dedupe_id(q text, wanted text, new_id bigint) RETURNS bigint LANGUAGE plpgsql AS $$
+DECLARE
+    t       timestamptz := clock_timestamp();
+    expires timestamptz := t + pgherald._setting('dedupe_window', q);
+    holder  pgherald._dedupe;
+BEGIN
+    LOOP
+        INSERT INTO pgherald._dedupe VALUES (new_id, expires, q, wanted) ON CONFLICT DO NOTHING;
+        IF FOUND THEN
+            RETURN new_id;
+        END IF;
+        SELECT * INTO holder FROM pgherald._dedupe WHERE queue = q AND dedupe_key = wanted;
+        IF holder.expires_at > t THEN
+            RETURN holder.id;
+        END IF;
+        DELETE FROM pgherald._dedupe WHERE queue = q AND dedupe_key = wanted AND id = holder.id;
+    END LOOP;
+END $$;
+
+CREATE OR REPLACE FUNCTION pgherald.enqueue(
+    queue text, kind text, args jsonb DEFAULT '{}', key text DEFAULT NULL, priority int DEFAULT 0,
+    run_at timestamptz DEFAULT now(), max_attempts int DEFAULT 10, dedupe_key text DEFAULT NULL)
+RETURNS bigint LANGUAGE plpgsql AS $$
+DECLARE
+    id     bigint;
+    holder bigint;
+    unused boolean; -- an assignment costs less than PERFORM
+BEGIN
+    priority := coalesce(priority, 0);
+    run_at := coalesce(run_at, now());
+    max_attempts := coalesce(max_attempts, 10);
+    unused := pgherald._check_job(queue, kind, args, key, run_at, max_attempts);
+    id := nextval('pgherald._job_ids');
+    IF dedupe_key IS NOT NULL THEN
+        unused := pgherald._check_text('dedupe_key', dedupe_key, 1024);
+        holder := pgherald._dedupe_id(queue, dedupe_key, id);
+        IF holder <> id THEN
+            RETURN holder;
+        END IF;
+    END IF;
+    INSERT INTO pgherald._jobs VALUES (id, run_at, now(), priority, max_attempts, queue, kind, key, coalesce(args, '{}'));
+    unused := pgherald._place(id, queue, key, priority, run_at, 0, max_attempts);
+    RETURN id;
+END $$;
+
+CREATE OR REPLACE FUNCTION pgherald._parse_jobs(jobs jsonb)
+RETURNS TABLE (place bigint, queue text, kind text, args jsonb, key text, priority int, run_at timestamptz, max_attempts int, dedupe_key text)
+LANGUAGE sql STABLE AS $$
+    SELECT place, job->>'queue', job->>'kind', coalesce(job->'args', '{}'), job->>'key', coalesce((job->>'priority')::int, 0),
+           coalesce((job->>'run_at')::timestamptz, now()), coalesce((job->>'max_attempts')::int, 10), job->>'dedupe_key'
+    FROM jsonb_array_elements(jobs) WITH ORDINALITY AS element(job, place)
+$$;
+
+-- _check_casts names the field that _parse_jobs would fail on. Its subtransaction writes nothing, so it is cheap.
+CREATE OR REPLACE FUNCTION pgherald._check_casts(jobs jsonb) RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+    field text;
+    value text;
+    valid boolean;
+BEGIN
+    FOR field, value IN
+        SELECT DISTINCT name, job->>name FROM jsonb_array_elements(jobs) job, unnest('{priority,run_at,max_attempts}'::text[]) name
+    LOOP
+        valid := CASE field WHEN 'run_at' THEN value::timestamptz IS NOT NULL ELSE value::int IS NOT NULL END;
+    END LOOP;
+EXCEPTION WHEN data_exception THEN
+    PERFORM pgherald._reject(field, CASE field WHEN 'run_at' THEN 'a finite time' WHEN 'priority' THEN 'a 32-bit integer'
+        ELSE 'an integer between 1 and 10000' END, quote_literal(left(value, 80)));
+END $$;
+
+-- enqueue_many takes an array of objects whose fields are enqueue's arguments, and returns their ids in order.
+CREATE OR REPLACE FUNCTION pgherald.enqueue_many(jobs jsonb) RETURNS SETOF bigint LANGUAGE plpgsql AS $$
+DECLARE
+    fields  CONSTANT text[] := '{queue,kind,args,key,priority,run_at,max_attempts,dedupe_key}';
+    t       timestamptz := clock_timestamp();
+    odd     jsonb;
+    dedupes boolean;
+    ids     bigint[];
+BEGIN
+    IF jsonb_typeof(jobs) IS DISTINCT FROM 'array' THEN
+        PERFORM pgherald._reject('jobs', 'a JSON array', jsonb_typeof(jobs));
+    END IF;
+    SELECT job INTO odd FROM jsonb_array_elements(jobs) job
+    WHERE CASE jsonb_typeof(job) WHEN 'object' THEN job - fields <> '{}' ELSE true END LIMIT 1;
+    IF jsonb_typeof(odd) = 'object' THEN
+        PERFORM pgherald._reject('a field of a job', 'one of ' || array_to_string(fields, ', '), quote_literal(left(min(name), 80)))
+        FROM jsonb_object_keys(odd - fields) name;
+    ELSIF FOUND THEN
+        PERFORM pgherald._reject('each of jobs', 'a JSON object', jsonb_typeof(odd));
+    END IF;
+    IF jobs @? '$[*] ? (exists(@.priority) || exists(@.run_at) || exists(@.max_attempts))' THEN
+        PERFORM pgherald._check_casts(jobs);
+    END IF;
+
+    dedupes := jobs @? '$[*] ? (@.dedupe_key != null)';
+    IF dedupes THEN
+        RETURN QUERY SELECT pgherald.enqueue(queue, kind, args, key, priority, run_at, max_attempts, dedupe_key)
+        FROM pgherald._parse_jobs(jobs) ORDER BY place;
+        RETURN;
+    END IF;
+
+    WITH job AS (
+        INSERT INTO pgherald._jobs
+        SELECT nextval('pgherald._job_ids'), run_at, now(), priority, max_attempts, queue, kind, key, args
+        FROM (SELECT * FROM pgherald._parse_jobs(jobs) ORDER BY place OFFSET 0) parsed
+        WHERE pgherald._check_job(queue, kind, args, key, run_at, max_attempts)
+        RETURNING id, run_at, priority, max_attempts, queue, key
+    ), heads AS (
+        INSERT INTO pgherald._heads
+        SELECT id, greatest(run_at, t), CASE WHEN run_at > t THEN 'delayed' ELSE 'ready' END::pgherald._state,
+               priority, 0, max_attempts, queue, NULL
+        FROM job WHERE key IS NULL
+    ), backlog AS (
+        INSERT INTO pgherald._backlog SELECT id, run_at, priority, 0, max_attempts, queue, key FROM job WHERE key IS NOT NULL
+    ), hints AS (
+        INSERT INTO pgherald._hints SELECT t, min(priority), queue, key FROM job WHERE key IS NOT NULL GROUP BY queue, key
+    )
+    SELECT (SELECT array_agg(id ORDER BY id) FROM job) INTO ids
+    FROM (SELECT count(pgherald._announce(queue, soonest, t))
+          FROM (SELECT queue, min(run_at) AS soonest FROM job GROUP BY queue, run_at > t) due) announced(n)
+    WHERE announced.n >= 0; -- uses the count, so that the calls are made
+    RETURN QUERY SELECT unnest(ids);
+END $$;
+
+CREATE OR REPLACE FUNCTION pgherald.once(consumer text, message_id text) RETURNS boolean LANGUAGE plpgsql AS $$
+BEGIN
+    PERFORM pgherald._check_text('consumer', consumer, 255), pgherald._check_text('message_id', message_id, 1024);
+    INSERT INTO pgherald._inbox VALUES (clock_timestamp(), consumer, message_id) ON CONFLICT DO NOTHING;
+    RETURN FOUND;
+END $$;
+
+CALL pgherald._publish('enqueue', 'enqueue_many', 'once');

@@ -1,0 +1,76 @@
+CREATE OR REPLACE VIEW pgherald.jobs AS
+SELECT s.id, s.queue, s.kind, s.args, s.key, s.status, s.attempt, s.max_attempts, s.priority,
+       coalesce((SELECT jsonb_agg(jsonb_build_object('attempt', e.attempt, 'at', e.at, 'error', e.error) ORDER BY e.attempt)
+                 FROM pgherald._errors e WHERE e.id = s.id), '[]') AS errors,
+       s.created_at, s.run_at, s.finished_at
+FROM (
+    SELECT j.id, b.queue, j.kind, j.args, b.key, 'pending' AS status, b.attempt, j.max_attempts, j.priority,
+           j.created_at, b.run_at, NULL::timestamptz AS finished_at
+    FROM pgherald._backlog b JOIN pgherald._jobs j USING (queue, key, id)
+    UNION ALL
+    SELECT j.id, h.queue, j.kind, j.args, h.key, CASE h.state WHEN 'running' THEN 'in_progress' ELSE 'pending' END,
+           h.attempt, j.max_attempts, j.priority,
+           j.created_at, CASE h.state WHEN 'running' THEN j.run_at ELSE h.due END, NULL
+    FROM pgherald._heads h JOIN pgherald._jobs j USING (id) WHERE h.state <> 'revoked'
+    -- A branch per outcome lets a filter on status skip the others and use the index.
+    UNION ALL
+    SELECT j.id, o.queue, j.kind, j.args, j.key, 'completed', o.attempt, j.max_attempts, j.priority, j.created_at, j.run_at, o.finished_at
+    FROM pgherald._outcomes o JOIN pgherald._jobs j USING (id) WHERE o.status = 'completed'
+    UNION ALL
+    SELECT j.id, o.queue, j.kind, j.args, j.key, 'failed', o.attempt, j.max_attempts, j.priority, j.created_at, j.run_at, o.finished_at
+    FROM pgherald._outcomes o JOIN pgherald._jobs j USING (id) WHERE o.status = 'failed'
+    UNION ALL
+    SELECT j.id, o.queue, j.kind, j.args, j.key, 'cancelled', o.attempt, j.max_attempts, j.priority, j.created_at, j.run_at, o.finished_at
+    FROM pgherald._outcomes o JOIN pgherald._jobs j USING (id) WHERE o.status = 'cancelled'
+) s;
+
+-- _finished_queues lists the queues that have history, at one index probe each.
+CREATE OR REPLACE FUNCTION pgherald._finished_queues() RETURNS SETOF text LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    q text := '';
+BEGIN
+    LOOP
+        q := (SELECT queue FROM pgherald._outcomes WHERE queue > q ORDER BY queue LIMIT 1);
+        EXIT WHEN q IS NULL;
+        RETURN NEXT q;
+    END LOOP;
+END $$;
+
+-- Counting history costs time in proportion to it; without, completed and cancelled are NULL.
+CREATE OR REPLACE FUNCTION pgherald.queue_stats(history boolean DEFAULT true)
+RETURNS TABLE (queue text, paused boolean, pending bigint, ready bigint, in_progress bigint,
+               failed bigint, completed bigint, cancelled bigint, oldest_ready interval)
+LANGUAGE plpgsql STABLE AS $$
+#variable_conflict use_column
+DECLARE
+    t timestamptz := clock_timestamp();
+BEGIN
+    RETURN QUERY
+    WITH part(queue, pending, ready, running, since) AS (
+        SELECT queue, count(*), count(*), 0, min(due) FROM pgherald._heads WHERE state = 'ready' GROUP BY queue
+        UNION ALL
+        SELECT queue, count(*) FILTER (WHERE state = 'delayed'), count(*) FILTER (WHERE state = 'delayed' AND due <= t),
+               count(*) FILTER (WHERE state = 'running'), min(due) FILTER (WHERE state = 'delayed' AND due <= t)
+        FROM pgherald._heads WHERE state <> 'ready' GROUP BY queue
+        UNION ALL
+        SELECT queue, count(*), 0, 0, NULL FROM pgherald._backlog GROUP BY queue
+        UNION ALL
+        -- Keys that the next claim will give a ready head.
+        SELECT queue, 0, count(*), 0, min(turn)
+        FROM (SELECT queue, key, min(turn) AS turn FROM pgherald._hints GROUP BY queue, key) k
+        WHERE (SELECT true FROM pgherald._heads h WHERE h.queue = k.queue AND h.key = k.key) IS NULL
+          AND (SELECT run_at FROM pgherald._backlog b WHERE b.queue = k.queue AND b.key = k.key ORDER BY id LIMIT 1) <= t
+        GROUP BY queue
+        UNION ALL
+        SELECT queue, 0, 0, 0, NULL FROM (SELECT pgherald._finished_queues() UNION ALL TABLE pgherald._paused) quiet(queue)
+    )
+    SELECT p.queue, EXISTS (SELECT FROM pgherald._paused WHERE queue = p.queue),
+           sum(pending)::bigint, sum(ready)::bigint, sum(running)::bigint,
+           (SELECT count(*) FROM pgherald._outcomes WHERE queue = p.queue AND status = 'failed'),
+           CASE WHEN history THEN (SELECT count(*) FROM pgherald._outcomes WHERE queue = p.queue AND status = 'completed') END,
+           CASE WHEN history THEN (SELECT count(*) FROM pgherald._outcomes WHERE queue = p.queue AND status = 'cancelled') END,
+           greatest(t - min(since), '0')
+    FROM part p GROUP BY p.queue ORDER BY p.queue;
+END $$;
+
+CALL pgherald._publish('queue_stats');

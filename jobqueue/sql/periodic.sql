@@ -1,0 +1,137 @@
+-- Cron is parsed here, not in the scheduler, so that a caller in any language
+-- learns of a bad expression from the statement that gives it.
+
+CREATE OR REPLACE FUNCTION pgherald._cron_field(field text, label text, low int, high int, names text[] DEFAULT '{}')
+RETURNS int[] LANGUAGE plpgsql AS $$
+DECLARE
+    item    text;
+    part    text[];
+    first   int;
+    last    int;
+    allowed int[] := '{}';
+BEGIN
+    FOREACH item IN ARRAY string_to_array(field, ',') LOOP
+        part := regexp_match(item, '^(?:(\*)|([0-9]{1,2}|[a-z]{3})(?:-([0-9]{1,2}|[a-z]{3}))?)(?:/([1-9][0-9]?))?$');
+        first := CASE WHEN part[1] = '*' THEN low WHEN part[2] ~ '^[0-9]' THEN part[2]::int
+                      ELSE array_position(names, part[2]) + low - 1 END;
+        last := CASE WHEN part[3] ~ '^[0-9]' THEN part[3]::int
+                     WHEN part[3] = 'sun' AND label = 'day of week' AND first > 0 THEN 7
+                     WHEN part[3] IS NOT NULL THEN array_position(names, part[3]) + low - 1
+                     WHEN part[1] = '*' OR part[4] IS NOT NULL THEN high ELSE first END;
+        IF (low <= first AND first <= last AND last <= high) IS NOT TRUE THEN
+            PERFORM pgherald._reject('the ' || label || ' in cron', format('*, or values and ranges from %s to %s', low, high), quote_literal(item));
+        END IF;
+        allowed := allowed || ARRAY(SELECT generate_series(first, last, coalesce(part[4]::int, 1)));
+    END LOOP;
+    RETURN allowed;
+END $$;
+
+-- _cron_next returns the first time after `after` that the expression names.
+CREATE OR REPLACE FUNCTION pgherald._cron_next(cron text, zone text, after timestamptz) RETURNS timestamptz LANGUAGE plpgsql AS $$
+DECLARE
+    spec     text := lower(btrim(cron, E' \t\r\n'));
+    day      date := (after AT TIME ZONE zone)::date;
+    period   interval;
+    field    text[];
+    minutes  int[];
+    hours    int[];
+    days     int[];
+    months   int[];
+    weekdays int[];
+    upcoming     timestamptz;
+BEGIN
+    IF spec LIKE '@every %' THEN
+        BEGIN
+            period := make_interval(secs => extract(epoch FROM substr(spec, 8)::interval));
+        EXCEPTION WHEN data_exception THEN
+            PERFORM pgherald._reject('the period in cron', 'an interval', quote_literal(substr(spec, 8)));
+        END;
+        IF period NOT BETWEEN interval '1 second' AND interval '366 days' THEN
+            PERFORM pgherald._reject('the period in cron', 'between 1 second and 366 days', period::text);
+        END IF;
+        RETURN date_bin(period, after, timestamptz '2001-01-01 00:00+00') + period;
+    END IF;
+    field := regexp_split_to_array(CASE spec
+        WHEN '@hourly' THEN '0 * * * *' WHEN '@daily' THEN '0 0 * * *' WHEN '@weekly' THEN '0 0 * * 0'
+        WHEN '@monthly' THEN '0 0 1 * *' WHEN '@yearly' THEN '0 0 1 1 *' ELSE spec END, '\s+');
+    IF cardinality(field) <> 5 THEN
+        PERFORM pgherald._reject('cron', 'five fields, @hourly, @daily, @weekly, @monthly, @yearly or @every INTERVAL', quote_literal(cron));
+    END IF;
+    minutes := pgherald._cron_field(field[1], 'minute', 0, 59);
+    hours := pgherald._cron_field(field[2], 'hour', 0, 23);
+    days := pgherald._cron_field(field[3], 'day of month', 1, 31);
+    months := pgherald._cron_field(field[4], 'month', 1, 12, '{jan,feb,mar,apr,may,jun,jul,aug,sep,oct,nov,dec}');
+    weekdays := pgherald._cron_field(field[5], 'day of week', 0, 7, '{sun,mon,tue,wed,thu,fri,sat}');
+    weekdays := array_replace(weekdays, 7, 0);
+
+    FOR i IN 0..366 * 8 LOOP -- the longest wait for a 29 February
+        IF extract(month FROM day)::int = ANY (months) AND (CASE WHEN field[3] = '*' OR field[5] = '*'
+            THEN extract(day FROM day)::int = ANY (days) AND extract(dow FROM day)::int = ANY (weekdays)
+            ELSE extract(day FROM day)::int = ANY (days) OR extract(dow FROM day)::int = ANY (weekdays) END)
+        THEN
+            IF hours @> ARRAY(SELECT generate_series(0, 23)) THEN
+                -- What runs every hour follows elapsed time, so it also runs in an hour that the clocks repeat.
+                SELECT m INTO upcoming
+                FROM generate_series(greatest(date_trunc('minute', after), (day::timestamp AT TIME ZONE zone) - interval '2 hours'),
+                                     (day + 1)::timestamp AT TIME ZONE zone, '1 minute') m
+                WHERE m > after AND (m AT TIME ZONE zone)::date = day AND extract(minute FROM m AT TIME ZONE zone)::int = ANY (minutes)
+                ORDER BY m LIMIT 1;
+            ELSE
+                SELECT min(at) INTO upcoming
+                FROM unnest(hours) h, unnest(minutes) m, timezone(zone, day + make_time(h, m, 0)) at WHERE at > after;
+            END IF;
+            IF upcoming IS NOT NULL THEN
+                RETURN upcoming;
+            END IF;
+        END IF;
+        day := day + 1;
+    END LOOP;
+    PERFORM pgherald._reject('cron', 'a date that occurs', quote_literal(cron));
+END $$;
+
+-- schedule creates or replaces a periodic job, and returns its next time. That time is
+-- kept unless cron or time_zone change, so every process may call this as it starts.
+CREATE OR REPLACE FUNCTION pgherald.schedule(
+    name text, cron text, queue text, kind text, args jsonb DEFAULT '{}', key text DEFAULT NULL,
+    priority int DEFAULT 0, max_attempts int DEFAULT 10, time_zone text DEFAULT 'UTC')
+RETURNS timestamptz LANGUAGE plpgsql AS $$
+DECLARE
+    t    timestamptz := clock_timestamp();
+    upcoming timestamptz;
+BEGIN
+    time_zone := coalesce(time_zone, 'UTC');
+    PERFORM pgherald._check_text('name', name, 255), pgherald._check_text('cron', cron, 1024),
+            pgherald._check_job(queue, kind, args, key, t, max_attempts);
+    INSERT INTO pgherald._schedules AS s
+    VALUES (name, cron, time_zone, queue, kind, coalesce(args, '{}'), key, coalesce(priority, 0), coalesce(max_attempts, 10),
+            pgherald._cron_next(cron, time_zone, t))
+    ON CONFLICT ON CONSTRAINT _schedules_pkey DO UPDATE
+    SET cron = excluded.cron, time_zone = excluded.time_zone, queue = excluded.queue, kind = excluded.kind, args = excluded.args,
+        key = excluded.key, priority = excluded.priority, max_attempts = excluded.max_attempts,
+        next_at = CASE WHEN (s.cron, s.time_zone) = (excluded.cron, excluded.time_zone) THEN s.next_at ELSE excluded.next_at END
+    RETURNING s.next_at INTO upcoming;
+    PERFORM pg_notify('pgherald_scheduler', '');
+    RETURN upcoming;
+END $$;
+
+CREATE OR REPLACE FUNCTION pgherald.unschedule(name text) RETURNS boolean LANGUAGE plpgsql AS $$
+BEGIN
+    DELETE FROM pgherald._schedules s WHERE s.name = unschedule.name;
+    RETURN FOUND;
+END $$;
+
+CREATE OR REPLACE VIEW pgherald.schedules AS
+SELECT name, cron, time_zone, queue, kind, args, key, priority, max_attempts, next_at FROM pgherald._schedules;
+
+-- The job and the next time commit together, so a time fires once. Missed times fire as one.
+CREATE OR REPLACE FUNCTION pgherald._fire_schedules(t timestamptz) RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+    due pgherald._schedules;
+BEGIN
+    FOR due IN SELECT * FROM pgherald._schedules WHERE next_at <= t ORDER BY next_at LIMIT 1000 FOR UPDATE SKIP LOCKED LOOP
+        PERFORM pgherald.enqueue(due.queue, due.kind, due.args, due.key, due.priority, due.next_at, due.max_attempts);
+        UPDATE pgherald._schedules SET next_at = pgherald._cron_next(cron, time_zone, t) WHERE name = due.name;
+    END LOOP;
+END $$;
+
+CALL pgherald._publish('schedule', 'unschedule');

@@ -1,0 +1,127 @@
+-- The scheduler's steps. The loops over queues cost one index probe a queue.
+
+-- _ring_ready rings each queue that a claim might get something from.
+CREATE OR REPLACE FUNCTION pgherald._ring_ready() RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+    q text := '';
+BEGIN
+    LOOP
+        -- One statement, so that a hint that is turning into a head is seen as one or the other.
+        q := least((SELECT queue FROM pgherald._heads WHERE state = 'ready' AND queue > q ORDER BY queue LIMIT 1),
+                   (SELECT queue FROM pgherald._hints WHERE queue > q ORDER BY queue LIMIT 1));
+        EXIT WHEN q IS NULL;
+        PERFORM pg_notify('pgherald_jobs_' || q, '') WHERE NOT EXISTS (SELECT FROM pgherald._paused WHERE queue = q);
+    END LOOP;
+END $$;
+
+-- _ring_all is for a new scheduler, whose predecessor may have died owing a ring.
+CREATE OR REPLACE FUNCTION pgherald._ring_all() RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+    q text := '';
+BEGIN
+    LOOP
+        q := least((SELECT queue FROM pgherald._heads WHERE state = 'ready' AND queue > q ORDER BY queue LIMIT 1),
+                   (SELECT queue FROM pgherald._heads WHERE state <> 'ready' AND queue > q ORDER BY queue LIMIT 1),
+                   (SELECT queue FROM pgherald._hints WHERE queue > q ORDER BY queue LIMIT 1),
+                   (SELECT queue FROM pgherald._outcomes WHERE queue > q ORDER BY queue LIMIT 1));
+        EXIT WHEN q IS NULL;
+        PERFORM pg_notify('pgherald_jobs_' || q, '');
+    END LOOP;
+END $$;
+
+-- _tick does what is due, and returns how long nothing more will be: a second at most.
+CREATE OR REPLACE FUNCTION pgherald._tick() RETURNS interval LANGUAGE plpgsql AS $$
+DECLARE
+    t       timestamptz := clock_timestamp();
+    wake    timestamptz := t + interval '1 second';
+    q       text := '';
+    drained record;
+BEGIN
+    PERFORM pgherald._fire_schedules(t);
+
+    -- Without this, a delayed job with a key would have no head, and so no timer, until some claim.
+    LOOP
+        q := (SELECT queue FROM pgherald._hints WHERE queue > q ORDER BY queue LIMIT 1);
+        EXIT WHEN q IS NULL;
+        IF pg_try_advisory_xact_lock(1885825125, hashtext(q)) THEN
+            drained := pgherald._drain(q, 2000, 'infinity', NULL);
+            IF drained.readied > 0 THEN
+                PERFORM pgherald._ring('pgherald_jobs_' || q);
+            END IF;
+            CONTINUE WHEN NOT drained.more;
+        END IF;
+        wake := t + interval '50 milliseconds';
+    END LOOP;
+
+    q := '';
+    LOOP
+        q := (SELECT queue FROM pgherald._heads WHERE state <> 'ready' AND queue > q ORDER BY queue LIMIT 1);
+        EXIT WHEN q IS NULL;
+        IF pgherald._fire_timers(q, t) THEN
+            wake := t;
+        END IF;
+        wake := least(wake, (SELECT min(due) FROM pgherald._heads
+            WHERE queue = q AND state IN ('delayed', 'running', 'revoked') AND due > t AND due < wake));
+    END LOOP;
+
+    RETURN least(wake, (SELECT min(deadline) FROM pgherald._heartbeats WHERE deadline > t),
+                 (SELECT min(next_at) FROM pgherald._schedules WHERE next_at > t)) - clock_timestamp();
+END $$;
+
+-- _prune deletes a batch of what has outlived its retention, and returns whether there is more.
+CREATE OR REPLACE FUNCTION pgherald._prune() RETURNS boolean LANGUAGE plpgsql AS $$
+DECLARE
+    batch   CONSTANT int := 2000;
+    t       timestamptz := clock_timestamp();
+    room    int := batch;
+    deleted int;
+    more    boolean;
+    rule    record;
+    cutoff  timestamptz;
+    ids     bigint[];
+BEGIN
+    -- In random order, so that a busy queue cannot take every batch.
+    FOR rule IN SELECT q, outcome FROM pgherald._finished_queues() q, unnest(enum_range(NULL::pgherald._outcome)) outcome ORDER BY random() LOOP
+        cutoff := t - pgherald._setting('keep_' || rule.outcome, rule.q);
+        ids := ARRAY(SELECT id FROM pgherald._outcomes WHERE queue = rule.q AND status = rule.outcome AND finished_at < cutoff
+                     ORDER BY finished_at LIMIT room FOR UPDATE SKIP LOCKED);
+        CONTINUE WHEN ids = '{}';
+        DELETE FROM pgherald._outcomes WHERE id = ANY (ids);
+        DELETE FROM pgherald._errors WHERE id = ANY (ids);
+        DELETE FROM pgherald._jobs WHERE id = ANY (ids);
+        room := room - cardinality(ids);
+        EXIT WHEN room = 0;
+    END LOOP;
+
+    DELETE FROM pgherald._dedupe WHERE ctid = ANY (ARRAY(
+        SELECT ctid FROM pgherald._dedupe WHERE expires_at < t ORDER BY expires_at LIMIT batch FOR UPDATE SKIP LOCKED));
+    GET DIAGNOSTICS deleted = ROW_COUNT;
+    more := room = 0 OR deleted = batch;
+
+    cutoff := t - pgherald._setting('keep_inbox', '');
+    DELETE FROM pgherald._inbox WHERE ctid = ANY (ARRAY(
+        SELECT ctid FROM pgherald._inbox WHERE seen_at < cutoff ORDER BY seen_at LIMIT batch FOR UPDATE SKIP LOCKED));
+    GET DIAGNOSTICS deleted = ROW_COUNT;
+    more := more OR deleted = batch;
+
+    DELETE FROM pgherald._heartbeats WHERE ctid = ANY (ARRAY(
+        SELECT ctid FROM pgherald._heartbeats b
+        WHERE (SELECT true FROM pgherald._heads h WHERE h.id = b.id AND h.attempt = b.attempt) IS NULL
+        LIMIT batch FOR UPDATE SKIP LOCKED));
+    GET DIAGNOSTICS deleted = ROW_COUNT;
+    RETURN more OR deleted = batch;
+END $$;
+
+-- _shut_gate waits a moment for the silent transactions (see _ring) to end, and returns whether
+-- the session now holds the gate. While it waits, new transactions ring for themselves.
+CREATE OR REPLACE FUNCTION pgherald._shut_gate() RETURNS boolean LANGUAGE plpgsql SET lock_timeout = '50ms' AS $$
+BEGIN
+    PERFORM pg_advisory_lock(1885825124, 3);
+    RETURN true;
+EXCEPTION WHEN lock_not_available THEN
+    -- The timeout can strike just after the grant.
+    RETURN EXISTS (SELECT FROM pg_locks WHERE locktype = 'advisory' AND pid = pg_backend_pid() AND granted
+                   AND (classid, objid, objsubid) = (1885825124, 3, 2) AND mode = 'ExclusiveLock');
+END $$;
+
+CALL pgherald._publish('_ring_ready', '_ring_all', '_tick', '_prune', '_shut_gate');
