@@ -6,8 +6,7 @@ import (
 	"sync/atomic"
 	"time"
 
-	"github.com/jackc/puddle/v2"
-
+	"github.com/pgherald/pgherald/internal/pool"
 	"github.com/pgherald/pgherald/internal/session"
 	"github.com/pgherald/pgherald/internal/socket/netloop"
 	"github.com/pgherald/pgherald/internal/upstream"
@@ -19,21 +18,19 @@ const exitTimeout = time.Second
 
 // backend is one pooled connection to Postgres.
 type backend struct {
-	pool       *pool
-	conn       *upstream.Conn // only for cancel requests and its addresses
-	socket     *netloop.Socket
-	tls        uint16
-	connected  time.Time
-	generation int
-	ended      chan struct{}
-	heard      *client // is owed a respond; only the socket's reader uses it
+	pool      *rolePool
+	place     *pool.Backend
+	conn      *upstream.Conn // only for cancel requests and its addresses
+	socket    *netloop.Socket
+	tls       uint16
+	connected time.Time
+	ended     chan struct{}
+	heard     *client // is owed a respond; only the socket's reader uses it
 
 	// These belong to whoever has taken it from the pool.
-	state    *session.Backend
-	resource *puddle.Resource[*backend]
-	taken    time.Time
-	paused   bool
-	fate     session.Fate
+	state  *session.Backend
+	paused bool
+	fate   session.Fate
 	// statements is for the admin console, which must not touch state.
 	statements atomic.Int32
 
@@ -43,14 +40,15 @@ type backend struct {
 	dead  atomic.Bool // set with mu held: it spoke, or ended, while it had no owner
 }
 
-func (p *pool) connect(ctx context.Context) (*backend, error) {
+func (p *rolePool) Open(ctx context.Context, place *pool.Backend, _ pool.Owner) (_ pool.Conn, err error) {
 	d := p.database
-	d.mu.Lock()
-	login := upstream.Login{Database: d.name, User: p.user, Secret: p.identity.Secret, Wrap: netloop.Wrap}
-	b := &backend{pool: p, generation: p.generation, connected: time.Now(), ended: make(chan struct{})}
-	d.mu.Unlock()
-
-	var err error
+	defer func() {
+		if err != nil && ctx.Err() == nil {
+			d.server.log.Warn("cannot open a backend", "database", d.name, "user", p.user, "error", err)
+		}
+	}()
+	login := upstream.Login{Database: d.name, User: p.user, Secret: p.identity.Load().Secret, Wrap: netloop.Wrap}
+	b := &backend{pool: p, place: place, connected: time.Now(), ended: make(chan struct{})}
 	if b.conn, err = d.server.options.Upstream.Connect(ctx, login); err != nil {
 		return nil, err
 	}
@@ -60,15 +58,21 @@ func (p *pool) connect(ctx context.Context) (*backend, error) {
 		return nil, wire.Errorf("53000", "pgherald cannot open a backend: %v", err)
 	}
 	b.socket.Start()
-	d.mu.Lock()
-	defer d.mu.Unlock()
-	p.all[b] = struct{}{}
 	return b, nil
 }
 
-// close runs on a goroutine of puddle's.
-func (b *backend) close() {
-	server := b.pool.database.server
+// release gives the backend back to its pool.
+func (b *backend) release(fate session.Fate, g *pool.Grants) {
+	b.statements.Store(int32(b.state.Statements()))
+	if b.fate = fate; fate == session.Reuse && !b.dead.Load() {
+		b.pool.Release(b.place, nil, g)
+	} else {
+		b.pool.Discard(b.place)
+	}
+}
+
+// Close runs on a goroutine of the pool's.
+func (b *backend) Close() {
 	if b.fate == session.Abort {
 		// Closed first, so that what is queued behind the cancelled query cannot be answered either.
 		b.socket.Close()
@@ -83,8 +87,6 @@ func (b *backend) close() {
 		}
 		b.socket.Close()
 	}
-	b.pool.closed(b)
-	server.background.Done()
 }
 
 func (b *backend) setOwner(c *client) bool {
@@ -115,7 +117,7 @@ func (b *backend) toOwner(event func(*session.Session)) bool {
 			news := unowned && !b.dead.Swap(true)
 			b.mu.Unlock()
 			if news {
-				b.pool.database.update(func() {})
+				b.pool.Spoil(b.place)
 			}
 			if unowned {
 				return false

@@ -74,8 +74,8 @@ func (s *Server) Cancel(ctx context.Context, request []byte) bool {
 
 // ownerOf finds a client in session mode, which knows itself by its backend's process id.
 func (s *Server) ownerOf(processID uint32, secret []byte) *client {
-	for _, d := range s.allDatabases() {
-		for _, b := range d.allBackends() {
+	for _, p := range s.poolsOf("") {
+		for _, b := range p.backends() {
 			if c := b.owner.Load(); b.conn.ProcessID == processID && c != nil && c.keepsBackend && c.key.hasSecret(secret) {
 				return c
 			}

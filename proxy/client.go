@@ -6,6 +6,7 @@ import (
 	"time"
 
 	"github.com/pgherald/pgherald/fanout"
+	"github.com/pgherald/pgherald/internal/pool"
 	"github.com/pgherald/pgherald/internal/session"
 	"github.com/pgherald/pgherald/internal/socket/netloop"
 	"github.com/pgherald/pgherald/wire"
@@ -39,12 +40,12 @@ const (
 type client struct {
 	identity
 	server       *Server
-	pool         *pool
+	pool         *rolePool
 	socket       *netloop.Socket
 	keepsBackend bool
 	idleLimit    time.Duration
 
-	waiter // guarded by the database's lock
+	place pool.Client
 
 	mu         sync.Mutex // guards the rest, but for key.slot and key.secret, which never change
 	key        key
@@ -58,7 +59,7 @@ type client struct {
 	timer     *time.Timer
 	idleUntil time.Time
 	// grants are backends that go to other clients once this one is unlocked.
-	grants grants
+	grants pool.Grants
 	// announced holds a bit for each session.Announcement that has yet to be acted on.
 	announced uint8
 }
@@ -104,19 +105,17 @@ func (c *client) unlock() {
 		c.regulate()
 	}
 	pending, announced, gone := c.grants, c.announced, c.stage == finished
-	if c.grants, c.announced = (grants{}), 0; gone {
+	if c.grants, c.announced = (pool.Grants{}), 0; gone {
 		c.stage = forgotten
 	}
 	c.mu.Unlock()
 
-	pending.deliver()
+	pending.Deliver()
 	if announced&(1<<session.DatabaseWanted) != 0 {
-		for _, d := range c.server.allDatabases() {
-			d.retireBackends(func(p *pool) bool { return p.clients == 0 })
-		}
+		c.server.retireUnusedPools()
 	}
 	if gone {
-		c.pool.leave()
+		c.pool.Leave()
 		c.server.forget(true, c.key.slot)
 	}
 }

@@ -1,4 +1,5 @@
 // Package proxy accepts Postgres clients and serves them from pools of backends.
+// A program that embeds it calls [Open], and then [Server.Run].
 //
 // A connection starts on a goroutine of its own, for TLS and authentication.
 // Then it moves to an event loop and the goroutine ends. From there on a client
@@ -9,9 +10,9 @@
 //
 // When a socket refuses bytes, reading from the other one pauses, so a value of
 // any size passes through bounded buffers. A client without a backend waits in
-// its pool's queue, first come first served, until a timeout.
+// its pool's queue (see internal/pool) until a timeout.
 //
-// Locks are taken in this order: Server, client, database. No goroutine holds
+// Locks are taken in this order: Server or client, database, pool. No goroutine holds
 // the locks of two clients: a backend goes to the next client only once the
 // previous one is unlocked.
 package proxy

@@ -2,6 +2,7 @@ package proxy
 
 import (
 	"github.com/pgherald/pgherald/fanout"
+	"github.com/pgherald/pgherald/internal/pool"
 	"github.com/pgherald/pgherald/internal/session"
 )
 
@@ -11,38 +12,56 @@ type host client
 func (h *host) Acquire() *session.Backend {
 	c := (*client)(h)
 	for {
-		b := h.pool.acquire(c, &h.grants)
-		if b == nil {
+		place := h.pool.Acquire(&h.place, pool.Want{}, &h.grants)
+		if place == nil {
 			return nil
 		}
-		if c.bind(b) {
+		if b := place.Conn.(*backend); c.bind(b) {
 			return b.state
 		}
+	}
+}
+
+// Granted ends a wait that Acquire began.
+func (c *client) Granted(place *pool.Backend, err error) {
+	c.mu.Lock()
+	defer c.unlock()
+	switch {
+	case c.stage >= finished: // only after an internal error
+		if place != nil {
+			place.Conn.(*backend).release(session.Reuse, &c.grants)
+		}
+	case err != nil:
+		c.session.AcquireFailed(err, pool.IsPermanent(err))
+	case c.bind(place.Conn.(*backend)):
+		c.session.Attach(c.backend.state)
+	default:
+		c.session.Attach(nil)
 	}
 }
 
 // bind makes b the client's, or closes it if it has died meanwhile.
 func (c *client) bind(b *backend) bool {
 	if !b.setOwner(c) {
-		c.pool.release(b, session.Discard, &c.grants)
+		b.release(session.Discard, &c.grants)
 		return false
 	}
 	c.backend = b
 	return true
 }
 
-func (h *host) StopWaiting() bool { return h.pool.withdraw((*client)(h)) }
+func (h *host) StopWaiting() bool { return h.pool.Withdraw(&h.place) }
 
-func (h *host) Exhausted() bool { return h.pool.exhausted() }
+func (h *host) Exhausted() bool { return h.pool.Exhausted() }
 
-func (h *host) Contended() bool { return h.pool.contended() }
+func (h *host) Contended() bool { return h.pool.Contended() }
 
 func (h *host) Release(fate session.Fate) {
 	b := h.backend
 	h.backend = nil
 	b.pause(false)
 	b.owner.Store(nil)
-	h.pool.release(b, fate, &h.grants)
+	b.release(fate, &h.grants)
 }
 
 func (h *host) Flush() bool {

@@ -160,22 +160,19 @@ func (l *login) run(ctx context.Context) (reason session.Reason, err error) {
 	case l.needsOwnBackend():
 		err = l.tunnel(ctx, proof.Secret)
 	default:
-		var p *pool
-		if p, err = s.join(l.database, l.user, proof); err == nil {
-			err = l.becomeClient(p)
-		}
+		err = l.becomeClient(s.join(l.database, l.user, proof))
 	}
 	return session.LoginFailed, err
 }
 
-func (l *login) becomeClient(p *pool) (err error) {
+func (l *login) becomeClient(p *rolePool) (err error) {
 	s := l.server
 	c := &client{identity: l.identity, server: s, pool: p, key: newKey(l.startup.Minor)}
 	if c.socket, err = s.sockets.Adopt(l.conn, (*clientEvents)(c)); err != nil {
-		p.leave()
+		p.Leave()
 		return wire.Errorf("53000", "pgherald cannot take the connection: %v", err)
 	}
-	l.adopted = true
+	l.adopted, c.place.Owner = true, c
 	poolSettings := l.settings.of(l.database, l.user)
 	c.keepsBackend, c.idleLimit = poolSettings.Mode == sessionMode, poolSettings.IdleInTransactionTimeout
 	config := session.Config{

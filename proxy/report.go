@@ -6,9 +6,9 @@ import (
 	"net"
 	"slices"
 	"sync/atomic"
-	"time"
 
 	"github.com/pgherald/pgherald/internal/ops/report"
+	"github.com/pgherald/pgherald/internal/pool"
 	"github.com/pgherald/pgherald/internal/session"
 )
 
@@ -33,20 +33,21 @@ func (s *Server) Report() report.Proxy {
 }
 
 func (d *database) report(r *report.Proxy) {
-	d.mu.Lock()
-	defer d.mu.Unlock()
-	c, now := &d.counters, time.Now()
-	r.Databases = append(r.Databases, report.Database{
-		Name: d.name, Transactions: c.transactions.Load(), Queries: c.queries.Load(), Assignments: c.assignments,
-		Received: c.received.Load(), Sent: c.sent.Load(), TransactionTime: c.transactionTime, WaitTime: c.waitTime,
-	})
-	for _, p := range d.pools {
+	var totals pool.Totals
+	for _, p := range d.allPools() {
+		stats := p.Stats()
+		totals = stats.Database
 		r.Pools = append(r.Pools, report.Pool{
-			Database: d.name, User: p.user, Mode: p.settings.Mode, Size: p.settings.Size, Paused: d.paused.Load(),
-			ClientsActive: p.clients - p.waiters.length, ClientsWaiting: p.waiters.length, MaxWait: p.longestWait(now),
-			ServersActive: p.open - p.opening - p.closing - p.idle, ServersIdle: p.idle, ServersLogin: p.opening,
+			Database: d.name, User: p.user, Mode: d.server.settings.Load().of(d.name, p.user).Mode, Size: stats.Size, Paused: stats.Paused,
+			ClientsActive: stats.Clients - stats.Waiting, ClientsWaiting: stats.Waiting, MaxWait: stats.LongestWait,
+			ServersActive: stats.Active, ServersIdle: stats.Idle, ServersLogin: stats.Opening,
 		})
 	}
+	c := &d.counters
+	r.Databases = append(r.Databases, report.Database{
+		Name: d.name, Transactions: c.transactions.Load(), Queries: c.queries.Load(), Assignments: totals.Assignments,
+		Received: c.received.Load(), Sent: c.sent.Load(), TransactionTime: totals.InUse, WaitTime: totals.Waited,
+	})
 }
 
 // Clients lists the clients, oldest first.
@@ -86,20 +87,18 @@ func (c *client) report() (row report.Client, connected bool) {
 	if summary.Busy {
 		row.State = "active"
 	}
-	c.pool.database.mu.Lock()
-	defer c.pool.database.mu.Unlock()
-	if c.queued {
-		row.State, row.Wait = "waiting", time.Since(c.since)
+	if wait, waiting := c.pool.Waiting(&c.place); waiting {
+		row.State, row.Wait = "waiting", wait
 	}
 	return row, c.stage < disconnected
 }
 
 // Servers lists the pooled backends, oldest first.
 func (s *Server) Servers() (list []report.Server) {
-	for _, d := range s.allDatabases() {
-		for _, b := range d.allBackends() {
+	for _, p := range s.poolsOf("") {
+		for _, b := range p.backends() {
 			row := report.Server{
-				ProcessID: b.conn.ProcessID, Database: d.name, User: b.pool.user, State: "idle",
+				ProcessID: b.conn.ProcessID, Database: p.database.name, User: p.user, State: "idle",
 				Addr: address(b.conn.RemoteAddr()), LocalAddr: address(b.conn.LocalAddr()), TLS: tlsName(b.tls),
 				ConnectTime: b.connected, Statements: int(b.statements.Load()),
 			}

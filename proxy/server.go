@@ -15,6 +15,7 @@ import (
 
 	"github.com/pgherald/pgherald/fanout"
 	"github.com/pgherald/pgherald/internal/auth"
+	"github.com/pgherald/pgherald/internal/pool"
 	"github.com/pgherald/pgherald/internal/session"
 	"github.com/pgherald/pgherald/internal/socket/netloop"
 	"github.com/pgherald/pgherald/internal/upstream"
@@ -35,7 +36,8 @@ var errShutdown = wire.Errorf("57P01", "terminating connection because pgherald 
 // tendInterval is how often pools look at their idle backends and their list of functions.
 const tendInterval = time.Second
 
-// Options are fixed for a server's life. The first three are required.
+// Options are fixed for a server's life. The first three are required, and only
+// this module can make them: other programs call Open.
 type Options struct {
 	Upstream      *upstream.Server
 	Auth          *auth.Authenticator
@@ -56,15 +58,20 @@ type Server struct {
 	log      *slog.Logger
 	settings atomic.Pointer[Settings]
 	sockets  *netloop.Group
+	pools    *pool.Set
+	// parts run for as long as Run does, if Open has made them.
+	parts []func(context.Context) error
 
 	// life ends with Run. accepting ends before it, when the server drains.
 	life, accepting    context.Context
 	end, stopAccepting context.CancelFunc
 	// connections counts accepted connections, and accept loops, until they are done with.
 	connections sync.WaitGroup
-	// background counts the goroutines that open and close backends.
-	background sync.WaitGroup
-	drained    chan struct{}
+	background  sync.WaitGroup
+	drained     chan struct{}
+
+	// steering keeps two changes of the pools' settings from overtaking each other.
+	steering sync.Mutex
 
 	mu          sync.Mutex // guards the rest
 	accepted    int        // connections, logged in or not
@@ -87,13 +94,18 @@ func New(options Options, settings Settings) (*Server, error) {
 	}
 	s.life, s.end = context.WithCancel(context.Background())
 	s.accepting, s.stopAccepting = context.WithCancel(s.life)
+	s.pools = pool.NewSet(s.life)
 	return s, s.Reload(settings)
 }
 
 // Run serves the listeners until ctx ends, which closes every client at once,
 // or until Drain has finished. It closes the listeners, and can be called once.
 func (s *Server) Run(ctx context.Context, listeners ...net.Listener) (err error) {
+	defer s.background.Wait()
 	defer s.end()
+	for _, part := range s.parts {
+		s.background.Go(func() { _ = part(s.life) }) // none ends before its context does
+	}
 	// Half of the processors are left to TLS handshakes, the fan-out and the collector.
 	if s.sockets, err = netloop.NewGroup(max(1, runtime.GOMAXPROCS(0)/2)); err != nil {
 		return err
@@ -133,10 +145,7 @@ func (s *Server) Run(ctx context.Context, listeners ...net.Listener) (err error)
 
 func (s *Server) closePools() {
 	s.end()
-	for _, d := range s.allDatabases() {
-		d.retireBackends(func(*pool) bool { return true })
-	}
-	s.background.Wait()
+	s.pools.Close()
 	s.tend()
 	s.sockets.Close()
 }
@@ -162,15 +171,11 @@ func (s *Server) Reload(settings Settings) error {
 	if err != nil {
 		return err
 	}
+	s.steering.Lock()
+	defer s.steering.Unlock()
 	s.settings.Store(complete)
-	for _, d := range s.allDatabases() {
-		d.update(func() {
-			for _, p := range d.pools {
-				if p.settings = s.settings.Load().of(d.name, p.user); p.timer != nil && p.timer.Stop() {
-					p.timer.Reset(0) // it finds the first waiter's new deadline
-				}
-			}
-		})
+	for _, p := range s.poolsOf("") {
+		p.Configure(complete.of(p.database.name, p.user).forPool())
 	}
 	return nil
 }
@@ -179,8 +184,8 @@ func (s *Server) Reload(settings Settings) error {
 // of getting a backend. It returns once its pooled backends are all closed.
 func (s *Server) Pause(ctx context.Context, database string) error {
 	s.setPaused(database, true)
-	for _, d := range s.databasesNamed(database) {
-		if err := d.awaitEmpty(ctx); err != nil {
+	for _, p := range s.poolsOf(database) {
+		if err := p.AwaitEmpty(ctx); err != nil {
 			return err
 		}
 	}
@@ -192,12 +197,14 @@ func (s *Server) Resume(database string) { s.setPaused(database, false) }
 
 // Reconnect closes the backends of a database, or of all if it is empty, each as soon as it is unused.
 func (s *Server) Reconnect(database string) {
-	for _, d := range s.databasesNamed(database) {
-		d.retireBackends(func(*pool) bool { return true })
+	for _, p := range s.poolsOf(database) {
+		p.Retire()
 	}
 }
 
 func (s *Server) setPaused(database string, paused bool) {
+	s.steering.Lock()
+	defer s.steering.Unlock()
 	s.mu.Lock()
 	if database == "" {
 		clear(s.paused)
@@ -205,12 +212,9 @@ func (s *Server) setPaused(database string, paused bool) {
 	if s.paused[database] = paused; !paused && !s.paused[""] {
 		delete(s.paused, database)
 	}
-	for name, d := range s.databases {
-		d.paused.Store(s.isPaused(name))
-	}
 	s.mu.Unlock()
-	for _, d := range s.databasesNamed(database) {
-		d.update(func() {})
+	for _, p := range s.poolsOf(database) {
+		p.Pause(paused)
 	}
 }
 
@@ -221,48 +225,10 @@ func (s *Server) isPaused(database string) bool {
 	return s.paused[""]
 }
 
-// tend closes backends that are too old, and forgets pools and databases that nothing uses.
-func (s *Server) tend() {
-	for _, d := range s.allDatabases() {
-		for _, p := range d.tend() {
-			p.backends.Close()
-		}
-	}
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	maps.DeleteFunc(s.databases, func(_ string, d *database) bool { return d.unused() })
-}
-
-// join returns the pool of a client that has authenticated, which must leave it again.
-func (s *Server) join(name, user string, identity auth.Identity) (*pool, error) {
-	s.mu.Lock()
-	d := s.databases[name]
-	first := d == nil
-	if first {
-		d = &database{server: s, name: name, pools: map[string]*pool{}}
-		d.paused.Store(s.isPaused(name))
-		s.databases[name] = d
-	}
-	p, err := d.join(user, identity)
-	s.mu.Unlock()
-	if first && s.options.DatabaseUsed != nil {
-		s.options.DatabaseUsed(name)
-	}
-	return p, err
-}
-
 func (s *Server) allClients() []*client {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	return slices.Collect(maps.Values(s.clients))
-}
-
-func (s *Server) allDatabases() []*database { return s.databasesNamed("") }
-
-func (s *Server) databasesNamed(name string) []*database {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	return slices.DeleteFunc(slices.Collect(maps.Values(s.databases)), func(d *database) bool { return name != "" && d.name != name })
 }
 
 // disconnected logs and counts the end of a connection.

@@ -5,6 +5,8 @@ import (
 	"fmt"
 	"maps"
 	"time"
+
+	"github.com/pgherald/pgherald/internal/pool"
 )
 
 const (
@@ -66,5 +68,12 @@ func (p PoolSettings) over(base PoolSettings) PoolSettings {
 		IdleTimeout:              cmp.Or(p.IdleTimeout, base.IdleTimeout),
 		Lifetime:                 cmp.Or(p.Lifetime, base.Lifetime),
 		IdleInTransactionTimeout: cmp.Or(p.IdleInTransactionTimeout, base.IdleInTransactionTimeout),
+	}
+}
+
+func (p PoolSettings) forPool() pool.Settings {
+	return pool.Settings{
+		Size: p.Size, MaxOfDatabase: p.MaxDatabaseBackends,
+		WaitTimeout: p.WaitTimeout, IdleTimeout: p.IdleTimeout, Lifetime: p.Lifetime,
 	}
 }

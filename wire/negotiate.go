@@ -24,11 +24,12 @@ const (
 	requestSize        = 8     // of SSLRequest and GSSENCRequest, and the least of any packet
 	pipelinedLimit     = 8192  // how much of what trails such a request is discarded
 	tlsHandshakeRecord = 0x16
+	terminateHead      = "X\x00\x00\x00"
 )
 
 // Negotiate answers SSLRequest, GSSENCRequest and direct TLS, reads the
 // start-up packet and sends NegotiateProtocolVersion when due. A nil config
-// declines TLS. A client that leaves without a word gives io.EOF.
+// declines TLS. A client that leaves without a word, or with Terminate, gives io.EOF.
 //
 // It returns the connection to go on with, or to send the error on: conn
 // itself, or a *tls.Conn from which NetConn methods lead to conn.
@@ -66,6 +67,11 @@ func (n *negotiation) run() (*Startup, error) {
 				return nil, err
 			}
 			continue
+		}
+		if string(head) == terminateHead {
+			// node-postgres sends it on end() right after connect(), and crashes on a reply or a reset.
+			_, _ = n.conn.Read(make([]byte, pipelinedLimit))
+			return nil, io.EOF
 		}
 		packet, pipelined, err := n.readPacket(int(int32(binary.BigEndian.Uint32(head))))
 		if err != nil {

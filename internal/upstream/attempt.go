@@ -103,14 +103,18 @@ func (a *attempt) talk(packet []byte) error {
 	}
 }
 
-// receive skips notices, and returns an ErrorResponse as the error.
+// receive sets notices aside, and returns an ErrorResponse as the error.
 func (a *attempt) receive() (kind byte, body []byte, err error) {
 	for {
 		if kind, body, err = handshake.ReadMessage(a.conn, maxLoginMessage); err != nil {
 			return 0, nil, fmt.Errorf("read the server's answer: %w", err)
 		}
 		switch kind {
-		case 'N', 'v':
+		case 'v':
+		case 'N':
+			if len(a.conn.Notices)+len(body) < maxLoginMessage {
+				a.conn.Notices = wire.Append(a.conn.Notices, 'N', string(body))
+			}
 		case 'E':
 			var response pgproto3.ErrorResponse
 			if err := response.Decode(body); err != nil {

@@ -33,6 +33,7 @@ type Conn struct {
 	net.Conn   // a *tls.Conn, or what Wrap returned
 	ProcessID  uint32
 	Parameters map[string]string // from ParameterStatus
+	Notices    []byte            // the NoticeResponse messages of the login, up to 1 MiB
 
 	server    *Server
 	route     int

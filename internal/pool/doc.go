@@ -1,0 +1,20 @@
+// Package pool decides which client gets which backend, and when backends are opened and closed.
+//
+// A client calls [Pool.Acquire]. It gets an idle backend if there is one: its
+// last, else one with the tag that it asks for, else the most recently used.
+// Otherwise it joins the pool's queue, without a goroutine, and another backend
+// is opened if the limits allow. A backend that is released, or has just been
+// opened, goes to the first in the queue, or to a client close behind that
+// prefers it. Nobody is overtaken more often than there were clients before it,
+// plus one, so no wait is more than twice that of first come, first served.
+//
+// Pools share limits: those of a database, those of a role, and the budget of
+// the process. A pool that is held up by one has the longest idle backend under
+// that limit closed. If none is idle, the next that is released makes way,
+// unless its own pool needs it more. When Postgres refuses a connection for lack
+// of slots, what is open at that moment acts as such a limit until the next [Set.Tend].
+//
+// One lock guards all pools of a [Set], and nothing blocks under it. A call that
+// may end another client's wait takes a [Grants], which the caller delivers once
+// it holds no lock of its own.
+package pool

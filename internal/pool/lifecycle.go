@@ -1,0 +1,186 @@
+package pool
+
+import (
+	"errors"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/jackc/pgx/v5/pgconn"
+)
+
+const (
+	// maxOpening bounds the backends that one pool opens at a time for whoever waits.
+	maxOpening = 4
+	// reopenDelay is the pause after a failure to open a backend.
+	reopenDelay = time.Second
+)
+
+// grow opens the backends that are called for and allowed.
+func (p *Pool) grow(now time.Time) {
+	var obstacle *limit
+	for p.wantsAnother(now) && obstacle == nil {
+		if obstacle = p.fullLimit(); obstacle == nil {
+			p.count(1, 0)
+			p.startOpening(nil, p.popFresh())
+		}
+	}
+	if p.waiters.length <= p.opening {
+		obstacle = nil // MinSize displaces nothing
+	}
+	if p.block(obstacle); obstacle != nil && obstacle.closing == 0 {
+		p.set.closeIdlest(obstacle)
+	}
+}
+
+func (p *Pool) wantsAnother(now time.Time) bool {
+	if p.paused || p.opening >= maxOpening || p.open >= p.size(now) || now.Before(p.notBefore) || p.set.life.Err() != nil {
+		return false
+	}
+	return p.opening < p.waiters.length || p.waiters.length > 0 && p.waiters.first.want.Fresh || p.clients > 0 && p.open < p.settings.MinSize
+}
+
+func (p *Pool) size(now time.Time) int {
+	if p.waiters.length > 0 && p.waiters.longestWait(now) >= p.settings.ReserveTimeout {
+		return p.settings.Size + p.settings.ReserveSize
+	}
+	return p.settings.Size
+}
+
+func (p *Pool) popFresh() *Client {
+	c := p.waiters.first
+	if c == nil || !c.want.Fresh {
+		return nil
+	}
+	p.waiters.remove(c)
+	return c
+}
+
+func (p *Pool) count(open, closing int) {
+	p.open, p.closing = p.open+open, p.closing+closing
+	for _, l := range p.limits {
+		l.open, l.closing = l.open+open, l.closing+closing
+	}
+	if p.open == 0 {
+		p.source.Forget() // Postgres may be another by the time there is a backend again
+	}
+}
+
+// replace opens a backend for c in the place of old.
+func (p *Pool) replace(old *Backend, c *Client) {
+	delete(p.all, old)
+	p.startOpening(old, c)
+}
+
+// startOpening fills a place that has been counted. Either argument may be nil.
+func (p *Pool) startOpening(old *Backend, demander *Client) {
+	p.opening++
+	p.set.numbered++
+	b := &Backend{number: p.set.numbered, generation: p.generation, opened: time.Now()}
+	p.set.background.Go(func() {
+		if old != nil {
+			old.Conn.Close()
+		}
+		var owner Owner
+		if demander != nil {
+			owner = demander.Owner
+		}
+		conn, err := p.source.Open(p.set.life, b, owner)
+		p.set.update(func(now time.Time, g *Grants) {
+			if p.opening--; err == nil {
+				b.Conn = conn
+				p.admit(b, demander, now, g)
+			} else {
+				p.fail(err, demander, now, g)
+			}
+			p.dispatch(now, g)
+			p.set.unblock(now, g)
+		})
+	})
+}
+
+func (p *Pool) admit(b *Backend, demander *Client, now time.Time, g *Grants) {
+	p.all[b], p.failure = struct{}{}, nil
+	switch {
+	case demander != nil:
+		p.grant(b, demander, now, g)
+	case p.unusable(b):
+		p.close(b)
+	default:
+		b.since, p.idle = now, append(p.idle, b)
+	}
+}
+
+// fail lets the waiters wait on if that can help, and refuses them otherwise.
+func (p *Pool) fail(err error, demander *Client, now time.Time, g *Grants) {
+	p.count(-1, 0)
+	if demander != nil {
+		g.add(grant{client: demander, err: err})
+		return
+	}
+	p.failure = err
+	if l := p.limitBehind(err); l != nil && l.open > l.reserved {
+		l.ceiling = l.open
+		return
+	}
+	if p.open > p.opening+p.closing && !IsPermanent(err) || p.waiters.length == 0 {
+		p.notBefore = now.Add(reopenDelay) // the waiters can have the backends that exist
+		return
+	}
+	for c := p.waiters.first; c != nil; c = p.waiters.first {
+		p.waiters.remove(c)
+		g.add(grant{client: c, err: err})
+	}
+}
+
+// limitBehind returns the limit that corresponds to the one for which Postgres has refused a connection, or nil.
+func (p *Pool) limitBehind(err error) *limit {
+	refusal, refused := errors.AsType[*pgconn.PgError](err)
+	switch {
+	case !refused || refusal.Code != "53300":
+		return nil
+	case refusal.Routine == "InitializeSessionUserId":
+		return p.limits[ofUser]
+	case refusal.Routine == "CheckMyDatabase":
+		return p.limits[ofDatabase]
+	}
+	return p.limits[ofProcess]
+}
+
+// IsPermanent reports whether Postgres has refused the role or the database, rather than this attempt.
+func IsPermanent(err error) bool {
+	refusal, refused := errors.AsType[*pgconn.PgError](err)
+	return refused && (strings.HasPrefix(refusal.Code, "28") || slices.Contains([]string{"3D000", "42501", "55000"}, refusal.Code))
+}
+
+func (p *Pool) unusable(b *Backend) bool {
+	return b.generation != p.generation || p.paused || p.set.life.Err() != nil
+}
+
+func (p *Pool) outworn(b *Backend, now time.Time) bool {
+	return p.unusable(b) || now.Sub(b.opened) > p.settings.Lifetime || p.open-p.closing > p.settings.Size+p.settings.ReserveSize ||
+		slices.ContainsFunc(p.limits[:], (*limit).exceeded)
+}
+
+// prune closes the idle backends that should go.
+func (p *Pool) prune(now time.Time) {
+	p.idle = slices.DeleteFunc(p.idle, func(b *Backend) bool {
+		goes := p.outworn(b, now) || now.Sub(b.since) > p.settings.IdleTimeout && p.open-p.closing > p.settings.MinSize
+		if goes {
+			p.close(b)
+		}
+		return goes
+	})
+}
+
+// close ends a backend that is neither idle nor in use any more.
+func (p *Pool) close(b *Backend) {
+	p.count(0, 1)
+	p.set.background.Go(func() {
+		b.Conn.Close()
+		p.update(func() {
+			delete(p.all, b)
+			p.count(-1, -1)
+		})
+	})
+}

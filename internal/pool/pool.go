@@ -1,0 +1,258 @@
+package pool
+
+import (
+	"context"
+	"slices"
+	"time"
+)
+
+// Settings govern one pool. A limit of 0 is none.
+type Settings struct {
+	Size int
+	// MinSize is kept open while the pool has clients, as far as that displaces nothing.
+	MinSize int
+	// ReserveSize is added to Size while a client has waited for ReserveTimeout.
+	ReserveSize    int
+	ReserveTimeout time.Duration
+	// MaxOfDatabase and MaxOfUser must be the same for all pools that share them.
+	MaxOfDatabase, MaxOfUser int
+
+	WaitTimeout, IdleTimeout, Lifetime time.Duration
+}
+
+// Source is where a pool's backends come from.
+type Source interface {
+	// Open connects b. The owner is nil unless it has demanded a fresh backend.
+	Open(ctx context.Context, b *Backend, owner Owner) (Conn, error)
+	// Forget says that the next backend may differ from all before it. It runs under the set's lock.
+	Forget()
+	// TimedOut returns the error for so many clients that have waited too long.
+	TimedOut(clients int) error
+}
+
+// Conn is an open backend.
+type Conn interface {
+	// Close returns once the backend no longer takes a slot in Postgres.
+	Close()
+}
+
+// Backend is a connection's place in a pool.
+type Backend struct {
+	// Conn is set before anyone gets the backend, and never changes.
+	Conn Conn
+
+	number     uint64
+	generation int // 0 once it must not be used again
+	opened     time.Time
+	since      time.Time // it was last taken or released
+	tag        any
+}
+
+// Pool holds the backends of one database and role.
+type Pool struct {
+	set    *Set
+	source Source
+	limits [3]*limit // indexed by scope
+
+	// The rest is guarded by the set's lock.
+	settings   Settings
+	paused     bool
+	generation int // backends of an earlier one are closed when they are free
+	clients    int
+	all        map[*Backend]struct{} // all but those that are opening
+	idle       []*Backend            // the most recently used is last
+	// open counts all backends, among them those that are opening or closing.
+	open, opening, closing int
+	waiters                queue
+	timer                  *time.Timer // runs while there are waiters
+	blockedBy              *limit      // keeps it from opening a backend for a waiter
+	failure                error       // of the latest attempt to open one
+	notBefore              time.Time   // of the next
+}
+
+// Join counts a client, which keeps the pool from being removed until Leave.
+func (p *Pool) Join() {
+	p.set.mu.Lock()
+	defer p.set.mu.Unlock()
+	p.clients++
+}
+
+// Leave undoes Join.
+func (p *Pool) Leave() {
+	p.set.mu.Lock()
+	defer p.set.mu.Unlock()
+	p.clients--
+}
+
+// Acquire returns a backend, or nil; then the client's owner is told later.
+func (p *Pool) Acquire(c *Client, want Want, g *Grants) *Backend {
+	now := quickNow()
+	p.set.mu.Lock()
+	defer p.set.mu.Unlock()
+	c.want = want
+	if len(p.idle) > 0 && !want.Fresh {
+		return p.assign(p.takeIdle(p.preferredBy(c)), c, now)
+	}
+	if p.waiters.push(c, now); p.timer == nil {
+		p.timer = time.AfterFunc(p.nextDeadline(now), p.wake)
+	}
+	p.dispatch(now, g)
+	return nil
+}
+
+// preferredBy returns an index into p.idle.
+func (p *Pool) preferredBy(c *Client) int {
+	chosen, tagged := len(p.idle)-1, false
+	for i := chosen; i >= 0 && (c.want.Last || c.want.Tag != nil && !tagged); i-- {
+		if c.hadLast(p.idle[i]) {
+			return i
+		}
+		if !tagged && c.wantsTagOf(p.idle[i]) {
+			chosen, tagged = i, true
+		}
+	}
+	return chosen
+}
+
+func (p *Pool) takeIdle(i int) *Backend {
+	b := p.idle[i]
+	p.idle = slices.Delete(p.idle, i, i+1)
+	return b
+}
+
+func (p *Pool) assign(b *Backend, c *Client, now time.Time) *Backend {
+	p.limits[ofDatabase].totals.Assignments++
+	b.since, c.last = now, b.number
+	return b
+}
+
+// Withdraw ends a client's wait. It is false if that is too late, and its owner will be told.
+func (p *Pool) Withdraw(c *Client) bool {
+	p.set.mu.Lock()
+	defer p.set.mu.Unlock()
+	return p.waiters.remove(c)
+}
+
+// Release gives a backend back. The tag stands for the state that it is in.
+func (p *Pool) Release(b *Backend, tag any, g *Grants) {
+	now := quickNow()
+	p.set.mu.Lock()
+	defer p.set.mu.Unlock()
+	p.limits[ofDatabase].totals.InUse += now.Sub(b.since)
+	if b.tag = tag; p.outworn(b, now) || p.owesAnother(now) {
+		p.close(b)
+		return
+	}
+	b.since, p.idle = now, append(p.idle, b)
+	if p.waiters.length > 0 {
+		p.dispatch(now, g)
+	}
+}
+
+// Discard closes a backend in place of Release.
+func (p *Pool) Discard(b *Backend) {
+	p.set.mu.Lock()
+	defer p.set.mu.Unlock()
+	p.limits[ofDatabase].totals.InUse += quickNow().Sub(b.since)
+	p.close(b)
+}
+
+// Spoil has a backend closed as soon as it is unused. Anyone may call it, at any time.
+func (p *Pool) Spoil(b *Backend) {
+	p.update(func() { b.generation = 0 })
+}
+
+// Retire has all present backends closed, each as soon as it is unused.
+func (p *Pool) Retire() {
+	p.update(func() {
+		p.generation++
+		p.notBefore = time.Time{}
+		p.source.Forget()
+	})
+}
+
+// Retry has a pool that could not open a backend try again at once.
+func (p *Pool) Retry() {
+	p.update(func() { p.notBefore = time.Time{} })
+}
+
+// Pause makes clients wait and closes backends as they become free, or ends that.
+func (p *Pool) Pause(paused bool) {
+	p.update(func() { p.paused, p.notBefore = paused, time.Time{} })
+}
+
+// Configure applies new settings.
+func (p *Pool) Configure(settings Settings) {
+	p.update(func() {
+		if p.configure(settings); p.timer != nil && p.timer.Stop() {
+			p.timer.Reset(0) // it finds the first waiter's new deadline
+		}
+	})
+}
+
+func (p *Pool) configure(settings Settings) {
+	p.settings, p.limits[ofDatabase].max, p.limits[ofUser].max = settings, settings.MaxOfDatabase, settings.MaxOfUser
+}
+
+// update makes a change, and then all that follows from it.
+func (p *Pool) update(change func()) {
+	p.set.update(func(now time.Time, g *Grants) {
+		change()
+		p.prune(now)
+		p.set.unblock(now, g) // first, since they have been waiting for room
+		p.dispatch(now, g)
+	})
+}
+
+// dispatch gives idle backends to waiters, and opens backends for the rest.
+func (p *Pool) dispatch(now time.Time, g *Grants) {
+	for len(p.idle) > 0 && p.waiters.length > 0 {
+		b := p.takeIdle(len(p.idle) - 1)
+		if c := p.waiters.popFor(b); c.want.Fresh {
+			p.replace(b, c)
+		} else {
+			p.grant(b, c, now, g)
+		}
+	}
+	p.grow(now)
+}
+
+func (p *Pool) grant(b *Backend, c *Client, now time.Time, g *Grants) {
+	p.limits[ofDatabase].totals.Waited += now.Sub(c.since)
+	g.add(grant{client: c, backend: p.assign(b, c, now)})
+}
+
+// nextDeadline is the time until the first waiter may use the reserve, or has waited too long.
+func (p *Pool) nextDeadline(now time.Time) time.Duration {
+	waited := p.waiters.longestWait(now)
+	if p.settings.ReserveSize > 0 && waited < p.settings.ReserveTimeout {
+		return min(p.settings.ReserveTimeout, p.settings.WaitTimeout) - waited
+	}
+	return p.settings.WaitTimeout - waited
+}
+
+func (p *Pool) wake() {
+	var expired []*Client
+	p.update(func() {
+		now := time.Now()
+		for c := p.waiters.first; c != nil && now.Sub(c.since) >= p.settings.WaitTimeout; c = p.waiters.first {
+			p.waiters.remove(c)
+			expired = append(expired, c)
+		}
+		if p.timer = nil; p.waiters.length > 0 {
+			p.timer = time.AfterFunc(p.nextDeadline(now), p.wake)
+		}
+	})
+	if len(expired) == 0 {
+		return
+	}
+	err := p.source.TimedOut(len(expired))
+	for _, c := range expired {
+		c.Owner.Granted(nil, err)
+	}
+}
+
+var epoch = time.Now()
+
+// quickNow reads only the monotonic clock, which halves the cost of time.Now.
+func quickNow() time.Time { return epoch.Add(time.Since(epoch)) }

@@ -1,0 +1,69 @@
+package pool
+
+import "time"
+
+// Totals are the counters of a database. They last as long as it has a pool.
+type Totals struct {
+	Assignments   uint64
+	InUse, Waited time.Duration
+}
+
+// Stats is the state of a pool at one moment.
+type Stats struct {
+	Settings
+	Paused                bool
+	Clients, Waiting      int // Clients includes Waiting
+	Active, Idle, Opening int
+	LongestWait           time.Duration
+	// BlockedBy names the setting that keeps the pool from growing, if it is one that pools share.
+	BlockedBy string
+	// Failure is why the latest backend could not be opened, or nil.
+	Failure  error
+	Database Totals
+}
+
+// Stats takes no longer for many clients than for few.
+func (p *Pool) Stats() Stats {
+	p.set.mu.Lock()
+	defer p.set.mu.Unlock()
+	stats := Stats{
+		Settings: p.settings, Paused: p.paused, Clients: p.clients, Waiting: p.waiters.length,
+		Active: p.open - p.opening - p.closing - len(p.idle), Idle: len(p.idle), Opening: p.opening,
+		LongestWait: p.waiters.longestWait(time.Now()), Failure: p.failure, Database: p.limits[ofDatabase].totals,
+	}
+	if l := p.fullLimit(); l != nil && l.max > 0 && l.open >= l.max {
+		stats.BlockedBy = [...]string{"max_db_connections", "max_user_connections", "max_server_connections"}[l.scope]
+	}
+	return stats
+}
+
+// Conns lists the pool's backends, in no order.
+func (p *Pool) Conns() (conns []Conn) {
+	p.set.mu.Lock()
+	defer p.set.mu.Unlock()
+	for b := range p.all {
+		conns = append(conns, b.Conn)
+	}
+	return conns
+}
+
+// Waiting returns how long the client has been in the queue, if it is.
+func (p *Pool) Waiting(c *Client) (time.Duration, bool) {
+	p.set.mu.Lock()
+	defer p.set.mu.Unlock()
+	return time.Since(c.since), c.queued
+}
+
+// Exhausted reports whether an Acquire would have to wait for another client.
+func (p *Pool) Exhausted() bool {
+	p.set.mu.Lock()
+	defer p.set.mu.Unlock()
+	return len(p.idle) == 0 && (p.open+p.waiters.length-p.opening >= p.settings.Size || p.fullLimit() != nil)
+}
+
+// Contended reports whether the pool wants its backends back.
+func (p *Pool) Contended() bool {
+	p.set.mu.Lock()
+	defer p.set.mu.Unlock()
+	return p.waiters.length > 0 || p.paused || p.owesAnother(quickNow()) || p.set.budget.exceeded()
+}
