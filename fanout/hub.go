@@ -16,6 +16,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/jackc/pgx/v5"
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/credentials"
@@ -52,6 +53,9 @@ type HubOptions struct {
 	ReplayBytes int
 	// Cancel gets the cancel keys that gateways did not know, and reports whether it knew one.
 	Cancel func(ctx context.Context, key []byte) bool
+	// History says how to connect to a database, to read what pgherald.publish has kept there. If it
+	// is nil or returns nil, Subscribe takes no positions for that database.
+	History func(database string) *pgx.ConnConfig
 }
 
 // Hub serves a Router's notifications over gRPC, to gateways and to other services.
@@ -59,6 +63,7 @@ type Hub struct {
 	router   *Router
 	options  HubOptions
 	cancels  cancelExchange
+	history  historyPools
 	buffered atomic.Int64 // bytes in the replay buffers
 	streams  atomic.Int64
 	stopping chan struct{}

@@ -23,6 +23,9 @@ func (h notificationsService) Subscribe(request *pgheraldv1.SubscribeRequest, st
 	if err := checkSubscribe(request); err != nil {
 		return err
 	}
+	if len(request.GetAfter()) > 0 {
+		return h.subscribeFrom(request, stream)
+	}
 	ctx, end := context.WithCancelCause(stream.Context())
 	defer end(nil)
 	// The handler, not the sender, watches for a loss: the sender may be stuck on a full stream.
@@ -80,11 +83,14 @@ func sendNotifications(ctx context.Context, stream pgheraldv1.Notifications_Subs
 
 func toNotification(frame []byte) *pgheraldv1.Notification {
 	fields, _ := notification.Parse(frame)
-	message := &pgheraldv1.Notification{Channel: string(fields.Channel), ProcessId: fields.Sender}
-	if utf8.Valid(fields.Payload) {
-		message.Payload = &pgheraldv1.Notification_Text{Text: string(fields.Payload)}
+	return withPayload(&pgheraldv1.Notification{Channel: string(fields.Channel), ProcessId: fields.Sender}, string(fields.Payload))
+}
+
+func withPayload(message *pgheraldv1.Notification, payload string) *pgheraldv1.Notification {
+	if utf8.ValidString(payload) {
+		message.Payload = &pgheraldv1.Notification_Text{Text: payload}
 	} else {
-		message.Payload = &pgheraldv1.Notification_Binary{Binary: fields.Payload}
+		message.Payload = &pgheraldv1.Notification_Binary{Binary: []byte(payload)}
 	}
 	return message
 }

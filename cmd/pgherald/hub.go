@@ -7,7 +7,10 @@ import (
 	"fmt"
 	"log/slog"
 	"os"
+	"slices"
 	"sync/atomic"
+
+	"github.com/jackc/pgx/v5"
 
 	"github.com/pgherald/pgherald/fanout"
 	"github.com/pgherald/pgherald/internal/config"
@@ -54,6 +57,14 @@ func (s *server) newHub() error {
 		return err
 	}
 	options.Cancel = s.cancel
+	options.History = func(database string) *pgx.ConnConfig {
+		// As for the scheduler: whoever owns the schema's functions runs code as the service role.
+		if trusted := s.fixed.JobDatabases; len(trusted) > 0 && !slices.Contains(trusted, database) && database != s.upstream.ServiceDatabase() {
+			return nil
+		}
+		s.jobs.Use(database)
+		return s.upstream.ServiceConfig(database)
+	}
 	s.hub = fanout.NewHub(s.router, options)
 	if err := s.hub.CheckAddr(s.ports.grpcAddr); err != nil {
 		return fmt.Errorf("%w: give --grpc-tls-cert-file and --grpc-tls-key-file, and --grpc-token or --grpc-tls-ca-file", err)

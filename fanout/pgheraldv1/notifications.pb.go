@@ -25,7 +25,10 @@ type SubscribeRequest struct {
 	state    protoimpl.MessageState `protogen:"open.v1"`
 	Database string                 `protobuf:"bytes,1,opt,name=database,proto3" json:"database,omitempty"`
 	// Exact names, as pg_notify takes them: 1 to 10,000 of at most 63 bytes each.
-	Channels      []string `protobuf:"bytes,2,rep,name=channels,proto3" json:"channels,omitempty"`
+	Channels []string `protobuf:"bytes,2,rep,name=channels,proto3" json:"channels,omitempty"`
+	// For some of those channels, the position of the last message that the caller
+	// has had. 0 is the channel's beginning, -1 its end, -2 the oldest that is kept.
+	After         map[string]int64 `protobuf:"bytes,3,rep,name=after,proto3" json:"after,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"varint,2,opt,name=value"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -70,6 +73,13 @@ func (x *SubscribeRequest) GetDatabase() string {
 func (x *SubscribeRequest) GetChannels() []string {
 	if x != nil {
 		return x.Channels
+	}
+	return nil
+}
+
+func (x *SubscribeRequest) GetAfter() map[string]int64 {
+	if x != nil {
+		return x.After
 	}
 	return nil
 }
@@ -157,7 +167,9 @@ func (*SubscribeResponse_Subscribed) isSubscribeResponse_Event() {}
 func (*SubscribeResponse_Notification) isSubscribeResponse_Event() {}
 
 type Subscribed struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The last position of each channel in `after`, at this moment.
+	LastPositions map[string]int64 `protobuf:"bytes,1,rep,name=last_positions,json=lastPositions,proto3" json:"last_positions,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"varint,2,opt,name=value"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -192,6 +204,13 @@ func (*Subscribed) Descriptor() ([]byte, []int) {
 	return file_pgherald_v1_notifications_proto_rawDescGZIP(), []int{2}
 }
 
+func (x *Subscribed) GetLastPositions() map[string]int64 {
+	if x != nil {
+		return x.LastPositions
+	}
+	return nil
+}
+
 type Notification struct {
 	state   protoimpl.MessageState `protogen:"open.v1"`
 	Channel string                 `protobuf:"bytes,1,opt,name=channel,proto3" json:"channel,omitempty"`
@@ -202,8 +221,10 @@ type Notification struct {
 	//	*Notification_Text
 	//	*Notification_Binary
 	Payload isNotification_Payload `protobuf_oneof:"payload"`
-	// The process id of the backend that sent it.
-	ProcessId     uint32 `protobuf:"varint,4,opt,name=process_id,json=processId,proto3" json:"process_id,omitempty"`
+	// The process id of the backend that sent it; 0 with a position.
+	ProcessId uint32 `protobuf:"varint,4,opt,name=process_id,json=processId,proto3" json:"process_id,omitempty"`
+	// Set for the channels in `after`. The payload is then the published one, whole.
+	Position      int64 `protobuf:"varint,5,opt,name=position,proto3" json:"position,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -277,6 +298,13 @@ func (x *Notification) GetProcessId() uint32 {
 	return 0
 }
 
+func (x *Notification) GetPosition() int64 {
+	if x != nil {
+		return x.Position
+	}
+	return 0
+}
+
 type isNotification_Payload interface {
 	isNotification_Payload()
 }
@@ -298,24 +326,34 @@ var File_pgherald_v1_notifications_proto protoreflect.FileDescriptor
 
 const file_pgherald_v1_notifications_proto_rawDesc = "" +
 	"\n" +
-	"\x1fpgherald/v1/notifications.proto\x12\vpgherald.v1\"J\n" +
+	"\x1fpgherald/v1/notifications.proto\x12\vpgherald.v1\"\xc4\x01\n" +
 	"\x10SubscribeRequest\x12\x1a\n" +
 	"\bdatabase\x18\x01 \x01(\tR\bdatabase\x12\x1a\n" +
-	"\bchannels\x18\x02 \x03(\tR\bchannels\"\x98\x01\n" +
+	"\bchannels\x18\x02 \x03(\tR\bchannels\x12>\n" +
+	"\x05after\x18\x03 \x03(\v2(.pgherald.v1.SubscribeRequest.AfterEntryR\x05after\x1a8\n" +
+	"\n" +
+	"AfterEntry\x12\x10\n" +
+	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
+	"\x05value\x18\x02 \x01(\x03R\x05value:\x028\x01\"\x98\x01\n" +
 	"\x11SubscribeResponse\x129\n" +
 	"\n" +
 	"subscribed\x18\x01 \x01(\v2\x17.pgherald.v1.SubscribedH\x00R\n" +
 	"subscribed\x12?\n" +
 	"\fnotification\x18\x02 \x01(\v2\x19.pgherald.v1.NotificationH\x00R\fnotificationB\a\n" +
-	"\x05event\"\f\n" +
+	"\x05event\"\xa1\x01\n" +
 	"\n" +
-	"Subscribed\"\x82\x01\n" +
+	"Subscribed\x12Q\n" +
+	"\x0elast_positions\x18\x01 \x03(\v2*.pgherald.v1.Subscribed.LastPositionsEntryR\rlastPositions\x1a@\n" +
+	"\x12LastPositionsEntry\x12\x10\n" +
+	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
+	"\x05value\x18\x02 \x01(\x03R\x05value:\x028\x01\"\x9e\x01\n" +
 	"\fNotification\x12\x18\n" +
 	"\achannel\x18\x01 \x01(\tR\achannel\x12\x14\n" +
 	"\x04text\x18\x02 \x01(\tH\x00R\x04text\x12\x18\n" +
 	"\x06binary\x18\x03 \x01(\fH\x00R\x06binary\x12\x1d\n" +
 	"\n" +
-	"process_id\x18\x04 \x01(\rR\tprocessIdB\t\n" +
+	"process_id\x18\x04 \x01(\rR\tprocessId\x12\x1a\n" +
+	"\bposition\x18\x05 \x01(\x03R\bpositionB\t\n" +
 	"\apayload2]\n" +
 	"\rNotifications\x12L\n" +
 	"\tSubscribe\x12\x1d.pgherald.v1.SubscribeRequest\x1a\x1e.pgherald.v1.SubscribeResponse0\x01B0Z.github.com/pgherald/pgherald/fanout/pgheraldv1b\x06proto3"
@@ -332,23 +370,27 @@ func file_pgherald_v1_notifications_proto_rawDescGZIP() []byte {
 	return file_pgherald_v1_notifications_proto_rawDescData
 }
 
-var file_pgherald_v1_notifications_proto_msgTypes = make([]protoimpl.MessageInfo, 4)
+var file_pgherald_v1_notifications_proto_msgTypes = make([]protoimpl.MessageInfo, 6)
 var file_pgherald_v1_notifications_proto_goTypes = []any{
 	(*SubscribeRequest)(nil),  // 0: pgherald.v1.SubscribeRequest
 	(*SubscribeResponse)(nil), // 1: pgherald.v1.SubscribeResponse
 	(*Subscribed)(nil),        // 2: pgherald.v1.Subscribed
 	(*Notification)(nil),      // 3: pgherald.v1.Notification
+	nil,                       // 4: pgherald.v1.SubscribeRequest.AfterEntry
+	nil,                       // 5: pgherald.v1.Subscribed.LastPositionsEntry
 }
 var file_pgherald_v1_notifications_proto_depIdxs = []int32{
-	2, // 0: pgherald.v1.SubscribeResponse.subscribed:type_name -> pgherald.v1.Subscribed
-	3, // 1: pgherald.v1.SubscribeResponse.notification:type_name -> pgherald.v1.Notification
-	0, // 2: pgherald.v1.Notifications.Subscribe:input_type -> pgherald.v1.SubscribeRequest
-	1, // 3: pgherald.v1.Notifications.Subscribe:output_type -> pgherald.v1.SubscribeResponse
-	3, // [3:4] is the sub-list for method output_type
-	2, // [2:3] is the sub-list for method input_type
-	2, // [2:2] is the sub-list for extension type_name
-	2, // [2:2] is the sub-list for extension extendee
-	0, // [0:2] is the sub-list for field type_name
+	4, // 0: pgherald.v1.SubscribeRequest.after:type_name -> pgherald.v1.SubscribeRequest.AfterEntry
+	2, // 1: pgherald.v1.SubscribeResponse.subscribed:type_name -> pgherald.v1.Subscribed
+	3, // 2: pgherald.v1.SubscribeResponse.notification:type_name -> pgherald.v1.Notification
+	5, // 3: pgherald.v1.Subscribed.last_positions:type_name -> pgherald.v1.Subscribed.LastPositionsEntry
+	0, // 4: pgherald.v1.Notifications.Subscribe:input_type -> pgherald.v1.SubscribeRequest
+	1, // 5: pgherald.v1.Notifications.Subscribe:output_type -> pgherald.v1.SubscribeResponse
+	5, // [5:6] is the sub-list for method output_type
+	4, // [4:5] is the sub-list for method input_type
+	4, // [4:4] is the sub-list for extension type_name
+	4, // [4:4] is the sub-list for extension extendee
+	0, // [0:4] is the sub-list for field type_name
 }
 
 func init() { file_pgherald_v1_notifications_proto_init() }
@@ -370,7 +412,7 @@ func file_pgherald_v1_notifications_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_pgherald_v1_notifications_proto_rawDesc), len(file_pgherald_v1_notifications_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   4,
+			NumMessages:   6,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

@@ -31,6 +31,11 @@ type NotificationsClient interface {
 	// Subscribe answers first with `subscribed`. Every notification committed from
 	// then on follows, once and in commit order. If any is lost, the stream ends
 	// with DATA_LOSS. However it ends: subscribe again, then catch up.
+	//
+	// A channel that has a position in `after` carries the messages of
+	// pgherald.publish instead, each once and in order, from that position on. If
+	// every channel has one, the hub makes up for losses by itself. The stream ends
+	// with OUT_OF_RANGE if a position has been pruned, or is ahead of its channel.
 	Subscribe(ctx context.Context, in *SubscribeRequest, opts ...grpc.CallOption) (grpc.ServerStreamingClient[SubscribeResponse], error)
 }
 
@@ -70,6 +75,11 @@ type NotificationsServer interface {
 	// Subscribe answers first with `subscribed`. Every notification committed from
 	// then on follows, once and in commit order. If any is lost, the stream ends
 	// with DATA_LOSS. However it ends: subscribe again, then catch up.
+	//
+	// A channel that has a position in `after` carries the messages of
+	// pgherald.publish instead, each once and in order, from that position on. If
+	// every channel has one, the hub makes up for losses by itself. The stream ends
+	// with OUT_OF_RANGE if a position has been pruned, or is ahead of its channel.
 	Subscribe(*SubscribeRequest, grpc.ServerStreamingServer[SubscribeResponse]) error
 	mustEmbedUnimplementedNotificationsServer()
 }

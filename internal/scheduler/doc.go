@@ -3,6 +3,9 @@
 // enqueue that stayed silent, has made a job ready. The steps are SQL functions of the
 // schema, each safe beside any other; this package decides when to call them.
 //
+// It is also the channels' sequencer: when a sender rings, or may have stayed silent, it
+// delivers what pgherald.notify and pgherald.publish have staged, a batch between two steps.
+//
 // One session per database leads, by advisory lock. It also works the gate, which
 // spares concurrent enqueuers the cluster-wide lock that NOTIFY takes at commit:
 //

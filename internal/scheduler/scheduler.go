@@ -67,6 +67,8 @@ type session struct {
 	conn    *pgx.Conn
 	standIn bool
 
+	sequencer sequencer
+
 	gate    gate
 	present bool // holds the presence lock, without which nobody is silent
 	crowd   int
@@ -92,7 +94,7 @@ func (s *Scheduler) Run(ctx context.Context) error {
 	}
 	c.standIn = backend != int64(c.conn.PgConn().PID())
 	if c.standIn {
-		if err := c.exec(ctx, "LISTEN pgherald_scheduler"); err != nil {
+		if err := c.exec(ctx, "LISTEN pgherald_scheduler; LISTEN "+stagedChannel); err != nil {
 			return err
 		}
 	}
@@ -130,6 +132,9 @@ func (c *session) check(ctx context.Context) error {
 			return ErrInTheWay
 		}
 	}
+	if err := c.checkSequencer(ctx); err != nil {
+		return err
+	}
 	was := c.Active()
 	if was && !c.standIn {
 		return nil
@@ -155,12 +160,12 @@ func (c *session) takeOver(ctx context.Context) error {
 	if !c.standIn {
 		c.gate = shutting
 		// A leader that hangs or is cut off must lose its locks, or enqueuers would stay silent.
-		err := c.exec(ctx, `SET idle_session_timeout = '10s'; SET idle_in_transaction_session_timeout = '10s'; LISTEN pgherald_scheduler`)
+		err := c.exec(ctx, `SET idle_session_timeout = '10s'; SET idle_in_transaction_session_timeout = '10s'; LISTEN pgherald_scheduler; LISTEN `+stagedChannel)
 		if err != nil {
 			return err
 		}
 	}
-	c.remindAt = time.Now().Add(c.Remind)
+	c.remindAt, c.sequencer.mayHaveStaged = time.Now().Add(c.Remind), true
 	return c.step(ctx, "SELECT pgherald._ring_all()")
 }
 
@@ -168,6 +173,9 @@ func (c *session) takeOver(ctx context.Context) error {
 func (c *session) work(ctx context.Context) error {
 	look := c.gate != shut
 	if err := c.moveGate(ctx); err != nil {
+		return err
+	}
+	if err := c.sequence(ctx, look); err != nil {
 		return err
 	}
 	now := time.Now()
@@ -236,6 +244,9 @@ func (c *session) rest(ctx context.Context) error {
 	if c.gate == shutting {
 		return nil // it waits in Postgres
 	}
+	if c.sequencer.mayHaveStaged {
+		return nil
+	}
 	if c.gate == open {
 		until = time.Now().Add(lookEvery)
 	}
@@ -243,6 +254,10 @@ func (c *session) rest(ctx context.Context) error {
 }
 
 func (c *session) notified(_ *pgconn.PgConn, n *pgconn.Notification) {
+	if n.Channel == stagedChannel {
+		c.sequencer.mayHaveStaged = true
+		return
+	}
 	now := time.Now()
 	if n.Payload != "crowded" {
 		c.tickBy(now)

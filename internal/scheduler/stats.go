@@ -18,6 +18,7 @@ type Stats struct {
 	// OldestTransaction matters because vacuum cannot remove the rows that died since it began.
 	OldestTransaction time.Duration
 	Queues            []QueueStats
+	Channels          *ChannelStats // may be nil, see ReadChannelStats
 }
 
 // QueueStats counts a queue's jobs.
@@ -82,6 +83,9 @@ func (s *Supervisor) readStats(ctx context.Context, d *database) (Stats, error) 
 		return stats, err
 	}
 	stats.OldestTransaction = time.Duration(seconds * float64(time.Second))
+	if stats.Channels, err = ReadChannelStats(ctx, conn); err != nil {
+		return stats, err
+	}
 	rows, _ := conn.Query(ctx, // rows carries the error
 		"SELECT queue, paused, pending, ready, in_progress, failed, oldest_ready FROM pgherald.queue_stats(history => false)")
 	stats.Queues, err = pgx.CollectRows(rows, pgx.RowToStructByPos[QueueStats])

@@ -12,6 +12,7 @@
 --   (1885825124, 1)  migration        (1885825124, 3)  gate, see _ring
 --   (1885825124, 2)  scheduler leader (1885825124, 4)  presence, see _ring
 --   (1885825124, 5)  held by one of the transactions that ring
+--   (1885825124, 6)  the right to change _channels and _published
 --   (1885825125, hash of a queue)     the right to give that queue's keys a head
 --   (1885825126, hash of a queue)     shared by those who change that queue's backlog without that right
 

@@ -64,6 +64,11 @@ BEGIN
             WHERE queue = q AND state IN ('delayed', 'running', 'revoked') AND due > t AND due < wake));
     END LOOP;
 
+    -- For a scheduler that cannot call _sequence itself: an older one, or one without the grant.
+    IF (SELECT true FROM pgherald._staged ORDER BY id LIMIT 1) THEN
+        wake := CASE WHEN pgherald._sequence() THEN t ELSE wake END;
+    END IF;
+
     RETURN least(wake, (SELECT min(deadline) FROM pgherald._heartbeats WHERE deadline > t),
                  (SELECT min(next_at) FROM pgherald._schedules WHERE next_at > t)) - clock_timestamp();
 END $$;
@@ -109,7 +114,7 @@ BEGIN
         WHERE (SELECT true FROM pgherald._heads h WHERE h.id = b.id AND h.attempt = b.attempt) IS NULL
         LIMIT batch FOR UPDATE SKIP LOCKED));
     GET DIAGNOSTICS deleted = ROW_COUNT;
-    RETURN more OR deleted = batch;
+    RETURN pgherald._prune_published() OR more OR deleted = batch;
 END $$;
 
 -- _shut_gate waits a moment for the silent transactions (see _ring) to end, and returns whether

@@ -97,6 +97,7 @@ func Examine(ctx context.Context, out io.Writer, subject Subject) (failures int)
 	run("logins", e.checkLogins)
 	run("backends", e.checkBackends)
 	run("job schema", e.checkJobSchema)
+	run("channels", e.checkChannels)
 	run("relays", e.checkRelays)
 	return failures
 }

@@ -82,6 +82,10 @@ var (
 	oldestReady       = declare("jobs_oldest_ready_seconds", "How long a ready job has waited for a worker.", "database", "queue")
 	oldestTransaction = declare("jobs_oldest_transaction_seconds", "The age of the oldest transaction, which keeps vacuum from clearing the queues.", "database")
 	jobsUp            = declare("jobs_up", "1 if every database with the job schema gave its figures.")
+
+	messages       = declare("messages_total", "Messages of pgherald.notify and pgherald.publish that the scheduler has delivered.", "database")
+	messagesStaged = declare("messages_staged", "Such messages that are committed, and wait for the scheduler.", "database")
+	oldestStaged   = declare("messages_oldest_staged_seconds", "The age of the oldest message that waits for the scheduler.", "database")
 )
 
 // collector reads the server's own counters at each scrape, so that metrics cost the relay nothing.
@@ -199,6 +203,11 @@ func (c *collector) collectJobs(values samples) {
 	for _, d := range databases {
 		database, _ := c.jobs.labels(d.Database, "")
 		values.add(oldestTransaction, d.OldestTransaction.Seconds(), database)
+		if m := d.Channels; m != nil {
+			values.add(messages, float64(m.Delivered), database)
+			values.add(messagesStaged, float64(m.Staged), database)
+			values.add(oldestStaged, m.OldestStaged.Seconds(), database)
+		}
 		for _, q := range d.Queues {
 			database, queue := c.queues.labels(d.Database, q.Queue)
 			values.add(jobs, float64(q.Pending), database, queue, "pending")

@@ -1,0 +1,111 @@
+// Channels measures pgherald.notify and pgherald.publish beside pg_notify, on a throwaway
+// Postgres with fsync on: commits per second, the delay of a message on an idle system,
+// and the delay of one that is sent behind a very large transaction.
+package main
+
+import (
+	"context"
+	"errors"
+	"flag"
+	"fmt"
+	"os"
+	"os/signal"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/jackc/pgx/v5"
+	"github.com/jackc/pgx/v5/pgconn"
+	"golang.org/x/sync/errgroup"
+
+	"github.com/pgherald/pgherald/internal/localpg"
+	"github.com/pgherald/pgherald/internal/scheduler"
+	"github.com/pgherald/pgherald/jobqueue"
+)
+
+var (
+	only   = flag.String("only", "commits,latency,flood", "the benchmarks to run")
+	rounds = flag.Int("rounds", 3, "turns for each contender in commits")
+	turn   = flag.Int("turn", 3, "seconds in a turn")
+	flood  = flag.Int("flood", 1_000_000, "messages in the large transaction")
+
+	functions = []string{"pg_notify", "pgherald.notify", "pgherald.publish"}
+)
+
+// lab is a Postgres with a scheduler.
+type lab struct {
+	*localpg.Server
+	conn, listener *pgx.Conn
+}
+
+func main() {
+	flag.Parse()
+	if err := run(); err != nil {
+		fmt.Fprintln(os.Stderr, "channels:", err)
+		os.Exit(1)
+	}
+}
+
+func run() (err error) {
+	if *rounds < 1 || *turn < 1 || *flood < 1 {
+		return errors.New("-rounds, -turn and -flood must be at least 1")
+	}
+	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt)
+	defer stop()
+	ctx, cancel := context.WithTimeout(ctx, time.Hour)
+	defer cancel()
+	l := &lab{}
+	if l.Server, err = localpg.Start(ctx, localpg.Options{Settings: map[string]string{"shared_buffers": "1GB", "max_wal_size": "8GB"}}); err != nil {
+		return err
+	}
+	defer func() { err = errors.Join(err, l.Close()) }()
+	for _, conn := range []**pgx.Conn{&l.conn, &l.listener} {
+		if *conn, err = l.connect(ctx, nil); err != nil {
+			return err
+		}
+		defer scheduler.Close(*conn)
+	}
+	if _, _, err := jobqueue.Migrate(ctx, l.conn); err != nil {
+		return err
+	}
+	if _, err := l.listener.Exec(ctx, "CREATE TABLE orders (id bigserial PRIMARY KEY); LISTEN orders"); err != nil {
+		return err
+	}
+
+	group, ctx := errgroup.WithContext(ctx)
+	finished := errors.New("finished")
+	group.Go(func() error {
+		return (&scheduler.Scheduler{Connect: l.connect, Remind: scheduler.DefaultRemind}).Run(ctx)
+	})
+	group.Go(func() error {
+		benchmarks := map[string]func(context.Context) error{"commits": l.commits, "latency": l.latency, "flood": l.flood}
+		for name := range strings.SplitSeq(*only, ",") {
+			if benchmarks[name] == nil {
+				return fmt.Errorf("no benchmark is named %q", name)
+			}
+			if err := benchmarks[name](ctx); err != nil {
+				return fmt.Errorf("%s: %w", name, err)
+			}
+		}
+		return finished
+	})
+	if err := group.Wait(); !errors.Is(err, finished) {
+		return err
+	}
+	return nil
+}
+
+func (l *lab) connect(ctx context.Context, notified pgconn.NotificationHandler) (*pgx.Conn, error) {
+	config, err := pgx.ParseConfig(l.DSN("postgres"))
+	if err != nil {
+		return nil, err
+	}
+	config.OnNotification = notified
+	return pgx.ConnectConfig(ctx, config)
+}
+
+func quantile(values []float64, q float64) float64 {
+	return slices.Sorted(slices.Values(values))[int(q*float64(len(values)-1)+0.5)]
+}
+
+func milliseconds(since time.Time) float64 { return time.Since(since).Seconds() * 1000 }
