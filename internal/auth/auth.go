@@ -11,7 +11,7 @@
 // where an unknown role, an expired password and a wrong one look alike to the
 // client; the returned error adds the reason for the log. Then AuthenticationOk,
 // and then the role's and the database's right to a session. If the look-up
-// fails, nobody gets in.
+// fails, nobody gets in, except to the admin console: see console.go.
 package auth
 
 import (
@@ -22,15 +22,20 @@ import (
 	"fmt"
 	"log/slog"
 	"net"
+	"slices"
 	"sync/atomic"
 
 	"github.com/pgherald/pgherald/internal/auth/handshake"
+	"github.com/pgherald/pgherald/internal/auth/hba"
 	"github.com/pgherald/pgherald/internal/upstream"
 )
 
 // The values of Config.Mode.
 const (
 	SCRAM    = "scram"
+	MD5      = "md5" // SCRAM for a role that has a verifier, as in Postgres
+	Cert     = "cert"
+	HBA      = "hba" // the rules of Config.HBAFile choose among the others
 	Password = "password"
 	Trust    = "trust"
 )
@@ -47,11 +52,17 @@ type Config struct {
 	Upstream *upstream.Server
 	Log      *slog.Logger
 
-	// Mode is SCRAM (the default), Password or Trust.
+	// Mode is SCRAM by default.
 	Mode string
+	// HBAFile is the path of the rules for the mode HBA, in the format of pg_hba.conf.
+	HBAFile string
+	// ClientCA says that the TLS handshake verifies clients' certificates.
+	ClientCA bool
+	// ConsoleAlias is a second name of the admin console, or "".
+	ConsoleAlias string
 	// UserFile is the path of a file in the format of PgBouncer's auth_file. It
-	// is read again when it changes. SCRAM checks clients against it, and Trust
-	// takes from it the passwords with which to log in to Postgres.
+	// is read again when it changes. SCRAM and MD5 check clients against it;
+	// Trust and Cert take from it the passwords with which to log in to Postgres.
 	UserFile string
 	// Query returns the name and the verifier of the role $1, like PgBouncer's
 	// auth_query, for roles that are not in UserFile. Without a UserFile it
@@ -76,6 +87,7 @@ type Authenticator struct {
 	saltKey  string // makes up salts for roles that have none
 	rules    atomic.Pointer[rules]
 	catalog  *catalog
+	memory   memory
 	checks   *batcher[passwordCheck, bool]
 }
 
@@ -84,6 +96,9 @@ type rules struct {
 	mode  string
 	users *userFile // nil without a file
 	query string    // "" if the file is the only source of verifiers
+
+	hba          hba.Rules
+	consoleAlias string
 }
 
 // New reads the user file, and does not connect. Close releases what it starts.
@@ -107,9 +122,9 @@ func New(config Config) (*Authenticator, error) {
 
 // Reload applies config to the logins that begin from now on. After an error nothing has changed.
 func (a *Authenticator) Reload(config Config) error {
-	next := &rules{mode: cmp.Or(config.Mode, SCRAM), query: config.Query}
-	if next.mode != SCRAM && next.mode != Password && next.mode != Trust {
-		return fmt.Errorf("unknown authentication mode %q: use %s, %s or %s", next.mode, SCRAM, Password, Trust)
+	next := &rules{mode: cmp.Or(config.Mode, SCRAM), query: config.Query, consoleAlias: config.ConsoleAlias}
+	if err := next.loadMethods(config); err != nil {
+		return err
 	}
 	if config.UserFile == "" {
 		next.query = cmp.Or(next.query, defaultQuery)
@@ -119,8 +134,35 @@ func (a *Authenticator) Reload(config Config) error {
 			return err
 		}
 	}
-	a.rules.Store(next)
+	if last := a.rules.Swap(next); last == nil || last.query != next.query {
+		a.memory.clear() // the new query may be meant to keep some of those roles out
+	}
 	return nil
+}
+
+func (r *rules) loadMethods(config Config) (err error) {
+	_, known := methods[r.mode]
+	switch {
+	case r.mode == HBA && config.HBAFile == "":
+		return errors.New("--auth hba needs --auth-hba-file")
+	case r.mode == HBA:
+		if r.hba, err = hba.Load(config.HBAFile); err != nil {
+			return fmt.Errorf("--auth-hba-file: %w", err)
+		}
+	case !known:
+		return fmt.Errorf("unknown authentication mode %q", r.mode)
+	case config.HBAFile != "":
+		return fmt.Errorf("--auth %s would ignore the rules of --auth-hba-file: use --auth hba", r.mode)
+	}
+	if !config.ClientCA && r.uses(func(rule hba.Rule) bool { return rule.ClientCert != "" }) {
+		return errors.New("logins by certificate need --client-tls-ca-file")
+	}
+	return nil
+}
+
+// uses reports whether any client can meet such a rule.
+func (r *rules) uses(such func(hba.Rule) bool) bool {
+	return such(methods[r.mode]) || slices.ContainsFunc(r.hba, such)
 }
 
 // Close fails the logins that wait for Postgres, and closes the service connections.
@@ -132,21 +174,40 @@ func (a *Authenticator) Close() {
 // Check runs the look-up that a login would, for the service role.
 func (a *Authenticator) Check(ctx context.Context) error {
 	asked := question{user: a.upstream.ServiceRole(), database: a.upstream.ServiceDatabase()}
-	if rules := a.rules.Load(); rules.mode == SCRAM {
+	if rules := a.rules.Load(); rules.uses(readsVerifier) {
 		asked.query = rules.query
 	}
 	_, err := a.catalog.lookUp(ctx, asked)
 	return err
 }
 
-// Authenticate runs the exchange with a client that has sent its start-up
-// packet, up to and including AuthenticationOk. The caller sends the error,
-// which may follow AuthenticationOk, as in Postgres. A client that leaves, as
-// psql does to prompt for the password, gives io.EOF.
-//
-// An empty database is a physical replication connection.
+func readsVerifier(rule hba.Rule) bool { return rule.Method == hba.SCRAM || rule.Method == hba.MD5 }
+
+// Request is what a client's start-up packet asks for.
+type Request struct {
+	User string
+	// Database is the name in Postgres. It is empty for physical replication.
+	Database string
+	// Alias is the name that the client gave, if that is another. The rules of HBAFile see this one.
+	Alias string
+	// Console asks for the admin console, by whichever name.
+	Console bool
+}
+
+// Authenticate is Login for a database under its own name.
 func (a *Authenticator) Authenticate(ctx context.Context, conn net.Conn, user, database string) (Identity, error) {
-	l := login{Authenticator: a, rules: a.rules.Load(), conn: conn, user: user, database: database}
+	return a.Login(ctx, conn, Request{User: user, Database: database})
+}
+
+// Login runs the exchange with a client that has sent its start-up packet, up
+// to and including AuthenticationOk. The caller sends the error, which may
+// follow AuthenticationOk, as in Postgres. A client that leaves, as psql does
+// to prompt for the password, gives io.EOF.
+func (a *Authenticator) Login(ctx context.Context, conn net.Conn, request Request) (Identity, error) {
+	l := login{Authenticator: a, rules: a.rules.Load(), conn: conn, user: request.User, database: request.Database, alias: cmp.Or(request.Alias, request.Database)}
+	if request.Console {
+		l.database = consoleDatabase
+	}
 	var identity Identity
 	if err := handshake.Serve(ctx, conn, func() (err error) {
 		identity, err = l.run(ctx)

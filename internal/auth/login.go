@@ -1,9 +1,9 @@
 package auth
 
 import (
-	"bytes"
 	"context"
 	"crypto/hmac"
+	"crypto/rand"
 	"crypto/sha256"
 	"encoding/binary"
 	"errors"
@@ -12,6 +12,7 @@ import (
 	"strings"
 
 	"github.com/pgherald/pgherald/internal/auth/handshake"
+	"github.com/pgherald/pgherald/internal/auth/hba"
 	"github.com/pgherald/pgherald/internal/auth/scram"
 	"github.com/pgherald/pgherald/internal/upstream"
 	"github.com/pgherald/pgherald/wire"
@@ -29,37 +30,41 @@ type login struct {
 	rules          *rules
 	conn           net.Conn
 	user, database string
+	alias          string // the database as the client named it
 
-	entry   entry  // what the catalog says
-	pending []byte // goes out with the next request
-}
-
-type passwordCheck struct {
-	user, database string
-	secret         upstream.Secret
+	accepted upstream.Secret // the client's password, if Postgres has checked it
+	entry    entry           // what the catalog says
+	pending  []byte          // goes out with the next request
 }
 
 func (l *login) run(ctx context.Context) (Identity, error) {
-	prove := l.bySCRAM
-	switch l.rules.mode {
-	case Password:
-		prove = l.byPassword
-	case Trust:
-		prove = l.byTrust
+	rule, err := l.chooseRule()
+	if err == nil {
+		err = l.checkCertificate(rule)
 	}
-	secret, err := prove(ctx)
+	if err != nil {
+		return Identity{}, err
+	}
+	var secret upstream.Secret
+	switch rule.Method {
+	case hba.Trust, hba.Cert:
+		secret, err = l.byTrust(ctx)
+	case hba.Password:
+		secret, err = l.byPassword(ctx)
+	default:
+		secret, err = l.byChallenge(ctx, rule.Method == hba.MD5)
+	}
 	if err != nil {
 		return Identity{}, err
 	}
 	if err := l.request(handshake.AuthOK, ""); err != nil {
 		return Identity{}, err
 	}
+	// A login that proved no password must not erase the one that an earlier login left.
+	if _, known := l.memory.recall(l.user); l.entry.role == "open" && (!known || l.entry.password != "" || l.accepted != upstream.Secret{}) {
+		l.memory.keep(l.user, remembered{l.entry, l.accepted})
+	}
 	return Identity{Secret: secret, Defaults: l.entry.defaults}, l.entry.admit(l.user, l.database)
-}
-
-func (l *login) lookUp(ctx context.Context, query string) (err error) {
-	l.entry, err = l.catalog.lookUp(ctx, question{user: l.user, database: l.database, query: query})
-	return err
 }
 
 func (l *login) byTrust(ctx context.Context) (upstream.Secret, error) {
@@ -73,19 +78,18 @@ func (l *login) byTrust(ctx context.Context) (upstream.Secret, error) {
 	return secret, l.lookUp(ctx, "")
 }
 
-// findVerifier looks the role up. If no password can be right, doom says why.
-func (l *login) findVerifier(ctx context.Context) (stored *credential, verifier scram.Verifier, doom string, err error) {
+// findCredential looks the role up. If no password can be right, doom says why.
+func (l *login) findCredential(ctx context.Context) (stored *credential, doom string, err error) {
 	query := l.rules.query
 	if stored = l.rules.users.find(l.user); stored != nil {
 		query = ""
 	}
 	if err := l.lookUp(ctx, query); err != nil {
-		return nil, verifier, "", err
+		return nil, "", err
 	}
 	if stored == nil {
 		stored = parseCredential(l.entry.password)
 	}
-	verifier, usable := stored.verifier(l.madeUpSalt)
 	switch {
 	case l.entry.role == roleMissing:
 		doom = "the role does not exist"
@@ -95,12 +99,30 @@ func (l *login) findVerifier(ctx context.Context) (stored *credential, verifier 
 		doom = "the user file has no password for the role"
 	case stored.text == "":
 		doom = "the role has no password"
-	case !usable:
-		doom = "the role's password is stored as an MD5 hash, not as a SCRAM verifier"
-	default:
-		return stored, verifier, "", nil
 	}
-	return stored, scram.Verifier{Iterations: scram.DefaultIterations, Salt: l.madeUpSalt()}, doom, nil
+	return stored, doom, nil
+}
+
+// byChallenge keeps the password off the wire. A doomed login gets SCRAM, as by default in Postgres.
+func (l *login) byChallenge(ctx context.Context, allowMD5 bool) (upstream.Secret, error) {
+	stored, doom, err := l.findCredential(ctx)
+	if err != nil {
+		return upstream.Secret{}, err
+	}
+	if allowMD5 && doom == "" && stored.kind != scramVerifier {
+		return stored.secret, l.exchangeMD5(stored.md5Hash(l.user))
+	}
+	return l.bySCRAM(stored, doom)
+}
+
+func (l *login) exchangeMD5(hash string) error {
+	salt := make([]byte, 4)
+	_, _ = rand.Read(salt) // it never fails
+	response, err := l.askPassword(handshake.AuthMD5, string(salt))
+	if err == nil && !hmac.Equal([]byte(response), []byte("md5"+md5Hex(hash+string(salt)))) {
+		err = l.failed(scram.ErrProof.Error())
+	}
+	return err
 }
 
 // madeUpSalt is the same at each attempt, as a real one is.
@@ -110,10 +132,13 @@ func (l *login) madeUpSalt() string {
 	return string(mac.Sum(nil)[:16])
 }
 
-func (l *login) bySCRAM(ctx context.Context) (upstream.Secret, error) {
-	stored, verifier, doom, err := l.findVerifier(ctx)
-	if err != nil {
-		return upstream.Secret{}, err
+func (l *login) bySCRAM(stored *credential, doom string) (upstream.Secret, error) {
+	verifier, usable := stored.verifier(l.madeUpSalt)
+	if !usable && doom == "" {
+		doom = "the role's password is stored as an MD5 hash, which SCRAM cannot use; --auth md5 can"
+	}
+	if doom != "" {
+		verifier = scram.Verifier{Iterations: scram.DefaultIterations, Salt: l.madeUpSalt()}
 	}
 	keys, err := l.exchangeSCRAM(&scram.Server{Verifier: verifier, Binding: scram.Binding(wire.ServerCertificate(l.conn))})
 	switch {
@@ -172,74 +197,6 @@ func (l *login) firstSASLMessage(server *scram.Server) ([]byte, error) {
 	return nil, wire.Errorf("08P01", "invalid message format")
 }
 
-func (l *login) byPassword(ctx context.Context) (upstream.Secret, error) {
-	password, err := l.askPassword()
-	if err != nil {
-		return upstream.Secret{}, err
-	}
-	check := passwordCheck{user: l.user, database: l.database, secret: upstream.Password(password)}
-	if l.database == consoleDatabase || l.database == "" {
-		check.database = l.upstream.ServiceDatabase()
-	}
-	asked, err := l.checks.do(ctx, check)
-	if err != nil {
-		return upstream.Secret{}, err
-	}
-	if !asked {
-		return check.secret, l.comparePassword(ctx, password)
-	}
-	return check.secret, l.lookUp(ctx, "")
-}
-
-func (l *login) askPassword() (string, error) {
-	if wire.ServerCertificate(l.conn) == nil && !isLocal(l.conn.RemoteAddr()) {
-		refusal := wire.Errorf("28000", "password authentication requires an SSL connection")
-		refusal.Hint = "Connect with sslmode=require or stricter."
-		return "", refusal
-	}
-	body, err := l.ask(handshake.AuthCleartext, "")
-	switch {
-	case err != nil:
-		return "", err
-	case len(body) == 0 || bytes.IndexByte(body, 0) != len(body)-1:
-		return "", wire.Errorf("08P01", "invalid password packet size")
-	case len(body) == 1:
-		return "", wire.Errorf("28P01", "empty password returned by client")
-	}
-	return string(body[:len(body)-1]), nil
-}
-
-// comparePassword stands in where pg_hba.conf trusts the proxy's address, and
-// logging in therefore proves nothing.
-func (l *login) comparePassword(ctx context.Context, password string) error {
-	_, verifier, doom, err := l.findVerifier(ctx)
-	if err != nil {
-		refusal := wire.Errorf("28000", `cannot check the password of user "%s": Postgres does not ask for it`, l.user)
-		refusal.Hint = "Make pg_hba.conf require a password from the address of pgherald."
-		return fmt.Errorf("%w: %w", refusal, err)
-	}
-	keys, err := scram.Derive(password, verifier.Salt, verifier.Iterations)
-	switch {
-	case err != nil:
-		return err
-	case doom != "":
-		return l.failed(doom)
-	case !hmac.Equal(keys.StoredKey[:], verifier.StoredKey[:]):
-		return l.failed(scram.ErrProof.Error())
-	}
-	return nil
-}
-
-func isLocal(peer net.Addr) bool {
-	switch peer := peer.(type) {
-	case *net.UnixAddr:
-		return true
-	case *net.TCPAddr:
-		return peer.IP.IsLoopback()
-	}
-	return false
-}
-
 // failed keeps the reason outside the PgError, so that it reaches the log and not the client.
 func (l *login) failed(reason string) error {
 	return fmt.Errorf("%w: %s", wire.Errorf("28P01", `password authentication failed for user "%s"`, l.user), reason)
@@ -261,7 +218,7 @@ func (l *login) ask(code byte, data string) ([]byte, error) {
 		return nil, err
 	}
 	expected, limit := "SASL", maxSASLMessage
-	if code == handshake.AuthCleartext {
+	if code == handshake.AuthCleartext || code == handshake.AuthMD5 {
 		expected, limit = "password", maxPasswordMessage
 	}
 	kind, body, err := handshake.ReadMessage(l.conn, limit)

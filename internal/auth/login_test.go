@@ -190,7 +190,7 @@ func TestTrust(t *testing.T) {
 		t.Errorf("physical replication: %v", err)
 	}
 
-	if err := d.Reload(Config{Mode: "md5"}); err == nil {
+	if err := d.Reload(Config{Mode: "ident"}); err == nil {
 		t.Error("an unknown mode was accepted")
 	}
 	d.expect(t, "alice", "", "postgres", "ok")
@@ -215,7 +215,7 @@ func (c *playedClient) RemoteAddr() net.Addr        { return &net.TCPAddr{IP: c.
 func TestNothingIsReadBeyondTheResponse(t *testing.T) {
 	client := &playedClient{from: net.IPv6loopback}
 	client.input.Reset("p\x00\x00\x00\x07pw\x00next")
-	if password, err := (&login{conn: client}).askPassword(); password != "pw" || client.input.Len() != len("next") {
+	if password, err := (&login{conn: client}).askPassword(handshake.AuthCleartext, ""); password != "pw" || client.input.Len() != len("next") {
 		t.Fatal(password, err)
 	}
 }
@@ -239,7 +239,7 @@ func FuzzClientResponses(f *testing.F) {
 		client := &playedClient{from: net.IPv6loopback}
 		l := login{conn: client}
 		client.input.Reset(input)
-		if password, err := l.askPassword(); err == nil && (password == "" || strings.Contains(password, "\x00")) {
+		if password, err := l.askPassword(handshake.AuthCleartext, ""); err == nil && (password == "" || strings.Contains(password, "\x00")) {
 			t.Fatalf("took the password %q", password)
 		}
 		client.input.Reset(input)

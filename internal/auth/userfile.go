@@ -1,6 +1,8 @@
 package auth
 
 import (
+	"crypto/md5"
+	"encoding/hex"
 	"errors"
 	"fmt"
 	"log/slog"
@@ -8,11 +10,8 @@ import (
 	"strings"
 	"sync"
 
-	"golang.org/x/text/encoding"
-	"golang.org/x/text/encoding/unicode"
-	"golang.org/x/text/transform"
-
 	"github.com/pgherald/pgherald/internal/auth/scram"
+	"github.com/pgherald/pgherald/internal/config/textfile"
 	"github.com/pgherald/pgherald/internal/upstream"
 )
 
@@ -63,6 +62,34 @@ func (c *credential) verifier(salt func() string) (verifier scram.Verifier, usab
 		})
 	}
 	return c.parsed, c.parsed.Iterations > 0
+}
+
+// md5Hash is the hex MD5 sum of the password and the role's name, or "" if the credential cannot give it.
+func (c *credential) md5Hash(user string) string {
+	switch c.kind {
+	case plainPassword:
+		return md5Hex(c.text + user)
+	case md5Hash:
+		return c.text[len("md5"):]
+	}
+	return ""
+}
+
+func md5Hex(text string) string {
+	sum := md5.Sum([]byte(text))
+	return hex.EncodeToString(sum[:])
+}
+
+// UserPassword returns what the user file at path has for user, if that is a password in plain text.
+func UserPassword(path, user string) (string, error) {
+	file := userFile{path: path}
+	if err := file.load(); err != nil {
+		return "", err
+	}
+	if stored := file.users[user]; stored != nil && stored.kind == plainPassword {
+		return stored.text, nil
+	}
+	return "", nil
 }
 
 // userFile follows a file of lines `"role" "password"`.
@@ -116,13 +143,12 @@ func (f *userFile) load() error {
 
 // parseUsers never quotes a line in an error, since it holds a secret.
 func parseUsers(content []byte) (map[string]*credential, error) {
-	content, _, err := transform.Bytes(unicode.BOMOverride(encoding.Nop.NewDecoder()), content)
+	lines, err := textfile.Split(content)
 	if err != nil {
-		return nil, fmt.Errorf("decode the text: %w", err)
+		return nil, err
 	}
 	users := make(map[string]*credential)
-	text := strings.NewReplacer("\r\n", "\n", "\r", "\n").Replace(string(content))
-	for i, line := range strings.Split(text, "\n") {
+	for i, line := range lines {
 		if line = strings.TrimSpace(line); line == "" || line[0] == ';' || line[0] == '#' {
 			continue
 		}
