@@ -17,15 +17,17 @@ type serveCommand struct {
 	SoReuseport   bool          `group:"Connections" help:"Share the ports with another process, so that it can take over."`
 	DrainTimeout  time.Duration `group:"Connections" reload:"" default:"1m" min:"0" help:"How long transactions may go on after SIGTERM. 0 is no limit."`
 
-	Auth              string   `group:"Security" reload:"" default:"scram" enum:"scram,password,trust" help:"How clients log in: ${enum}."`
-	AuthFile          string   `group:"Security" reload:"" placeholder:"FILE" help:"Roles and their verifiers, in the format of PgBouncer's userlist.txt."`
+	Auth              string   `group:"Security" reload:"" default:"scram" enum:"scram,md5,password,cert,trust,hba" help:"How clients log in: ${enum}."`
+	AuthHBAFile       string   `group:"Security" reload:"" placeholder:"FILE" help:"The rules of --auth hba, in the format of pg_hba.conf."`
+	AuthFile          string   `group:"Security" reload:"" placeholder:"FILE" help:"Roles and their passwords, in the format of PgBouncer's userlist.txt."`
 	AuthQuery         string   `group:"Security" reload:"" placeholder:"SQL" help:"A query for the name and the verifier of the role $1, in place of reading pg_authid."`
 	AllowRemoteTrust  bool     `group:"Security" reload:"" help:"Allow --auth trust on an address other than loopback."`
 	AdminUsers        []string `group:"Security" reload:"" placeholder:"ROLE" help:"Who may use the admin console. By default, the service role."`
 	JobDatabases      []string `group:"Security" placeholder:"NAME" help:"The databases, besides that of --upstream, whose job schema the service role runs. By default, all."`
 	ClientTLSCertFile string   `group:"Security" reload:"" placeholder:"FILE" help:"The certificate chain offered to clients, in PEM."`
 	ClientTLSKeyFile  string   `group:"Security" reload:"" placeholder:"FILE" help:"Its private key."`
-	ClientTLSSslmode  string   `group:"Security" reload:"" default:"allow" enum:"allow,require" help:"Whether TCP clients must use TLS: ${enum}."`
+	ClientTLSCAFile   string   `group:"Security" reload:"" name:"client-tls-ca-file" placeholder:"FILE" help:"The authorities that vouch for clients' certificates, in PEM."`
+	ClientTLSSslmode  string   `group:"Security" reload:"" default:"allow" enum:"allow,require,verify-ca,verify-full" help:"Whether TCP clients must use TLS, or have a certificate too: ${enum}."`
 
 	PoolMode               string        `group:"Pools" reload:"" default:"transaction" enum:"transaction,session" help:"How long a client keeps a backend: ${enum}."`
 	PoolSize               int           `group:"Pools" reload:"" default:"20" min:"1" help:"The most backends of one database and role."`

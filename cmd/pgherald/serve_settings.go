@@ -2,11 +2,14 @@ package main
 
 import (
 	"crypto/tls"
+	"crypto/x509"
 	"errors"
 	"fmt"
 	"log/slog"
 	"math"
 	"net"
+	"os"
+	"strings"
 	"time"
 
 	"github.com/pgherald/pgherald/internal/auth"
@@ -31,7 +34,7 @@ func (c *serveCommand) proxySettings() (proxy.Settings, error) {
 		},
 		Databases: map[string]proxy.PoolSettings{}, Roles: map[string]proxy.PoolSettings{},
 
-		RequireTLS:     c.ClientTLSSslmode == "require",
+		RequireTLS:     c.ClientTLSSslmode != "allow",
 		MaxClients:     c.MaxClients,
 		MaxChannels:    c.MaxClientChannels,
 		MaxStatements:  c.MaxClientStatements,
@@ -74,7 +77,7 @@ func limit[T comparable](setting *T, none T) (zero T) {
 }
 
 func (c *serveCommand) clientTLS() (*tls.Config, error) {
-	if c.ClientTLSCertFile == "" && c.ClientTLSKeyFile == "" && c.ClientTLSSslmode != "require" {
+	if c.ClientTLSCertFile == "" && c.ClientTLSKeyFile == "" && c.ClientTLSCAFile == "" && c.ClientTLSSslmode == "allow" {
 		return nil, nil
 	}
 	if c.ClientTLSCertFile == "" || c.ClientTLSKeyFile == "" {
@@ -84,11 +87,37 @@ func (c *serveCommand) clientTLS() (*tls.Config, error) {
 	if err != nil {
 		return nil, fmt.Errorf("load the certificate %s and the key %s: %w", c.ClientTLSCertFile, c.ClientTLSKeyFile, err)
 	}
-	return &tls.Config{Certificates: []tls.Certificate{certificate}}, nil
+	config := &tls.Config{Certificates: []tls.Certificate{certificate}}
+	return config, c.verifyClients(config)
+}
+
+func (c *serveCommand) verifyClients(config *tls.Config) error {
+	required := strings.HasPrefix(c.ClientTLSSslmode, "verify-")
+	if c.ClientTLSCAFile == "" {
+		if required {
+			return fmt.Errorf("--client-tls-sslmode %s needs --client-tls-ca-file", c.ClientTLSSslmode)
+		}
+		return nil
+	}
+	authorities, err := os.ReadFile(c.ClientTLSCAFile)
+	if err != nil {
+		return fmt.Errorf("--client-tls-ca-file: %w", err)
+	}
+	config.ClientCAs, config.ClientAuth = x509.NewCertPool(), tls.VerifyClientCertIfGiven
+	if required {
+		config.ClientAuth = tls.RequireAndVerifyClientCert
+	}
+	if !config.ClientCAs.AppendCertsFromPEM(authorities) {
+		return fmt.Errorf("--client-tls-ca-file: %s holds no certificate in PEM", c.ClientTLSCAFile)
+	}
+	return nil
 }
 
 func (c *serveCommand) authConfig(postgres *upstream.Server, log *slog.Logger) auth.Config {
-	return auth.Config{Upstream: postgres, Log: log, Mode: c.Auth, UserFile: c.AuthFile, Query: c.AuthQuery}
+	return auth.Config{
+		Upstream: postgres, Log: log, Mode: c.Auth, UserFile: c.AuthFile, Query: c.AuthQuery,
+		HBAFile: c.AuthHBAFile, ClientCA: c.ClientTLSCAFile != "",
+	}
 }
 
 // checkTrust keeps a server without passwords off the network, unless that was asked for by name.

@@ -134,7 +134,7 @@ func (e *examination) checkLogins(ctx context.Context) finding {
 			FROM (SELECT rolname FROM pg_authid WHERE rolpassword LIKE 'md5%' ORDER BY 1 LIMIT 10) AS outdated`).Scan(&outdated)
 		if err == nil && outdated != "" {
 			return warn("these roles have MD5 passwords, which SCRAM cannot use: %s", outdated).
-				fixBy("Set their passwords again with password_encryption = scram-sha-256, or use --auth password.")
+				fixBy("Set their passwords again with password_encryption = scram-sha-256, or use --auth md5.")
 		}
 	}
 	return ok("the service role can look roles up for --auth %s", e.AuthMode)
