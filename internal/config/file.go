@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"os"
+	"regexp"
 	"slices"
 	"strconv"
 	"strings"
@@ -16,6 +17,8 @@ import (
 	"github.com/pelletier/go-toml/v2/unstable"
 	"golang.org/x/text/encoding/unicode"
 	"golang.org/x/text/transform"
+
+	"github.com/pgherald/pgherald/internal/config/pgbouncer"
 )
 
 // file is a parsed document, and the faults found in it so far.
@@ -43,6 +46,8 @@ func (p place) item(n int) place     { return p.key(strconv.Itoa(n)) }
 func (p place) id() string           { return strings.Join(p, "\x00") }
 func (p place) String() string       { return strings.Join(p, ".") }
 
+var pgbouncerSection = regexp.MustCompile(`(?m)^\[pgbouncer\]`)
+
 func read(path string) (*file, error) {
 	text, err := os.ReadFile(path)
 	if err != nil {
@@ -56,6 +61,9 @@ func read(path string) (*file, error) {
 
 	f := &file{path: path, lines: map[string]int{}}
 	if err := toml.Unmarshal(text, &f.values); err != nil {
+		if pgbouncerSection.Match(text) {
+			return nil, fmt.Errorf("%s is PgBouncer's file; translate it with: pgherald convert %[1]s", path)
+		}
 		if syntax, ok := errors.AsType[*toml.DecodeError](err); ok {
 			// The line itself is not quoted: it may hold a password.
 			line, column := syntax.Position()
@@ -90,6 +98,10 @@ func (f *file) failf(at place, format string, args ...any) {
 
 func (f *file) unknownKey(at place, known []string) {
 	key, table := at[len(at)-1], at[:len(at)-1]
+	if advice := pgbouncer.Translate(key, len(table) > 0, known); advice != "" && (len(table) == 0 || table[0] == "databases" || table[0] == "roles") {
+		f.failf(at, "%q is PgBouncer's; %s (pgherald convert translates a whole file)", key, advice)
+		return
+	}
 	if len(table) == 0 {
 		f.failf(at, "unknown key %q; the nearest valid key is %q", key, nearest(key, known))
 		return

@@ -1,0 +1,39 @@
+package main
+
+import (
+	"fmt"
+	"os"
+
+	"github.com/alecthomas/kong"
+
+	"github.com/pgherald/pgherald/internal/auth"
+	"github.com/pgherald/pgherald/internal/auth/hba"
+	"github.com/pgherald/pgherald/internal/config/pgbouncer"
+)
+
+func init() {
+	subcommands = append(subcommands, kong.DynamicCommand("convert", "Print the configuration that does what a pgbouncer.ini does.", "", &convertCommand{}))
+}
+
+type convertCommand struct {
+	File   string `arg:"" placeholder:"pgbouncer.ini" help:"PgBouncer's file."`
+	Server string `placeholder:"HOST:PORT" help:"The server whose databases to take, if the file names several."`
+}
+
+func (c *convertCommand) Run() error {
+	result, err := pgbouncer.Convert(c.File, pgbouncer.Options{
+		Server: c.Server, Password: auth.UserPassword,
+		CheckRules: func(path string) error {
+			_, err := hba.Load(path)
+			return err
+		},
+	})
+	if err != nil {
+		return settingsError{err}
+	}
+	for _, warning := range result.Warnings {
+		fmt.Fprintln(os.Stderr, "pgherald: check:", warning)
+	}
+	_, err = fmt.Print(result.TOML)
+	return err
+}
