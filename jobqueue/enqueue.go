@@ -5,6 +5,8 @@ import (
 	"database/sql"
 	"encoding/json"
 	"fmt"
+	"strconv"
+	"strings"
 	"time"
 	"unicode/utf8"
 
@@ -41,11 +43,52 @@ type Spec struct {
 	MaxAttempts int `json:"max_attempts,omitempty"`
 	// DedupeKey makes a repeat within the queue's dedupe window return the first job's id. At most 1024 bytes.
 	DedupeKey string `json:"dedupe_key,omitempty"`
+	// UniqueKey makes this a duplicate of the queue's pending job that has it, whose id is then returned.
+	// A running job is no duplicate: the new one runs after it. At most 1024 bytes.
+	UniqueKey string `json:"unique_key,omitempty"`
+	// OnDuplicate says what becomes of that pending job. Default: [Keep].
+	OnDuplicate OnDuplicate `json:"on_duplicate,omitempty"`
+	// After holds the job back until these have completed. If one is cancelled or deleted, the job is cancelled.
+	After Predecessors `json:"after,omitzero"`
+}
+
+// OnDuplicate is a choice for [Spec.OnDuplicate].
+type OnDuplicate string
+
+// What becomes of a pending job when its duplicate is enqueued.
+const (
+	Keep     OnDuplicate = "keep"     // it stays as it is
+	Replace  OnDuplicate = "replace"  // it gets the new Kind and Args
+	Debounce OnDuplicate = "debounce" // it gets the new Kind, Args and RunAt
+)
+
+// Predecessors are the jobs that another waits for. Unlike a slice, it leaves [Spec] comparable.
+type Predecessors struct{ list string }
+
+// AllOf names the jobs for [Spec.After], of any queues.
+func AllOf(ids ...int64) Predecessors {
+	list := make([]string, len(ids))
+	for i, id := range ids {
+		list[i] = strconv.FormatInt(id, 10)
+	}
+	return Predecessors{strings.Join(list, ",")}
+}
+
+// MarshalJSON writes an array of ids.
+func (p Predecessors) MarshalJSON() ([]byte, error) { return []byte("[" + p.list + "]"), nil }
+
+// UnmarshalJSON reads an array of ids.
+func (p *Predecessors) UnmarshalJSON(data []byte) error {
+	var ids []int64
+	err := json.Unmarshal(data, &ids)
+	*p = AllOf(ids...)
+	return err
 }
 
 // Parameters travel as text, which every driver and every pgx query mode sends alike.
 const (
-	enqueueSQL     = "SELECT pgherald.enqueue($1, $2, $3::text::jsonb, nullif($4, ''), $5, $6, nullif($7, 0), nullif($8, ''))"
+	enqueueSQL = `SELECT pgherald.enqueue($1, $2, $3::text::jsonb, nullif($4, ''), $5, $6, nullif($7, 0), nullif($8, ''),
+		nullif($9, ''), nullif($10, ''), string_to_array(nullif($11, ''), ',')::bigint[])`
 	enqueueManySQL = "SELECT * FROM pgherald.enqueue_many($1::text::jsonb)"
 	onceSQL        = "SELECT pgherald.once($1, $2)"
 )
@@ -127,7 +170,7 @@ func (s Spec) parameters() ([]any, error) {
 	if !s.RunAt.IsZero() {
 		runAt = s.RunAt
 	}
-	return []any{s.Queue, s.Kind, args, s.Key, s.Priority, runAt, s.MaxAttempts, s.DedupeKey}, err
+	return []any{s.Queue, s.Kind, args, s.Key, s.Priority, runAt, s.MaxAttempts, s.DedupeKey, s.UniqueKey, string(s.OnDuplicate), s.After.list}, err
 }
 
 func (s Spec) encodeArgs() (string, error) {
@@ -141,8 +184,8 @@ func (s Spec) encodeArgs() (string, error) {
 func encodeJobs(jobs []Spec) (string, error) {
 	for i, job := range jobs {
 		// encoding/json would replace the bad bytes, and so merge different keys.
-		if !utf8.ValidString(job.Kind) || !utf8.ValidString(job.Key) || !utf8.ValidString(job.DedupeKey) {
-			return "", fmt.Errorf("job %d: kind, key and dedupe key must be valid UTF-8", i)
+		if !utf8.ValidString(job.Kind) || !utf8.ValidString(job.Key) || !utf8.ValidString(job.DedupeKey) || !utf8.ValidString(job.UniqueKey) {
+			return "", fmt.Errorf("job %d: kind, key, dedupe key and unique key must be valid UTF-8", i)
 		}
 	}
 	encoded, err := json.Marshal(jobs)

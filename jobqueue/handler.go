@@ -25,33 +25,72 @@ type Job[T any] struct {
 	Priority    int
 	CreatedAt   time.Time
 	Args        T
+	// Result is for the handler to set. It is encoded with encoding/json, to at most 1 MiB, and
+	// stored when the job completes. One that cannot be stored fails the job for good.
+	Result any
 
 	attempt *attempt // nil in a Job that a test has made
 }
 
-const completeSQL = "SELECT pgherald.complete($1, $2)"
+const completeSQL = "SELECT pgherald.complete($1, $2, nullif($3, '')::jsonb)"
 
 // Complete completes the job in the handler's transaction, whose effects then happen exactly
 // once. The handler must commit before it returns. After [ErrLeaseLost] it can only roll back.
 func (j *Job[T]) Complete(ctx context.Context, tx DB) error {
-	return j.completed(tx.QueryRow(ctx, completeSQL, j.ID, j.Attempt).Scan(nil))
+	result, err := j.encodeResult()
+	if err == nil {
+		err = tx.QueryRow(ctx, completeSQL, j.ID, j.Attempt, string(result)).Scan(nil)
+	}
+	return j.completed(err)
 }
 
 // CompleteSQL is [Job.Complete] for database/sql.
 func (j *Job[T]) CompleteSQL(ctx context.Context, tx SQLDB) error {
-	return j.completed(tx.QueryRowContext(ctx, completeSQL, j.ID, j.Attempt).Scan(new(any)))
+	result, err := j.encodeResult()
+	if err == nil {
+		err = tx.QueryRowContext(ctx, completeSQL, j.ID, j.Attempt, string(result)).Scan(new(any))
+	}
+	return j.completed(err)
+}
+
+// Progress stores a value, as JSON of at most 1 MiB, for others to read while the job runs. It uses a
+// connection of the worker's pool, outside the handler's transaction. It may return [ErrLeaseLost].
+func (j *Job[T]) Progress(ctx context.Context, progress any) error {
+	encoded, err := json.Marshal(progress)
+	if err == nil && j.attempt != nil {
+		err = j.attempt.pool.QueryRow(ctx, "SELECT pgherald.progress($1, $2, $3::text::jsonb)", j.ID, j.Attempt, string(encoded)).Scan(nil)
+	}
+	return wrap("store progress", err)
+}
+
+func (j *Job[T]) encodeResult() ([]byte, error) {
+	if j.Result == nil {
+		return nil, nil
+	}
+	result, err := json.Marshal(j.Result)
+	if err == nil && len(result) > maxJSON {
+		err = fmt.Errorf("it must be at most %d bytes of JSON, got %d bytes", maxJSON, len(result))
+	}
+	if err != nil {
+		return nil, GiveUp(fmt.Errorf("the handler succeeded, but its result cannot be stored: %w", err))
+	}
+	return result, nil
 }
 
 func (j *Job[T]) completed(err error) error {
 	if err == nil && j.attempt != nil {
 		j.attempt.completedItself.Store(true)
 	}
+	if j.Result != nil && refusesData(err) {
+		err = GiveUp(fmt.Errorf("the handler succeeded, but its result cannot be stored: %w", err))
+	}
 	return wrap("complete", err)
 }
 
 // Handle registers the handler for a kind of job, in all the worker's queues. Returning nil
 // completes the job; an error or a panic fails the attempt (see also [GiveUp] and [Release]).
-// Arguments that do not decode into T fail the job at once, as does a kind without a handler.
+// Arguments that do not decode into T fail the job at once. A kind without a handler fails the
+// attempt, so that in a rolling deploy the job is retried until a worker that knows it takes it.
 //
 // Handle panics if the kind has a handler already, or the worker has started.
 func Handle[T any](w *Worker, kind string, handler func(ctx context.Context, job *Job[T]) error) {
@@ -67,7 +106,11 @@ func Handle[T any](w *Worker, kind string, handler func(ctx context.Context, job
 		if err := json.Unmarshal(a.args, &job.Args); err != nil {
 			return GiveUp(fmt.Errorf("the arguments do not decode into %T: %w", job.Args, err))
 		}
-		return handler(ctx, job)
+		err := handler(ctx, job)
+		if err == nil && !a.completedItself.Load() {
+			a.result, err = job.encodeResult()
+		}
+		return err
 	}
 }
 
@@ -100,6 +143,7 @@ type attempt struct {
 	args                  []byte
 	priority, maxAttempts int32
 	createdAt             time.Time
+	pool                  DB
 
 	cancel          context.CancelCauseFunc
 	started         time.Time
@@ -110,6 +154,7 @@ type attempt struct {
 	committed bool // there is nothing left to store
 	verdict   verdict
 	failure   string
+	result    []byte // JSON, or nil
 	delay     time.Duration
 }
 
@@ -147,7 +192,7 @@ func (w *Worker) handle(ctx context.Context, a *attempt, finished chan<- *attemp
 	}
 	handler := w.handlers[a.kind]
 	if handler == nil {
-		a.fail(verdictGiveUp, fmt.Sprintf("the worker has no handler for the kind %q", a.kind))
+		a.fail(verdictFail, fmt.Sprintf("the worker has no handler for the kind %q", a.kind))
 		return
 	}
 	a.judge(ctx, handler(ctx, a))
@@ -177,7 +222,7 @@ func (a *attempt) judge(ctx context.Context, err error) {
 	}
 }
 
-// fail keeps the text to what Postgres can store, since one refusal would hold up the whole batch.
+// fail keeps the text to what a database in UTF8 can store. For others, see mendResults.
 func (a *attempt) fail(v verdict, text string) {
 	text = strings.ReplaceAll(text[:min(len(text), maxFailure)], "\x00", "\uFFFD")
 	a.verdict, a.failure = v, strings.ToValidUTF8(text, "\uFFFD")

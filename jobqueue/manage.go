@@ -1,19 +1,47 @@
 package jobqueue
 
-import "context"
+import (
+	"cmp"
+	"context"
+	"time"
+)
 
 // Cancel cancels a job, and reports false if it had finished. A running handler has its
 // context cancelled within half a lease, and its key waits until it has returned.
+// The jobs that wait for it are cancelled too.
 func Cancel(ctx context.Context, db DB, id int64) (cancelled bool, err error) {
 	err = db.QueryRow(ctx, "SELECT pgherald.cancel($1)", id).Scan(&cancelled)
 	return cancelled, wrap("cancel", err)
 }
 
 // Retry makes a failed or cancelled job pending, with as many attempts as it first had, and
-// ends the delay of a pending one. It reports false if the job is running or has completed.
+// ends the delay of a pending one. It reports false if the job is running or has
+// completed, or if a job that it waits for is cancelled or deleted.
 func Retry(ctx context.Context, db DB, id int64) (pending bool, err error) {
 	err = db.QueryRow(ctx, "SELECT pgherald.retry($1)", id).Scan(&pending)
 	return pending, wrap("retry", err)
+}
+
+// Delete removes a job, and reports false if it is running. Unless it had completed,
+// the jobs that wait for it are cancelled.
+func Delete(ctx context.Context, db DB, id int64) (deleted bool, err error) {
+	err = db.QueryRow(ctx, "SELECT pgherald.delete_job($1)", id).Scan(&deleted)
+	return deleted, wrap("delete", err)
+}
+
+// Limits hold for a queue across all its workers. Zero is no limit.
+type Limits struct {
+	// MaxRunning is how many jobs may run at once.
+	MaxRunning int
+	// Rate is how many attempts may start within any period of the length Per, by default a second.
+	Rate int
+	Per  time.Duration
+}
+
+// LimitQueue replaces a queue's limits.
+func LimitQueue(ctx context.Context, db DB, queue string, limits Limits) error {
+	return wrap("limit queue", db.QueryRow(ctx, "SELECT pgherald.limit_queue($1, nullif($2, 0), nullif($3, 0), $4::bigint * interval '1 microsecond')",
+		queue, limits.MaxRunning, limits.Rate, cmp.Or(limits.Per, time.Second).Microseconds()).Scan(nil))
 }
 
 // Pause stops claims from a queue. Running jobs finish, and jobs can still be enqueued.

@@ -14,7 +14,7 @@ type Periodic struct {
 	Cron string
 	// TimeZone is the zone in which Cron is read, such as Europe/Berlin. Default: UTC.
 	TimeZone string
-	// Job is what is enqueued. It has no RunAt and no DedupeKey.
+	// Job is what is enqueued. It has no RunAt, DedupeKey, UniqueKey or After.
 	Job Spec
 }
 
@@ -24,6 +24,9 @@ func Schedule(ctx context.Context, db DB, periodic Periodic) (next time.Time, er
 	job := periodic.Job
 	if !job.RunAt.IsZero() || job.DedupeKey != "" {
 		return next, errors.New("schedule: a periodic job has no RunAt and no DedupeKey")
+	}
+	if job.UniqueKey != "" || job.OnDuplicate != "" || job.After != AllOf() {
+		return next, errors.New("schedule: a periodic job has no UniqueKey, OnDuplicate or After")
 	}
 	args, err := job.encodeArgs()
 	if err == nil {

@@ -2,6 +2,7 @@ package jobqueue
 
 import (
 	"context"
+	"fmt"
 	"slices"
 	"time"
 
@@ -16,6 +17,8 @@ const (
 	// A claim that also ends delays and leases costs more, and the scheduler has mostly done that.
 	timersEvery  = time.Second
 	recheckEvery = 250 * time.Millisecond
+	// maxBatchBytes keeps a batch's results far below the 256 MiB that one jsonb value can hold.
+	maxBatchBytes = 16 << 20
 )
 
 // runner works one queue. It has one transaction in flight at a time, which stores every
@@ -136,6 +139,9 @@ func (r *runner) exchange(ctx, handlers context.Context, want int) (err error) {
 	if r.recheckNow {
 		return r.setAsideBlocked(ctx)
 	}
+	later := r.holdBackResults()
+	defer func() { r.results = append(r.results, later...) }()
+	want = max(want-len(later), 0) // they keep their slots
 	sent := time.Now()
 	timers := want > 0 && sent.Sub(r.timersAt) >= timersEvery
 	lost := map[claim]bool{}
@@ -143,8 +149,8 @@ func (r *runner) exchange(ctx, handlers context.Context, want int) (err error) {
 	err = scheduler.Transact(ctx, r.conn, func(batch *pgx.Batch) {
 		ids, numbers := r.queueFailures(batch, lost)
 		batch.Queue(`SELECT id, attempt, kind, args::text, key, priority, max_attempts, created_at
-			FROM pgherald._exchange($1, $2, $3, $4, $5::bigint * interval '1 microsecond', $6)`,
-			r.queue, ids, numbers, want, r.config.Lease.Microseconds(), timers,
+			FROM pgherald._exchange($1, $2, $3, $4, $5::bigint * interval '1 microsecond', $6, $7, nullif($8, '')::jsonb)`,
+			r.queue, ids, numbers, want, r.config.Lease.Microseconds(), timers, r.config.Name, r.encodeResults(),
 		).Query(func(rows pgx.Rows) (err error) {
 			claimed, err = r.readClaims(rows, lost)
 			return err
@@ -154,6 +160,9 @@ func (r *runner) exchange(ctx, handlers context.Context, want int) (err error) {
 		r.recheckNow = true
 		_, err = r.conn.Exec(ctx, "ROLLBACK")
 		return err
+	}
+	if refusesData(err) {
+		return r.mendResults(ctx, err)
 	}
 	if err != nil {
 		return err
@@ -220,6 +229,32 @@ func (r *runner) queueFailures(batch *pgx.Batch, lost map[claim]bool) (completed
 	return completed, completedNumbers
 }
 
+// holdBackResults takes out of the batch what would bring it over maxBatchBytes.
+func (r *runner) holdBackResults() (later []*attempt) {
+	size := 0
+	for i, a := range r.results {
+		if size += len(a.result) + len(a.failure); size > maxBatchBytes {
+			r.results, later = r.results[:i], slices.Clone(r.results[i:])
+			break
+		}
+	}
+	return later
+}
+
+// encodeResults returns the JSON object that pgherald._complete_many takes, or "" if no handler set a result.
+func (r *runner) encodeResults() string {
+	var object []byte
+	for _, a := range r.results {
+		if a.result != nil {
+			object = fmt.Appendf(object, `,"%d/%d":%s`, a.id, a.number, a.result)
+		}
+	}
+	if object == nil {
+		return ""
+	}
+	return "{" + string(object[1:]) + "}"
+}
+
 func (r *runner) readClaims(rows pgx.Rows, lost map[claim]bool) (claimed []*attempt, err error) {
 	var row struct {
 		claim
@@ -234,7 +269,7 @@ func (r *runner) readClaims(rows pgx.Rows, lost map[claim]bool) (claimed []*atte
 			return nil
 		}
 		claimed = append(claimed, &attempt{claim: row.claim, queue: r.queue, kind: row.kind.String, key: row.key.String,
-			args: row.args, priority: row.priority, maxAttempts: row.maxAttempts, createdAt: row.createdAt.Time})
+			args: row.args, priority: row.priority, maxAttempts: row.maxAttempts, createdAt: row.createdAt.Time, pool: r.pool})
 		return nil
 	})
 	return claimed, err
@@ -265,10 +300,10 @@ func (r *runner) settle(lost map[claim]bool) {
 				message = "job result discarded: the job was cancelled, or its lease expired"
 			}
 		case a.verdict == verdictFail, a.verdict == verdictGiveUp:
-			message = "job attempt failed: pgherald.jobs has the error"
+			message = "job attempt failed"
 		}
 		if message != "" {
-			r.config.Logger.Warn(message, "queue", r.queue, "kind", a.kind, "job", a.id, "attempt", a.number)
+			r.config.Logger.Warn(message, "queue", r.queue, "kind", a.kind, "job", a.id, "attempt", a.number, "error", a.failure)
 		}
 	}
 	clear(r.results)

@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"log/slog"
 	"maps"
+	"os"
 	"regexp"
 	"sync"
 	"sync/atomic"
@@ -38,7 +39,9 @@ type WorkerConfig struct {
 	// DisableScheduler leaves delays, retries, takeovers, periodic jobs and retention to
 	// `pgherald serve` or to other workers. By default a worker steps in when nobody does them.
 	DisableScheduler bool
-	// Logger gets failures, without their text, and connection trouble. Default: slog.Default().
+	// Name is recorded in the jobs that this worker starts. At most 255 bytes. Default: "host:pid".
+	Name string
+	// Logger gets the handlers' errors, and connection trouble. Default: slog.Default().
 	Logger *slog.Logger
 }
 
@@ -71,6 +74,10 @@ func NewWorker(pool *pgxpool.Pool, config WorkerConfig) (*Worker, error) {
 	config.Timeout = cmp.Or(config.Timeout, 10*time.Minute)
 	config.ShutdownTimeout = cmp.Or(config.ShutdownTimeout, 20*time.Second)
 	config.Logger = cmp.Or(config.Logger, slog.Default())
+	if config.Name == "" {
+		host, _ := os.Hostname() // the process id alone still says something
+		config.Name = fmt.Sprintf("%.200s:%d", escapeToASCII(host), os.Getpid())
+	}
 	if pool == nil {
 		return nil, errors.New("new worker: the pool is nil")
 	}
@@ -166,7 +173,7 @@ func (w *Worker) checkAccess(ctx context.Context) error {
 		return err
 	}
 	return scheduler.Transact(ctx, conn, func(batch *pgx.Batch) {
-		batch.Queue("SELECT pgherald._exchange('any', '{}', '{}', 0, '1s', false)")
+		batch.Queue("SELECT pgherald._exchange('any', '{}', '{}', 0, '1s', false, $1)", w.config.Name)
 	})
 }
 

@@ -50,7 +50,7 @@ func TestEveryEndOfAHandlerIsRecorded(t *testing.T) {
 			}
 			return nil
 		}, "completed 4"},
-		{"unknown", nil, `failed 1 the worker has no handler for the kind "unknown"`},
+		{"unknown", nil, `failed 2 the worker has no handler for the kind "unknown"%`},
 	}
 	for _, c := range cases {
 		if c.handler != nil {

@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"io"
 	"os"
+	"slices"
 	"time"
 
 	"github.com/alecthomas/kong"
@@ -29,6 +30,9 @@ type jobsCommand struct {
 	Show    jobsShow    `cmd:"" help:"Show a job with its arguments and errors."`
 	Retry   jobsRetry   `cmd:"" help:"Run failed, cancelled or delayed jobs now."`
 	Cancel  jobsCancel  `cmd:"" help:"Cancel unfinished jobs."`
+	Delete  jobsDelete  `cmd:"" help:"Delete jobs that are not running."`
+	Limit   jobsLimit   `cmd:"" help:"Set or remove a queue's limits, which hold across all workers."`
+	Limits  jobsLimits  `cmd:"" help:"List the limits of all queues."`
 	Pause   jobsPause   `cmd:"" help:"Stop claims from a queue."`
 	Resume  jobsResume  `cmd:"" help:"Allow claims from a paused queue."`
 	Stats   jobsStats   `cmd:"" help:"Count the jobs of each queue."`
@@ -69,6 +73,9 @@ type jobsEnqueue struct {
 	RunAt       time.Time     `xor:"start" placeholder:"TIME" help:"Start no sooner than this, given as 2030-01-02T15:04:05Z."`
 	MaxAttempts int32         `default:"10" min:"1" help:"Attempts before the job counts as failed."`
 	DedupeKey   string        `help:"A repeat within the dedupe window prints the first job's id."`
+	UniqueKey   string        `help:"If a pending job of the queue has this, print its id and add none."`
+	OnDuplicate string        `enum:"keep,replace,debounce" default:"keep" help:"That job is kept, gets these arguments (replace), or these and this start (debounce)."`
+	After       []int64       `placeholder:"ID" help:"Start once all of these jobs have completed."`
 }
 
 // maxArgsInput leaves room for white space around the most that the schema accepts.
@@ -91,7 +98,8 @@ func (c *jobsEnqueue) Run(ctx context.Context, jobs *jobsCommand) (err error) {
 		return fmt.Errorf("--delay must not be negative, got %s", c.Delay)
 	}
 	job := jobqueue.Spec{Queue: c.Queue, Kind: c.Kind, Args: json.RawMessage(args), Key: c.Key, Priority: int(c.Priority),
-		RunAt: c.RunAt, MaxAttempts: int(c.MaxAttempts), DedupeKey: c.DedupeKey}
+		RunAt: c.RunAt, MaxAttempts: int(c.MaxAttempts), DedupeKey: c.DedupeKey,
+		UniqueKey: c.UniqueKey, OnDuplicate: jobqueue.OnDuplicate(c.OnDuplicate), After: jobqueue.AllOf(c.After...)}
 	if c.Delay > 0 {
 		job.RunAt = time.Now().Add(c.Delay)
 	}
@@ -122,18 +130,22 @@ func (c *jobsCancel) Run(ctx context.Context, jobs *jobsCommand) error {
 
 func (c *jobsCommand) change(ctx context.Context, ids []int64, apply func(context.Context, jobqueue.DB, int64) (bool, error), done string) error {
 	return c.with(ctx, func(conn *pgx.Conn) error {
-		var changed []jobRecord
+		var changed []jobqueue.Record
 		err := pgx.BeginTxFunc(ctx, conn, pgx.TxOptions{IsoLevel: pgx.ReadCommitted}, func(tx pgx.Tx) error {
 			for _, id := range ids {
 				applied, err := apply(ctx, tx, id)
 				if err != nil {
 					return err
 				}
-				job, err := readJob(ctx, tx, id)
+				job, err := jobqueue.Get(ctx, tx, id)
 				if err != nil {
 					return err
 				}
-				if !applied {
+				if !applied && done == "retried" && job.Status == "cancelled" {
+					return fmt.Errorf("job %d waits for one of %v that is cancelled or deleted, so no job was retried", id, job.After)
+				}
+				// Cancelling an earlier one may have cancelled this one, which waited for it.
+				if !applied && (job.Status != done || !slices.ContainsFunc(changed, func(c jobqueue.Record) bool { return slices.Contains(job.After, c.ID) })) {
 					return fmt.Errorf("job %d is %s, so no job was %s", id, job.Status, done)
 				}
 				changed = append(changed, job)
@@ -145,6 +157,78 @@ func (c *jobsCommand) change(ctx context.Context, ids []int64, apply func(contex
 		}
 		return c.printJobs(changed)
 	})
+}
+
+type jobsDelete struct {
+	IDs []int64 `arg:"" name:"id" help:"All are deleted, or none."`
+}
+
+func (c *jobsDelete) Run(ctx context.Context, jobs *jobsCommand) error {
+	ids := slices.Compact(slices.Sorted(slices.Values(c.IDs)))
+	return jobs.with(ctx, func(conn *pgx.Conn) error {
+		err := pgx.BeginTxFunc(ctx, conn, pgx.TxOptions{IsoLevel: pgx.ReadCommitted}, func(tx pgx.Tx) error {
+			for _, id := range ids {
+				if deleted, err := jobqueue.Delete(ctx, tx, id); err != nil {
+					return err
+				} else if !deleted {
+					return fmt.Errorf("job %d is in_progress, so no job was deleted: cancel it first", id)
+				}
+			}
+			return nil
+		})
+		if err != nil {
+			return err
+		}
+		return jobs.print(map[string]any{"deleted": ids}, []any{fmt.Sprintf("Deleted %d.", len(ids))})
+	})
+}
+
+type jobsLimit struct {
+	Queue      string        `arg:"" help:"Its limits are replaced. Without flags it has none."`
+	MaxRunning int32         `help:"The most jobs that may run at once."`
+	Rate       int32         `help:"The most attempts that may start within --per."`
+	Per        time.Duration `default:"1s" help:"The period of --rate."`
+}
+
+func (c *jobsLimit) Run(ctx context.Context, jobs *jobsCommand) error {
+	return jobs.with(ctx, func(conn *pgx.Conn) error {
+		if err := jobqueue.LimitQueue(ctx, conn, c.Queue, jobqueue.Limits{MaxRunning: int(c.MaxRunning), Rate: int(c.Rate), Per: c.Per}); err != nil {
+			return err
+		}
+		return jobs.printLimits(ctx, conn)
+	})
+}
+
+type jobsLimits struct{}
+
+func (jobsLimits) Run(ctx context.Context, jobs *jobsCommand) error {
+	return jobs.with(ctx, func(conn *pgx.Conn) error { return jobs.printLimits(ctx, conn) })
+}
+
+func (c *jobsCommand) printLimits(ctx context.Context, conn *pgx.Conn) error {
+	type queueLimits struct {
+		Queue      string  `json:"queue"`
+		MaxRunning *int    `json:"max_running"`
+		Rate       *int    `json:"rate"`
+		Per        float64 `json:"per_seconds"`
+	}
+	rows, _ := conn.Query(ctx, "SELECT queue, max_running, rate, extract(epoch FROM per)::float8 FROM pgherald.limits ORDER BY queue") // rows carries the error
+	all, err := pgx.CollectRows(rows, pgx.RowToStructByPos[queueLimits])
+	if err != nil {
+		return err
+	}
+	table := [][]any{{"QUEUE", "MAX RUNNING", "RATE"}}
+	for _, limits := range all {
+		row := []any{limits.Queue, "", ""}
+		if limits.MaxRunning != nil {
+			row[1] = *limits.MaxRunning
+		}
+		if limits.Rate != nil {
+			row[2] = fmt.Sprintf("%d per %s", *limits.Rate, time.Duration(limits.Per*float64(time.Second)))
+		}
+		table = append(table, row)
+	}
+	return c.print(all, table...)
 }
 
 type jobsPause struct {

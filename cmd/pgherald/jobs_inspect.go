@@ -2,8 +2,6 @@ package main
 
 import (
 	"context"
-	"encoding/json"
-	"errors"
 	"fmt"
 	"os"
 	"slices"
@@ -18,40 +16,16 @@ import (
 	"github.com/pgherald/pgherald/jobqueue"
 )
 
-// jobRecord has the columns of selectJobs, in order.
-type jobRecord struct {
-	ID          int64           `json:"id"`
-	Queue       string          `json:"queue"`
-	Kind        string          `json:"kind"`
-	Args        json.RawMessage `json:"args"`
-	Key         *string         `json:"key"`
-	Status      string          `json:"status"`
-	Attempt     int             `json:"attempt"`
-	MaxAttempts int             `json:"max_attempts"`
-	Priority    int             `json:"priority"`
-	Errors      []jobError      `json:"errors"`
-	CreatedAt   time.Time       `json:"created_at"`
-	RunAt       time.Time       `json:"run_at"`
-	FinishedAt  *time.Time      `json:"finished_at"`
-}
-
-type jobError struct {
-	Attempt int       `json:"attempt"`
-	At      time.Time `json:"at"`
-	Error   string    `json:"error"`
-}
-
-const selectJobs = `SELECT id, queue, kind, args, key, status, attempt, max_attempts, priority, errors, created_at, run_at, finished_at FROM pgherald.jobs `
-
 var jobStatuses = []string{"pending", "in_progress", "completed", "failed", "cancelled"}
 
 type jobsList struct {
-	Queue  string `help:"Only this queue."`
-	Status string `help:"Only pending, in_progress, completed, failed or cancelled."`
-	Kind   string `help:"Only this kind."`
-	Key    string `help:"Only this key."`
-	Before int64  `placeholder:"ID" help:"Only lower ids, for the next page."`
-	Limit  int    `default:"50" min:"1" help:"The most jobs to list."`
+	Queue     string `help:"Only this queue."`
+	Status    string `help:"Only pending, in_progress, completed, failed or cancelled."`
+	Kind      string `help:"Only this kind."`
+	Key       string `help:"Only this key."`
+	UniqueKey string `help:"Only this unique key."`
+	Before    int64  `placeholder:"ID" help:"Only lower ids, for the next page."`
+	Limit     int    `default:"50" min:"1" help:"The most jobs to list."`
 }
 
 func (c *jobsList) Run(ctx context.Context, jobs *jobsCommand) error {
@@ -59,11 +33,8 @@ func (c *jobsList) Run(ctx context.Context, jobs *jobsCommand) error {
 		return fmt.Errorf("--status must be one of %s, got %q", strings.Join(jobStatuses, ", "), c.Status)
 	}
 	return jobs.with(ctx, func(conn *pgx.Conn) error {
-		rows, _ := conn.Query(ctx, selectJobs+`
-			WHERE ($1 = '' OR queue = $1) AND ($2 = '' OR status = $2) AND ($3 = '' OR kind = $3) AND ($4 = '' OR key = $4)
-			  AND ($5::bigint = 0 OR id < $5)
-			ORDER BY id DESC LIMIT $6`, c.Queue, c.Status, c.Kind, c.Key, c.Before, c.Limit) // rows carries the error
-		found, err := pgx.CollectRows(rows, pgx.RowToStructByPos[jobRecord])
+		found, err := jobqueue.List(ctx, conn, jobqueue.Filter{Queue: c.Queue, Status: c.Status, Kind: c.Kind, Key: c.Key,
+			UniqueKey: c.UniqueKey, Before: c.Before, Limit: c.Limit})
 		if err != nil {
 			return err
 		}
@@ -71,7 +42,7 @@ func (c *jobsList) Run(ctx context.Context, jobs *jobsCommand) error {
 	})
 }
 
-func (c *jobsCommand) printJobs(jobs []jobRecord) error {
+func (c *jobsCommand) printJobs(jobs []jobqueue.Record) error {
 	table := [][]any{{"ID", "QUEUE", "KIND", "KEY", "STATUS", "ATTEMPT", "CREATED", "LAST ERROR"}}
 	for _, job := range jobs {
 		last := ""
@@ -89,14 +60,16 @@ type jobsShow struct {
 
 func (c *jobsShow) Run(ctx context.Context, jobs *jobsCommand) error {
 	return jobs.with(ctx, func(conn *pgx.Conn) error {
-		job, err := readJob(ctx, conn, c.ID)
+		job, err := jobqueue.Get(ctx, conn, c.ID)
 		if err != nil {
 			return err
 		}
 		table := [][]any{
 			{"id", job.ID}, {"queue", job.Queue}, {"kind", job.Kind}, {"args", string(job.Args)}, {"key", job.Key},
 			{"status", job.Status}, {"attempt", job.Attempt}, {"max attempts", job.MaxAttempts}, {"priority", job.Priority},
-			{"created", job.CreatedAt}, {"run at", job.RunAt}, {"finished", job.FinishedAt},
+			{"created", job.CreatedAt}, {"run at", job.RunAt}, {"started", job.StartedAt}, {"finished", job.FinishedAt},
+			{"worker", job.Worker}, {"unique key", job.UniqueKey}, {"after", strings.Trim(fmt.Sprint(job.After), "[]")},
+			{"progress", string(job.Progress)}, {"result", string(job.Result)},
 		}
 		for _, failure := range job.Errors {
 			table = append(table, []any{fmt.Sprint("error ", failure.Attempt), failure.At})
@@ -106,15 +79,6 @@ func (c *jobsShow) Run(ctx context.Context, jobs *jobsCommand) error {
 		}
 		return jobs.print(job, table...)
 	})
-}
-
-func readJob(ctx context.Context, db jobqueue.DB, id int64) (jobRecord, error) {
-	rows, _ := db.Query(ctx, selectJobs+"WHERE id = $1", id) // rows carries the error
-	job, err := pgx.CollectExactlyOneRow(rows, pgx.RowToStructByPos[jobRecord])
-	if errors.Is(err, pgx.ErrNoRows) {
-		err = fmt.Errorf("job %d does not exist", id)
-	}
-	return job, err
 }
 
 type jobsStats struct{}

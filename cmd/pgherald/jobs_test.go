@@ -9,6 +9,7 @@ import (
 
 	"github.com/pgherald/pgherald/internal/testkit/cmdtest"
 	"github.com/pgherald/pgherald/internal/testkit/pgtest"
+	"github.com/pgherald/pgherald/jobqueue"
 )
 
 func TestJobsCommands(t *testing.T) {
@@ -50,7 +51,7 @@ func TestJobsCommands(t *testing.T) {
 	check(true, `^ID .*\n4 .*\n$`, "jobs", "list", "--queue", "other", "--kind", "later")
 	check(false, "--status must be one of pending,", "jobs", "list", "--status", "dead")
 	check(true, `(?s)args +\{"n": 12345678901234567890\}.*error 1.*no route\n +to host`, "jobs", "show", "1")
-	var job jobRecord
+	var job jobqueue.Record
 	if err := json.Unmarshal([]byte(check(true, "12345678901234567890", "jobs", "show", "1", "--json")), &job); err != nil || job.Errors[0].Error != "no route\nto host" {
 		t.Fatalf("%+v, %v", job, err)
 	}
@@ -64,4 +65,23 @@ func TestJobsCommands(t *testing.T) {
 	check(true, `\nmail +true +1 +1 +0 +0 +0 +1 .*\nother +false +0 +0 +0 +0 +0 +1 .*\n\nOldest transaction: `, "jobs", "stats")
 	check(true, `"paused": false`, "jobs", "resume", "mail", "--json")
 	check(true, `"queue": "mail",\s+"paused": false,\s+"pending": 1,`, "jobs", "stats", "--json")
+
+	check(true, `^5\n$`, "jobs", "enqueue", "flow", "first", "--unique-key", "u")
+	check(true, `^5\n$`, "jobs", "enqueue", "flow", "first", "[2]", "--unique-key", "u", "--on-duplicate", "replace")
+	check(true, `^7\n$`, "jobs", "enqueue", "flow", "second", "--after", "1,5")
+	check(true, `\nflow +2 +5 per 1m0s\n$`, "jobs", "limit", "flow", "--max-running", "2", "--rate", "5", "--per", "1m")
+	check(true, `"max_running": 2,`, "jobs", "limits", "--json")
+	pgtest.Exec(t, dsn, `SELECT pgherald.progress(id, attempt, '50') FROM pgherald.claim('flow', 10, worker => 'w1')`)
+	check(true, `(?s)args +\[2\].*worker +w1\nunique key +u\n.*progress +50\n`, "jobs", "show", "5")
+	check(false, "job 5 is in_progress, so no job was deleted", "jobs", "delete", "4", "5")
+	check(true, `\n5 .* cancelled .*\n7 .* cancelled .*job 5, which it waited for`, "jobs", "cancel", "5", "7")
+	check(false, `job 7 waits for one of \[1 5\]`, "jobs", "retry", "7")
+	check(true, "Deleted 2", "jobs", "delete", "4", "5")
+	check(false, "job 4 does not exist", "jobs", "delete", "4")
+
+	pgtest.Exec(t, dsn, `DROP SCHEMA pgherald CASCADE; CREATE ROLE "o'hara, \x"`)
+	pgtest.Exec(t, dsn, check(true, "^-- Installs", "migrate", "--print-sql", "--grant", `o'hara, \x`))
+	pgtest.Exec(t, dsn, `SET ROLE "o'hara, \x"; SELECT pgherald.enqueue('q', 'k'); TABLE pgherald.jobs`)
+	check(true, "up to date.*\nGranted access to o'hara", "migrate", "--grant", `o'hara, \x`)
+	check(false, `role "nobody" does not exist`, "migrate", "--grant", "nobody")
 }

@@ -3,7 +3,7 @@
 -- _end_attempt ends an attempt, and returns false if it does not hold the job. Verdicts:
 --   complete, fail (back off and retry), give_up (no retry), expire (retry at once),
 --   release (run again after `delay`, and do not count the attempt).
-CREATE OR REPLACE FUNCTION pgherald._end_attempt(job bigint, job_attempt int, verdict text, error text, delay interval)
+CREATE OR REPLACE FUNCTION pgherald._end_attempt(job bigint, job_attempt int, verdict text, error text, delay interval, result jsonb DEFAULT NULL)
 RETURNS boolean LANGUAGE plpgsql AS $$
 DECLARE
     head record;
@@ -23,7 +23,14 @@ BEGIN
         RETURN false;
     ELSIF NOT FOUND OR head.state IN ('ready', 'delayed') THEN
         RETURN false;
-    ELSIF head.state = 'revoked' THEN
+    END IF;
+    -- The table is for an attempt that is older than the limit. A serializable read of it could cause conflicts.
+    IF head.limited THEN
+        PERFORM pgherald._ring('pgherald_jobs_' || head.queue);
+    ELSIF current_setting('transaction_isolation') <> 'serializable' THEN
+        PERFORM pgherald._ring('pgherald_jobs_' || queue) FROM pgherald._limits WHERE queue = head.queue AND max_running IS NOT NULL;
+    END IF;
+    IF head.state = 'revoked' THEN
         DELETE FROM pgherald._heads WHERE ctid = head.tid;
         PERFORM pgherald._hint(head.queue, head.key);
         RETURN false;
@@ -36,8 +43,9 @@ BEGIN
     IF verdict IN ('complete', 'give_up') OR (verdict <> 'release' AND head.attempts_left <= 0) THEN
         DELETE FROM pgherald._heads WHERE ctid = head.tid;
         INSERT INTO pgherald._outcomes
-        VALUES (job, t, CASE verdict WHEN 'complete' THEN 'completed'::pgherald._outcome ELSE 'failed' END, job_attempt, head.queue);
-        PERFORM pgherald._hint(head.queue, head.key);
+        VALUES (job, t, CASE verdict WHEN 'complete' THEN 'completed'::pgherald._outcome ELSE 'failed' END, job_attempt, head.queue,
+                head.started_at, head.worker, result);
+        PERFORM pgherald._hint(head.queue, head.key), pgherald._tell_waiting(head.queue, ARRAY[job]);
         RETURN true;
     END IF;
 
@@ -64,21 +72,27 @@ END $$;
 CREATE OR REPLACE FUNCTION pgherald._fire_timers(q text, t timestamptz) RETURNS boolean LANGUAGE plpgsql AS $$
 DECLARE
     batch   CONSTANT int := 1000;
-    woken   int;
+    mark    pgherald._marks := pgherald._mark(q);
+    tids    tid[] := ARRAY(SELECT ctid FROM pgherald._heads
+                           WHERE queue = q AND state = 'delayed' AND due BETWEEN least(mark.first_delay, mark.look_back_to) AND t
+                           ORDER BY due LIMIT batch FOR UPDATE SKIP LOCKED);
     expired int := 0;
     head    record;
 BEGIN
-    UPDATE pgherald._heads SET state = 'ready' WHERE ctid = ANY (ARRAY(
-        SELECT ctid FROM pgherald._heads WHERE queue = q AND state = 'delayed' AND due <= t
-        ORDER BY due LIMIT batch FOR UPDATE SKIP LOCKED));
-    GET DIAGNOSTICS woken = ROW_COUNT;
-    IF woken > 0 THEN
+    IF tids <> '{}' THEN
+        -- They keep their turns, which may lie behind the mark. A hint for no key moves it back.
+        WITH woken AS (UPDATE pgherald._heads SET state = 'ready' WHERE ctid = ANY (tids) RETURNING due)
+        INSERT INTO pgherald._hints SELECT least(min(due), clock_timestamp()), NULL, q, '' FROM woken;
         PERFORM pgherald._ring('pgherald_jobs_' || q);
+    END IF;
+    IF mark.first_expiry > t THEN
+        RETURN cardinality(tids) = batch;
     END IF;
 
     FOR head IN
-        SELECT id, attempt FROM pgherald._heads
-        WHERE queue = q AND state IN ('running', 'revoked') AND due <= t AND NOT pgherald._extended(id, attempt, t)
+        SELECT id, attempt FROM pgherald._heads h
+        WHERE queue = q AND state IN ('running', 'revoked') AND due <= t
+          AND (SELECT deadline > t FROM pgherald._heartbeats b WHERE b.id = h.id AND b.attempt = h.attempt) IS NOT TRUE
         LIMIT batch FOR UPDATE SKIP LOCKED
     LOOP
         expired := expired + 1;
@@ -86,7 +100,7 @@ BEGIN
         CONTINUE WHEN pgherald._extended(head.id, head.attempt, t);
         PERFORM pgherald._end_attempt(head.id, head.attempt, 'expire', 'the lease expired: the worker died, hung or lost its connection', '0');
     END LOOP;
-    RETURN woken = batch OR expired = batch;
+    RETURN cardinality(tids) = batch OR expired = batch;
 END $$;
 
 CREATE OR REPLACE FUNCTION pgherald._locked(ids bigint[]) RETURNS bigint[] LANGUAGE plpgsql AS $$
@@ -104,9 +118,22 @@ BEGIN
     END IF;
 END $$;
 
-CREATE OR REPLACE FUNCTION pgherald.complete(id bigint, attempt int) RETURNS void LANGUAGE plpgsql AS $$
+CREATE OR REPLACE FUNCTION pgherald.complete(id bigint, attempt int, result jsonb DEFAULT NULL) RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
-    PERFORM pgherald._require_held(pgherald._end_attempt(id, attempt, 'complete', NULL, NULL), id, attempt);
+    IF pgherald._check_json('result', result) THEN
+        PERFORM pgherald._require_held(pgherald._end_attempt(id, attempt, 'complete', NULL, NULL, result), id, attempt);
+    END IF;
+END $$;
+
+CREATE OR REPLACE FUNCTION pgherald.progress(id bigint, attempt int, progress jsonb) RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+    job         ALIAS FOR $1;
+    job_attempt ALIAS FOR $2;
+BEGIN
+    PERFORM pgherald._check_json('progress', progress), pgherald._require_held(
+        coalesce((SELECT h.state = 'running' AND h.attempt = job_attempt FROM pgherald._heads h WHERE h.id = job), false), job, job_attempt);
+    INSERT INTO pgherald._progress VALUES (job, job_attempt, progress)
+    ON CONFLICT ON CONSTRAINT _progress_pkey DO UPDATE SET progress = excluded.progress;
 END $$;
 
 CREATE OR REPLACE FUNCTION pgherald.fail(id bigint, attempt int, error text) RETURNS void LANGUAGE plpgsql AS $$
@@ -143,7 +170,7 @@ BEGIN
     PERFORM pgherald._check_lease(lease);
     -- The lock keeps expiry away. A head that is locked already is most likely in
     -- its handler's open transaction, which must not hold up the other heartbeats.
-    PERFORM FROM pgherald._heads WHERE id = ANY (ids) FOR KEY SHARE SKIP LOCKED;
+    PERFORM FROM pgherald._heads WHERE id = ANY (ids) FOR SHARE SKIP LOCKED;
     RETURN QUERY
     WITH asked AS MATERIALIZED (
         SELECT a.id, a.attempt, (SELECT h.state = 'running' AND h.attempt = a.attempt FROM pgherald._heads h WHERE h.id = a.id) AS held
@@ -161,4 +188,4 @@ BEGIN
     PERFORM pgherald._require_held(NOT EXISTS (SELECT FROM pgherald._extend_many(ARRAY[id], ARRAY[attempt], lease)), id, attempt);
 END $$;
 
-CALL pgherald._publish('complete', 'fail', 'give_up', 'release', 'extend', '_end_attempts', '_extend_many', '_locked');
+CALL pgherald._publish('complete', 'progress', 'fail', 'give_up', 'release', 'extend', '_end_attempts', '_extend_many', '_locked');

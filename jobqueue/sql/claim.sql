@@ -15,9 +15,9 @@ END $$;
 -- _promote gives each of these headless keys its lowest job as head. With a
 -- deadline, heads that could start are created running. Needs the queue's lock.
 CREATE OR REPLACE FUNCTION pgherald._promote(q text, keys text[], turns timestamptz[], deadline timestamptz,
+    t timestamptz DEFAULT clock_timestamp(), claimer text DEFAULT NULL, under_limit boolean DEFAULT false,
     OUT started_ids bigint[], OUT started_attempts int[], OUT readied int) LANGUAGE plpgsql AS $$
 DECLARE
-    t       timestamptz := clock_timestamp();
     soonest timestamptz;
     calm    boolean := pg_try_advisory_xact_lock(1885825126, hashtext(q)); -- then no row is locked
 BEGIN
@@ -35,7 +35,8 @@ BEGIN
         INSERT INTO pgherald._heads
         SELECT id, CASE WHEN starts THEN deadline ELSE greatest(run_at, turn) END,
                CASE WHEN starts THEN 'running'::pgherald._state WHEN run_at > t THEN 'delayed' ELSE 'ready' END,
-               priority, attempt + starts::int, attempts_left - starts::int, q, key
+               priority, attempt + starts::int, attempts_left - starts::int, q, key,
+               0, under_limit, CASE WHEN starts THEN t END, CASE WHEN starts THEN claimer END
         FROM lowest WHERE ours
         RETURNING id, attempt, state, due
     )
@@ -45,12 +46,6 @@ BEGIN
     IF soonest IS NOT NULL THEN
         PERFORM pgherald._announce(q, soonest, t);
     END IF;
-END $$;
-
-CREATE OR REPLACE FUNCTION pgherald._count_ready(q text, most int) RETURNS int LANGUAGE plpgsql AS $$
-BEGIN
-    RETURN (SELECT count(*) FROM (
-        SELECT FROM pgherald._heads WHERE queue = q AND state = 'ready' ORDER BY priority, due, id LIMIT most) ready);
 END $$;
 
 -- _drain consumes up to `batch` hints, none later than the horizon, and counts the keys that
@@ -63,19 +58,21 @@ DECLARE
                          ORDER BY priority NULLS FIRST, turn LIMIT batch);
     keys  text[];
     turns timestamptz[];
+    first timestamptz;
 BEGIN
     more := cardinality(tids) = batch;
     headless := 0;
     readied := 0;
     IF tids <> '{}' THEN
         WITH hint AS (DELETE FROM pgherald._hints WHERE ctid = ANY (tids) RETURNING key, turn, priority)
-        SELECT array_agg(key), array_agg(turn), count(priority) INTO keys, turns, headless
+        SELECT array_agg(key), array_agg(turn), count(priority), min(turn) INTO keys, turns, headless, first
         FROM (SELECT key, min(turn) AS turn, min(priority) AS priority FROM hint GROUP BY key) k
         WHERE key NOT IN (SELECT unnest(spared))
           AND (SELECT true FROM pgherald._heads h WHERE h.queue = q AND h.key = k.key) IS NULL;
     END IF;
     IF keys IS NOT NULL THEN
         readied := (pgherald._promote(q, keys, turns, NULL)).readied;
+        PERFORM pgherald._rewind(q, first);
     END IF;
 END $$;
 
@@ -106,28 +103,54 @@ BEGIN
 END $$;
 
 -- A batch gives up on a head that an application's transaction has locked; the worker
--- then sets aside what _locked names, and goes on with the rest.
-CREATE OR REPLACE FUNCTION pgherald._complete_many(q text, ids bigint[], attempts int[], OUT freed text[], OUT finished bigint[])
+-- then sets aside what _locked names, and goes on with the rest. The keys of results are "id/attempt".
+CREATE OR REPLACE FUNCTION pgherald._complete_many(q text, ids bigint[], attempts int[], results jsonb DEFAULT NULL,
+    OUT freed text[], OUT finished bigint[])
 LANGUAGE plpgsql SET lock_timeout = '500ms' AS $$
 DECLARE
     t timestamptz := clock_timestamp();
 BEGIN
+    IF results IS NOT NULL THEN
+        PERFORM pgherald._check_json('result', value) FROM jsonb_each(results);
+    END IF;
     WITH gone AS (
         -- CASE keeps the planner from making a join of this, or using a partial index.
         DELETE FROM pgherald._heads
         WHERE id = ANY (ids) AND CASE WHEN state IN ('running', 'revoked') AND queue = q
             THEN (id, attempt) IN (SELECT * FROM unnest(ids, attempts)) END
-        RETURNING id, attempt, key, state
+        RETURNING id, attempt, key, state, started_at, worker
     ), recorded AS (
-        INSERT INTO pgherald._outcomes SELECT id, t, 'completed', attempt, q FROM gone WHERE state = 'running'
+        INSERT INTO pgherald._outcomes
+        SELECT id, t, 'completed', attempt, q, started_at, worker, CASE WHEN results IS NOT NULL THEN results->(id || '/' || attempt) END
+        FROM gone WHERE state = 'running'
     )
     SELECT array_agg(key) FILTER (WHERE key IS NOT NULL), array_agg(id) FILTER (WHERE state = 'running')
     INTO freed, finished FROM gone;
+    PERFORM pgherald._tell_waiting(q, finished);
+END $$;
+
+-- _start starts up to n ready heads. Needs the queue's lock.
+CREATE OR REPLACE FUNCTION pgherald._start(mark pgherald._marks, q text, n int, t timestamptz, lease interval, claimer text, under_limit boolean,
+    OUT ids bigint[], OUT attempts int[], OUT priorities int[]) LANGUAGE plpgsql AS $$
+BEGIN
+    WITH claimed AS (
+        UPDATE pgherald._heads SET state = 'running', due = t + lease, attempt = attempt + 1, attempts_left = attempts_left - 1,
+            limited = under_limit, started_at = t, worker = claimer
+        WHERE ctid = ANY (ARRAY(
+            SELECT h.tid FROM pgherald._stretches(mark) s, LATERAL (
+                SELECT ctid AS tid FROM pgherald._heads
+                WHERE queue = q AND state = 'ready' AND (priority, due, id) >= (s.priority, s.due, s.id) AND priority < s.end_priority
+                ORDER BY priority, due, id LIMIT n FOR UPDATE SKIP LOCKED) h
+            LIMIT n))
+        RETURNING id, attempt, priority
+    )
+    SELECT array_agg(id), array_agg(attempt), array_agg(priority) INTO ids, attempts, priorities FROM claimed;
 END $$;
 
 -- _exchange completes a batch of attempts and claims up to n jobs. A row without a
 -- kind is an attempt of the batch that no longer held its job.
-CREATE OR REPLACE FUNCTION pgherald._exchange(q text, done_ids bigint[], done_attempts int[], n int, lease interval, timers boolean)
+CREATE OR REPLACE FUNCTION pgherald._exchange(q text, done_ids bigint[], done_attempts int[], n int, lease interval, timers boolean,
+    claimer text DEFAULT NULL, results jsonb DEFAULT NULL)
 RETURNS TABLE (id bigint, attempt int, kind text, args jsonb, key text, priority int, max_attempts int, created_at timestamptz)
 LANGUAGE plpgsql AS $$
 #variable_conflict use_column
@@ -141,9 +164,18 @@ DECLARE
     attempts int[];
     direct   boolean;
     paused   boolean;
+    limits   pgherald._limits;
+    room     int; -- NULL without limits
+    mark     pgherald._marks;
+    started  record;
+    settled  record;
+    claimed  int;
 BEGIN
     IF pgherald._check_queue(q) AND pgherald._check_lease(lease) AND (n BETWEEN 0 AND 100000) IS NOT TRUE THEN
         PERFORM pgherald._reject('n', 'between 0 and 100000', n::text);
+    END IF;
+    IF claimer IS NOT NULL THEN
+        PERFORM pgherald._check_text('worker', claimer, 255);
     END IF;
     IF current_setting('transaction_isolation') IN ('repeatable read', 'serializable') THEN
         RAISE invalid_transaction_state USING MESSAGE = 'jobs must be claimed at isolation level READ COMMITTED',
@@ -157,13 +189,15 @@ BEGIN
     END IF;
 
     IF done_ids <> '{}' THEN
-        SELECT * INTO freed, finished FROM pgherald._complete_many(q, done_ids, done_attempts);
+        SELECT * INTO freed, finished FROM pgherald._complete_many(q, done_ids, done_attempts, results);
         IF cardinality(finished) IS DISTINCT FROM cardinality(done_ids) THEN
             RETURN QUERY SELECT d.id, d.attempt, NULL, NULL::jsonb, NULL, 0, 0, t
             FROM unnest(done_ids, done_attempts) d(id, attempt) WHERE d.id NOT IN (SELECT unnest(finished));
         END IF;
     END IF;
     IF n = 0 AND freed IS NULL THEN
+        -- Unconditionally: a claim in flight may still count these jobs as running.
+        PERFORM pgherald._ring('pgherald_jobs_' || q) FROM pgherald._limits WHERE queue = q AND max_running IS NOT NULL AND done_ids <> '{}';
         RETURN;
     END IF;
 
@@ -172,47 +206,62 @@ BEGIN
         PERFORM pgherald._fire_timers(q, clock_timestamp());
     END IF;
     paused := EXISTS (SELECT FROM pgherald._paused WHERE queue = q);
-    IF paused THEN
-        n := 0;
+    SELECT * INTO limits FROM pgherald._limits WHERE queue = q;
+    IF FOUND THEN
+        room := (pgherald._allowance(limits, clock_timestamp())).room;
     END IF;
-    readied := pgherald._drain_for(q, n, freed);
+    n := CASE WHEN paused THEN 0 ELSE least(n, room) END;
+    settled := pgherald._settle_waits(q);
+    readied := settled.readied + pgherald._drain_for(q, n, freed);
 
     t := clock_timestamp();
     IF freed IS NOT NULL THEN
         -- With room for every ready head too, successors need not queue: that saves a row version each.
         direct := n >= cardinality(freed) AND pgherald._count_ready(q, n - cardinality(freed) + 1) <= n - cardinality(freed);
-        promoted := pgherald._promote(q, freed, NULL, CASE WHEN direct THEN t + lease END);
+        promoted := pgherald._promote(q, freed, NULL, CASE WHEN direct THEN t + lease END, t, claimer, limits.max_running IS NOT NULL);
         ids := promoted.started_ids;
         attempts := promoted.started_attempts;
         readied := readied + promoted.readied;
     END IF;
+    mark := pgherald._mark(q);
+    started := pgherald._start(mark, q, n - coalesce(cardinality(ids), 0), t, lease, claimer, limits.max_running IS NOT NULL);
+    ids := ids || started.ids;
+    attempts := attempts || started.attempts;
+    claimed := coalesce(cardinality(ids), 0);
 
-    RETURN QUERY
-    WITH claimed AS (
-        UPDATE pgherald._heads SET state = 'running', due = t + lease, attempt = attempt + 1, attempts_left = attempts_left - 1
-        WHERE ctid = ANY (ARRAY(
-            SELECT ctid FROM pgherald._heads WHERE queue = q AND state = 'ready'
-            ORDER BY priority, due, id LIMIT n - coalesce(cardinality(ids), 0) FOR UPDATE SKIP LOCKED))
-        RETURNING id, attempt
-    )
-    SELECT c.id, c.attempt, j.kind, j.args, j.key, j.priority, j.max_attempts, j.created_at
-    FROM (SELECT * FROM claimed UNION ALL SELECT * FROM unnest(ids, attempts)) c,
-         LATERAL (SELECT * FROM pgherald._jobs WHERE id = c.id OFFSET 0) j
-    ORDER BY j.priority, c.id;
+    IF claimed > 0 THEN
+        -- With a snapshot from after the heads were locked, which shows arguments that a duplicate has replaced.
+        RETURN QUERY
+        SELECT c.id, c.attempt, j.kind, j.args, CASE WHEN NOT starts_with(j.key, E'\x01unique ') THEN j.key END, j.priority, j.max_attempts, j.created_at
+        FROM unnest(ids, attempts) c(id, attempt), LATERAL (SELECT * FROM pgherald._jobs WHERE id = c.id OFFSET 0) j
+        ORDER BY j.priority, c.id;
+        IF limits.rate IS NOT NULL THEN
+            PERFORM pgherald._count_starts(limits, t, claimed);
+        END IF;
+    END IF;
+    IF mark.writer IS NULL OR claimed > 0 AND t + lease < mark.first_expiry
+        OR t - mark.written_at > (CASE WHEN claimed >= 100 THEN interval '0' WHEN claimed > 0 THEN '20 milliseconds' ELSE '1 second' END)
+    THEN
+        PERFORM pgherald._move_mark(q, started.priorities, t + lease);
+    END IF;
 
-    IF FOUND AND lease < interval '2 seconds' THEN
+    IF settled.undecided OR claimed > 0 AND lease < interval '2 seconds' THEN
         PERFORM pgherald._ring('pgherald_scheduler');
     END IF;
-    IF readied > 0 AND NOT paused AND pgherald._count_ready(q, 1) > 0 THEN
+    IF paused OR claimed = room THEN
+        RETURN;
+    ELSIF readied > 0 AND pgherald._count_ready(q, 1) > 0 THEN
         PERFORM pgherald._ring('pgherald_jobs_' || q);
+    ELSIF limits.max_running IS NOT NULL AND done_ids <> '{}' THEN
+        PERFORM pgherald._ring('pgherald_jobs_' || q) WHERE pgherald._worth_a_claim(q);
     END IF;
 END $$;
 
-CREATE OR REPLACE FUNCTION pgherald.claim(queue text, n int, lease interval DEFAULT '30s')
+CREATE OR REPLACE FUNCTION pgherald.claim(queue text, n int, lease interval DEFAULT '30s', worker text DEFAULT NULL)
 RETURNS TABLE (id bigint, attempt int, kind text, args jsonb, key text, priority int, max_attempts int, created_at timestamptz)
 LANGUAGE plpgsql AS $$
 BEGIN
-    RETURN QUERY SELECT * FROM pgherald._exchange(queue, '{}', '{}', n, lease, true);
+    RETURN QUERY SELECT * FROM pgherald._exchange(queue, '{}', '{}', n, lease, true, worker);
 END $$;
 
 CALL pgherald._publish('claim', '_exchange');

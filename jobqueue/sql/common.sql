@@ -13,7 +13,7 @@
 --   (1885825124, 2)  scheduler leader (1885825124, 4)  presence, see _ring
 --   (1885825124, 5)  held by one of the transactions that ring
 --   (1885825124, 6)  the right to change _channels and _published
---   (1885825125, hash of a queue)     the right to give that queue's keys a head
+--   (1885825125, hash of a queue)     the queue's lock: the right to start its jobs, give its keys a head and end its waits
 --   (1885825126, hash of a queue)     shared by those who change that queue's backlog without that right
 
 -- _publish makes functions entry points. They run as the schema's owner, so that
@@ -75,14 +75,17 @@ CREATE OR REPLACE FUNCTION pgherald._check_lease(lease interval) RETURNS boolean
 RETURN CASE WHEN lease BETWEEN interval '1 millisecond' AND interval '7 days' THEN true
     ELSE pgherald._reject('lease', 'between 1 millisecond and 7 days', lease::text) END;
 
+CREATE OR REPLACE FUNCTION pgherald._check_json(argument text, value jsonb) RETURNS boolean LANGUAGE sql
+RETURN CASE WHEN octet_length(value::text) > 1048576
+    THEN pgherald._reject(argument, 'at most 1048576 bytes of JSON', octet_length(value::text)::text || ' bytes') ELSE true END;
+
 CREATE OR REPLACE FUNCTION pgherald._check_job(queue text, kind text, args jsonb, key text, run_at timestamptz, max_attempts int)
 RETURNS boolean LANGUAGE sql
 RETURN pgherald._check_queue(queue)
     AND pgherald._check_text('kind', kind, 255)
     AND (key IS NULL OR pgherald._check_text('key', key, 1024))
+    AND pgherald._check_json('args', args)
     AND CASE
-        WHEN octet_length(args::text) > 1048576
-            THEN pgherald._reject('args', 'at most 1048576 bytes of JSON', octet_length(args::text)::text || ' bytes')
         WHEN NOT isfinite(run_at) THEN pgherald._reject('run_at', 'a finite time', run_at::text)
         WHEN max_attempts NOT BETWEEN 1 AND 10000 THEN pgherald._reject('max_attempts', 'between 1 and 10000', max_attempts::text)
         ELSE true END;

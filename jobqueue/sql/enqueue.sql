@@ -37,17 +37,31 @@ END $$;
 
 CREATE OR REPLACE FUNCTION pgherald.enqueue(
     queue text, kind text, args jsonb DEFAULT '{}', key text DEFAULT NULL, priority int DEFAULT 0,
-    run_at timestamptz DEFAULT now(), max_attempts int DEFAULT 10, dedupe_key text DEFAULT NULL)
+    run_at timestamptz DEFAULT now(), max_attempts int DEFAULT 10, dedupe_key text DEFAULT NULL,
+    unique_key text DEFAULT NULL, on_duplicate text DEFAULT 'keep', after bigint[] DEFAULT NULL)
 RETURNS bigint LANGUAGE plpgsql AS $$
 DECLARE
     id     bigint;
     holder bigint;
+    twin   record;
+    start  timestamptz;
     unused boolean; -- an assignment costs less than PERFORM
 BEGIN
     priority := coalesce(priority, 0);
     run_at := coalesce(run_at, now());
     max_attempts := coalesce(max_attempts, 10);
     unused := pgherald._check_job(queue, kind, args, key, run_at, max_attempts);
+    IF on_duplicate <> 'keep' THEN
+        IF on_duplicate NOT IN ('replace', 'debounce') THEN
+            PERFORM pgherald._reject('on_duplicate', 'keep, replace or debounce', quote_literal(left(on_duplicate, 80)));
+        ELSIF unique_key IS NULL THEN
+            PERFORM pgherald._reject('unique_key', 'given when on_duplicate is ' || on_duplicate, NULL);
+        END IF;
+    END IF;
+    IF after IS NOT NULL THEN
+        PERFORM pgherald._check_after(after);
+        after := nullif(after, '{}');
+    END IF;
     id := nextval('pgherald._job_ids');
     IF dedupe_key IS NOT NULL THEN
         unused := pgherald._check_text('dedupe_key', dedupe_key, 1024);
@@ -56,18 +70,59 @@ BEGIN
             RETURN holder;
         END IF;
     END IF;
+
+    start := run_at;
+    IF unique_key IS NOT NULL THEN
+        unused := pgherald._check_text('unique_key', unique_key, 1024);
+        key := coalesce(key, E'\x01unique ' || unique_key);
+        twin := pgherald._take_unique_key(queue, unique_key, id, CASE on_duplicate WHEN 'debounce' THEN run_at END);
+        IF twin.duplicate THEN
+            UPDATE pgherald._jobs j SET kind = enqueue.kind, args = coalesce(enqueue.args, '{}'),
+                run_at = CASE on_duplicate WHEN 'debounce' THEN enqueue.run_at ELSE j.run_at END
+            WHERE j.id = twin.previous AND on_duplicate <> 'keep';
+            UPDATE pgherald._dedupe d SET id = twin.previous WHERE d.queue = enqueue.queue AND d.dedupe_key = enqueue.dedupe_key;
+            RETURN twin.previous;
+        END IF;
+        IF twin.previous IS NOT NULL THEN
+            IF EXISTS (SELECT FROM pgherald._heads h WHERE h.id = twin.previous AND h.key IS DISTINCT FROM enqueue.key AND h.id <> ALL (coalesce(after, '{}'))) THEN
+                -- The twin runs under another key.
+                PERFORM pgherald._add_waits(id, queue, ARRAY[twin.previous], false);
+                start := 'infinity';
+            END IF;
+        END IF;
+    END IF;
+    IF after IS NOT NULL THEN
+        PERFORM pgherald._add_waits(id, queue, after, true);
+        start := 'infinity';
+    END IF;
     INSERT INTO pgherald._jobs VALUES (id, run_at, now(), priority, max_attempts, queue, kind, key, coalesce(args, '{}'));
-    unused := pgherald._place(id, queue, key, priority, run_at, 0, max_attempts);
+    unused := pgherald._place(id, queue, key, priority, start, 0, max_attempts);
+    IF unique_key IS NOT NULL OR after IS NOT NULL THEN
+        INSERT INTO pgherald._options VALUES (id, unique_key, after);
+        IF after IS NOT NULL AND current_setting('transaction_isolation') <> 'serializable' THEN
+            holder := id;
+            PERFORM pgherald._withdraw(j, false, lost) FROM pgherald._lost_predecessor(after) lost, pgherald._jobs j WHERE lost IS NOT NULL AND j.id = holder;
+        END IF;
+    END IF;
     RETURN id;
 END $$;
 
 CREATE OR REPLACE FUNCTION pgherald._parse_jobs(jobs jsonb)
-RETURNS TABLE (place bigint, queue text, kind text, args jsonb, key text, priority int, run_at timestamptz, max_attempts int, dedupe_key text)
+RETURNS TABLE (place bigint, queue text, kind text, args jsonb, key text, priority int, run_at timestamptz, max_attempts int,
+               dedupe_key text, unique_key text, on_duplicate text, after jsonb)
 LANGUAGE sql STABLE AS $$
     SELECT place, job->>'queue', job->>'kind', coalesce(job->'args', '{}'), job->>'key', coalesce((job->>'priority')::int, 0),
-           coalesce((job->>'run_at')::timestamptz, now()), coalesce((job->>'max_attempts')::int, 10), job->>'dedupe_key'
+           coalesce((job->>'run_at')::timestamptz, now()), coalesce((job->>'max_attempts')::int, 10), job->>'dedupe_key',
+           job->>'unique_key', job->>'on_duplicate', nullif(job->'after', 'null')
     FROM jsonb_array_elements(jobs) WITH ORDINALITY AS element(job, place)
 $$;
+
+CREATE OR REPLACE FUNCTION pgherald._parse_after(after jsonb) RETURNS bigint[] LANGUAGE plpgsql STRICT AS $$
+BEGIN
+    RETURN ARRAY(SELECT jsonb_array_elements_text(after)::bigint);
+EXCEPTION WHEN data_exception THEN
+    PERFORM pgherald._reject('after', 'an array of ids', left(after::text, 80));
+END $$;
 
 -- _check_casts names the field that _parse_jobs would fail on. Its subtransaction writes nothing, so it is cheap.
 CREATE OR REPLACE FUNCTION pgherald._check_casts(jobs jsonb) RETURNS void LANGUAGE plpgsql AS $$
@@ -89,10 +144,9 @@ END $$;
 -- enqueue_many takes an array of objects whose fields are enqueue's arguments, and returns their ids in order.
 CREATE OR REPLACE FUNCTION pgherald.enqueue_many(jobs jsonb) RETURNS SETOF bigint LANGUAGE plpgsql AS $$
 DECLARE
-    fields  CONSTANT text[] := '{queue,kind,args,key,priority,run_at,max_attempts,dedupe_key}';
-    t       timestamptz := clock_timestamp();
+    fields  CONSTANT text[] := '{queue,kind,args,key,priority,run_at,max_attempts,dedupe_key,unique_key,on_duplicate,after}';
+    t       timestamptz;
     odd     jsonb;
-    dedupes boolean;
     ids     bigint[];
 BEGIN
     IF jsonb_typeof(jobs) IS DISTINCT FROM 'array' THEN
@@ -110,13 +164,15 @@ BEGIN
         PERFORM pgherald._check_casts(jobs);
     END IF;
 
-    dedupes := jobs @? '$[*] ? (@.dedupe_key != null)';
-    IF dedupes THEN
-        RETURN QUERY SELECT pgherald.enqueue(queue, kind, args, key, priority, run_at, max_attempts, dedupe_key)
+    IF jobs @? '$[*] ? (@.dedupe_key != null || @.unique_key.type() != "null" || @.on_duplicate.type() != "null" || @.after.type() != "null")' THEN
+        RETURN QUERY SELECT pgherald.enqueue(queue, kind, args, key, priority, run_at, max_attempts,
+                                             dedupe_key, unique_key, on_duplicate, pgherald._parse_after(after))
         FROM pgherald._parse_jobs(jobs) ORDER BY place;
         RETURN;
     END IF;
 
+    PERFORM pg_current_xact_id(); -- before the clock is read: see marks.sql
+    t := clock_timestamp();
     WITH job AS (
         INSERT INTO pgherald._jobs
         SELECT nextval('pgherald._job_ids'), run_at, now(), priority, max_attempts, queue, kind, key, args

@@ -30,7 +30,7 @@ END $$;
 CREATE OR REPLACE FUNCTION pgherald._cron_next(cron text, zone text, after timestamptz) RETURNS timestamptz LANGUAGE plpgsql AS $$
 DECLARE
     spec     text := lower(btrim(cron, E' \t\r\n'));
-    day      date := (after AT TIME ZONE zone)::date;
+    day      date;
     period   interval;
     field    text[];
     minutes  int[];
@@ -38,8 +38,12 @@ DECLARE
     days     int[];
     months   int[];
     weekdays int[];
-    upcoming     timestamptz;
+    upcoming timestamptz;
 BEGIN
+    -- These zones have summer time, but AT TIME ZONE prefers the abbreviations of the same name, which do not.
+    zone := CASE upper(zone) WHEN 'CET' THEN 'Europe/Brussels' WHEN 'MET' THEN 'Europe/Brussels'
+        WHEN 'EET' THEN 'Europe/Athens' WHEN 'WET' THEN 'Europe/Lisbon' ELSE zone END;
+    day := (after AT TIME ZONE zone)::date;
     IF spec LIKE '@every %' THEN
         BEGIN
             period := make_interval(secs => extract(epoch FROM substr(spec, 8)::interval));
@@ -89,6 +93,16 @@ BEGIN
     PERFORM pgherald._reject('cron', 'a date that occurs', quote_literal(cron));
 END $$;
 
+-- Postgres reads any unknown name with a number in it as a POSIX rule, whose offset counts westwards.
+-- That is right for an offset of zero, and meant by whoever spells out the rule's dates.
+CREATE OR REPLACE FUNCTION pgherald._check_zone(zone text) RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+    IF zone ~ '[0-9]' AND zone !~* '^(utc|gmt)?[+-]?[0:]+$|,[jm]?[0-9].*,' THEN
+        PERFORM pgherald._reject('time_zone', 'a name such as Europe/Berlin (Postgres reads a number as hours west of Greenwich)', quote_literal(left(zone, 80)))
+        WHERE NOT EXISTS (SELECT FROM pg_timezone_names WHERE lower(name) = lower(zone));
+    END IF;
+END $$;
+
 -- schedule creates or replaces a periodic job, and returns its next time. That time is
 -- kept unless cron or time_zone change, so every process may call this as it starts.
 CREATE OR REPLACE FUNCTION pgherald.schedule(
@@ -101,13 +115,13 @@ DECLARE
 BEGIN
     time_zone := coalesce(time_zone, 'UTC');
     PERFORM pgherald._check_text('name', name, 255), pgherald._check_text('cron', cron, 1024),
-            pgherald._check_job(queue, kind, args, key, t, max_attempts);
+            pgherald._check_job(queue, kind, args, key, t, max_attempts), pgherald._check_zone(time_zone);
     INSERT INTO pgherald._schedules AS s
     VALUES (name, cron, time_zone, queue, kind, coalesce(args, '{}'), key, coalesce(priority, 0), coalesce(max_attempts, 10),
             pgherald._cron_next(cron, time_zone, t))
     ON CONFLICT ON CONSTRAINT _schedules_pkey DO UPDATE
     SET cron = excluded.cron, time_zone = excluded.time_zone, queue = excluded.queue, kind = excluded.kind, args = excluded.args,
-        key = excluded.key, priority = excluded.priority, max_attempts = excluded.max_attempts,
+        key = excluded.key, priority = excluded.priority, max_attempts = excluded.max_attempts, error = NULL,
         next_at = CASE WHEN (s.cron, s.time_zone) = (excluded.cron, excluded.time_zone) THEN s.next_at ELSE excluded.next_at END
     RETURNING s.next_at INTO upcoming;
     PERFORM pg_notify('pgherald_scheduler', '');
@@ -121,16 +135,24 @@ BEGIN
 END $$;
 
 CREATE OR REPLACE VIEW pgherald.schedules AS
-SELECT name, cron, time_zone, queue, kind, args, key, priority, max_attempts, next_at FROM pgherald._schedules;
+SELECT name, cron, time_zone, queue, kind, args, key, priority, max_attempts, next_at, error FROM pgherald._schedules;
 
 -- The job and the next time commit together, so a time fires once. Missed times fire as one.
 CREATE OR REPLACE FUNCTION pgherald._fire_schedules(t timestamptz) RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
-    due pgherald._schedules;
+    due      pgherald._schedules;
+    upcoming timestamptz;
 BEGIN
     FOR due IN SELECT * FROM pgherald._schedules WHERE next_at <= t ORDER BY next_at LIMIT 1000 FOR UPDATE SKIP LOCKED LOOP
+        BEGIN
+            upcoming := pgherald._cron_next(due.cron, due.time_zone, t);
+        EXCEPTION WHEN data_exception THEN
+            -- This session may not know the zone. The time that is owed fires once it does.
+            UPDATE pgherald._schedules SET error = SQLERRM, next_at = t + interval '10 seconds' WHERE name = due.name;
+            CONTINUE;
+        END;
         PERFORM pgherald.enqueue(due.queue, due.kind, due.args, due.key, due.priority, due.next_at, due.max_attempts);
-        UPDATE pgherald._schedules SET next_at = pgherald._cron_next(cron, time_zone, t) WHERE name = due.name;
+        UPDATE pgherald._schedules SET next_at = upcoming, error = NULL WHERE name = due.name;
     END LOOP;
 END $$;
 

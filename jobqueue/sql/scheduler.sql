@@ -3,14 +3,21 @@
 -- _ring_ready rings each queue that a claim might get something from.
 CREATE OR REPLACE FUNCTION pgherald._ring_ready() RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
-    q text := '';
+    q      text := '';
+    marked text;
 BEGIN
     LOOP
+        -- Stopping short of a queue that has a mark spares stepping over its dead entries.
+        marked := (SELECT queue FROM pgherald._marks WHERE queue > q ORDER BY queue LIMIT 1);
         -- One statement, so that a hint that is turning into a head is seen as one or the other.
-        q := least((SELECT queue FROM pgherald._heads WHERE state = 'ready' AND queue > q ORDER BY queue LIMIT 1),
-                   (SELECT queue FROM pgherald._hints WHERE queue > q ORDER BY queue LIMIT 1));
+        q := least(marked,
+            (SELECT queue FROM pgherald._heads WHERE state = 'ready' AND queue > q AND queue < coalesce(marked, '~') ORDER BY queue LIMIT 1),
+            (SELECT queue FROM pgherald._hints WHERE queue > q AND queue < coalesce(marked, '~') ORDER BY queue LIMIT 1),
+            (SELECT queue FROM pgherald._rechecks WHERE queue > q AND queue < coalesce(marked, '~') ORDER BY queue LIMIT 1));
         EXIT WHEN q IS NULL;
-        PERFORM pg_notify('pgherald_jobs_' || q, '') WHERE NOT EXISTS (SELECT FROM pgherald._paused WHERE queue = q);
+        IF pgherald._worth_a_claim(q) THEN
+            PERFORM pg_notify('pgherald_jobs_' || q, '');
+        END IF;
     END LOOP;
 END $$;
 
@@ -29,33 +36,63 @@ BEGIN
     END LOOP;
 END $$;
 
+CREATE OR REPLACE FUNCTION pgherald._unsettled_queues() RETURNS SETOF text LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    q text := '';
+BEGIN
+    LOOP
+        q := least((SELECT queue FROM pgherald._hints WHERE queue > q ORDER BY queue LIMIT 1),
+                   (SELECT queue FROM pgherald._rechecks WHERE queue > q ORDER BY queue LIMIT 1));
+        EXIT WHEN q IS NULL;
+        RETURN NEXT q;
+    END LOOP;
+END $$;
+
 -- _tick does what is due, and returns how long nothing more will be: a second at most.
 CREATE OR REPLACE FUNCTION pgherald._tick() RETURNS interval LANGUAGE plpgsql AS $$
 DECLARE
     t       timestamptz := clock_timestamp();
     wake    timestamptz := t + interval '1 second';
-    q       text := '';
+    most    CONSTANT int := 100; -- queues to lock: Postgres has room for a few thousand locks in all
+    visited int := 0;
+    q       text;
+    marked  text;
     drained record;
+    settled record;
+    opens   timestamptz;
 BEGIN
     PERFORM pgherald._fire_schedules(t);
 
     -- Without this, a delayed job with a key would have no head, and so no timer, until some claim.
-    LOOP
-        q := (SELECT queue FROM pgherald._hints WHERE queue > q ORDER BY queue LIMIT 1);
-        EXIT WHEN q IS NULL;
+    -- In random order, so that busy queues cannot take every turn.
+    FOR q IN SELECT * FROM pgherald._unsettled_queues() ORDER BY random() LOOP
+        visited := visited + 1;
+        IF visited > most THEN
+            wake := t;
+            EXIT;
+        END IF;
         IF pg_try_advisory_xact_lock(1885825125, hashtext(q)) THEN
+            settled := pgherald._settle_waits(q);
             drained := pgherald._drain(q, 2000, 'infinity', NULL);
-            IF drained.readied > 0 THEN
+            IF settled.readied + drained.readied > 0 THEN
                 PERFORM pgherald._ring('pgherald_jobs_' || q);
             END IF;
-            CONTINUE WHEN NOT drained.more;
+            CONTINUE WHEN NOT drained.more AND NOT EXISTS (SELECT FROM pgherald._rechecks WHERE queue = q);
         END IF;
-        wake := t + interval '50 milliseconds';
+        wake := least(wake, t + interval '50 milliseconds');
+    END LOOP;
+
+    FOR q, opens IN SELECT queue, (pgherald._allowance(l, t)).opens_at FROM pgherald._limits l WHERE rate IS NOT NULL LOOP
+        wake := least(wake, opens);
+        IF opens IS NULL AND pgherald._worth_a_claim(q) THEN
+            PERFORM pgherald._ring('pgherald_jobs_' || q);
+        END IF;
     END LOOP;
 
     q := '';
     LOOP
-        q := (SELECT queue FROM pgherald._heads WHERE state <> 'ready' AND queue > q ORDER BY queue LIMIT 1);
+        marked := (SELECT queue FROM pgherald._marks WHERE queue > q ORDER BY queue LIMIT 1); -- as in _ring_ready
+        q := least(marked, (SELECT queue FROM pgherald._heads WHERE state <> 'ready' AND queue > q AND queue < coalesce(marked, '~') ORDER BY queue LIMIT 1));
         EXIT WHEN q IS NULL;
         IF pgherald._fire_timers(q, t) THEN
             wake := t;
@@ -91,9 +128,7 @@ BEGIN
         ids := ARRAY(SELECT id FROM pgherald._outcomes WHERE queue = rule.q AND status = rule.outcome AND finished_at < cutoff
                      ORDER BY finished_at LIMIT room FOR UPDATE SKIP LOCKED);
         CONTINUE WHEN ids = '{}';
-        DELETE FROM pgherald._outcomes WHERE id = ANY (ids);
-        DELETE FROM pgherald._errors WHERE id = ANY (ids);
-        DELETE FROM pgherald._jobs WHERE id = ANY (ids);
+        PERFORM pgherald._forget(rule.q, rule.outcome, ids);
         room := room - cardinality(ids);
         EXIT WHEN room = 0;
     END LOOP;
@@ -108,6 +143,22 @@ BEGIN
         SELECT ctid FROM pgherald._inbox WHERE seen_at < cutoff ORDER BY seen_at LIMIT batch FOR UPDATE SKIP LOCKED));
     GET DIAGNOSTICS deleted = ROW_COUNT;
     more := more OR deleted = batch;
+
+    DELETE FROM pgherald._removed WHERE ctid = ANY (ARRAY(
+        SELECT ctid FROM pgherald._removed WHERE at < t - interval '30 days' ORDER BY at LIMIT batch FOR UPDATE SKIP LOCKED));
+    GET DIAGNOSTICS deleted = ROW_COUNT;
+    more := more OR deleted = batch;
+
+    -- Claims add a row at most to these, so there are few to delete.
+    DELETE FROM pgherald._marks WHERE queue > '' AND expires_at < t - interval '30 seconds';
+    FOR rule IN
+        WITH RECURSIVE counted(q) AS (
+            SELECT min(queue) FROM pgherald._starts
+            UNION ALL SELECT (SELECT min(queue) FROM pgherald._starts WHERE queue > q) FROM counted WHERE q IS NOT NULL)
+        SELECT q, t - coalesce((SELECT per FROM pgherald._limits WHERE queue = q), '0') - interval '1 second' AS cutoff FROM counted
+    LOOP
+        DELETE FROM pgherald._starts WHERE queue = rule.q AND at < rule.cutoff;
+    END LOOP;
 
     DELETE FROM pgherald._heartbeats WHERE ctid = ANY (ARRAY(
         SELECT ctid FROM pgherald._heartbeats b

@@ -1,0 +1,101 @@
+package jobqueue
+
+import (
+	"cmp"
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/jackc/pgx/v5"
+)
+
+// Record is a row of the view pgherald.jobs.
+type Record struct {
+	ID    int64           `json:"id"`
+	Queue string          `json:"queue"`
+	Kind  string          `json:"kind"`
+	Args  json.RawMessage `json:"args"`
+	Key   *string         `json:"key"`
+	// Status is pending, in_progress, completed, failed or cancelled.
+	Status      string         `json:"status"`
+	Attempt     int            `json:"attempt"`
+	MaxAttempts int            `json:"max_attempts"`
+	Priority    int            `json:"priority"`
+	Errors      []AttemptError `json:"errors"`
+	CreatedAt   time.Time      `json:"created_at"`
+	RunAt       time.Time      `json:"run_at"`
+	FinishedAt  *time.Time     `json:"finished_at"`
+	// StartedAt and Worker are those of the latest attempt.
+	StartedAt *time.Time      `json:"started_at"`
+	Worker    *string         `json:"worker"`
+	Result    json.RawMessage `json:"result"`
+	Progress  json.RawMessage `json:"progress"`
+	UniqueKey *string         `json:"unique_key"`
+	After     []int64         `json:"after"`
+}
+
+// AttemptError is why an attempt failed.
+type AttemptError struct {
+	Attempt int       `json:"attempt"`
+	At      time.Time `json:"at"`
+	Error   string    `json:"error"`
+}
+
+// Filter selects jobs. An empty field matches all.
+type Filter struct {
+	Queue, Status, Kind, Key, UniqueKey string
+	// Args matches the jobs whose arguments contain it, as Postgres's operator @> has it.
+	Args any
+	// Before matches lower ids. For the next page, give the last id of this one.
+	Before int64
+	// Limit is the most jobs to return. Default: 50.
+	Limit int
+}
+
+const selectRecords = `SELECT id, queue, kind, args, key, status, attempt, max_attempts, priority, errors, created_at, run_at, finished_at,
+	started_at, worker, result, progress, unique_key, after FROM pgherald.jobs WHERE `
+
+var statuses = []string{"pending", "in_progress", "completed", "failed", "cancelled"}
+
+// Get returns a job, or [ErrNotFound].
+func Get(ctx context.Context, db DB, id int64) (Record, error) {
+	rows, _ := db.Query(ctx, selectRecords+"id = $1", id) // rows carries the error
+	job, err := pgx.CollectExactlyOneRow(rows, pgx.RowToStructByPos[Record])
+	if errors.Is(err, pgx.ErrNoRows) {
+		return job, fmt.Errorf("%w: job %d does not exist", ErrNotFound, id)
+	}
+	return job, wrap("get job", err)
+}
+
+// List returns the jobs that match, newest first.
+func List(ctx context.Context, db DB, filter Filter) ([]Record, error) {
+	if filter.Status != "" && !slices.Contains(statuses, filter.Status) {
+		return nil, fmt.Errorf("list jobs: status must be one of %s, got %q", strings.Join(statuses, ", "), filter.Status)
+	}
+	// Only the conditions that apply, so that a cached plan can use their indexes.
+	conditions, parameters := "true", []any{cmp.Or(filter.Limit, 50)}
+	where := func(given bool, condition string, value any) {
+		if given {
+			parameters = append(parameters, value)
+			conditions += fmt.Sprintf(" AND "+condition, len(parameters))
+		}
+	}
+	args, err := Spec{Args: filter.Args}.encodeArgs()
+	if err != nil {
+		return nil, wrap("list jobs", err)
+	}
+	where(filter.Queue != "", "queue = $%d", filter.Queue)
+	where(filter.Status != "", "status = $%d", filter.Status)
+	where(filter.Kind != "", "kind = $%d", filter.Kind)
+	where(filter.Key != "", "key = $%d", filter.Key)
+	where(filter.UniqueKey != "", "unique_key = $%d", filter.UniqueKey)
+	where(filter.Args != nil, "args @> $%d::text::jsonb", args)
+	where(filter.Before != 0, "id < $%d", filter.Before)
+	rows, _ := db.Query(ctx, selectRecords+conditions+" ORDER BY id DESC LIMIT $1", parameters...) // rows carries the error
+	jobs, err := pgx.CollectRows(rows, pgx.RowToStructByPos[Record])
+	return jobs, wrap("list jobs", err)
+}
