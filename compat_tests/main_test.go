@@ -162,7 +162,8 @@ func (s scene) in(t *testing.T) scene {
 }
 
 // proxyBackends is a FROM clause for the direct client of a scene.
-const proxyBackends = ` FROM pg_stat_activity WHERE datname = current_database() AND pid <> pg_backend_pid() AND backend_type = 'client backend'`
+const proxyBackends = ` FROM pg_stat_activity WHERE datname = current_database() AND pid <> pg_backend_pid() AND backend_type = 'client backend'
+	AND application_name <> 'pgherald catalog'`
 
 // closeGate makes the query "TABLE name" wait until the returned function is called.
 func (s scene) closeGate(name string) (open func()) {

@@ -151,14 +151,13 @@ func TestEqualSettingsCostNoExtraStatement(t *testing.T) {
 	}
 	prefix := "[" + s.direct.value("SELECT pid"+proxyBackends) + "] LOG:"
 	logged := func() int { return strings.Count(pgtest.Shared(t).Log(), prefix) }
-	// Once a second the pool looks whether functions have changed, which may spoil an attempt.
-	pgtest.Eventually(t, "four queries make the backend log four statements", func() bool {
-		before := logged()
-		for i := range 4 {
-			clients[i%2].run("SELECT 1")
-		}
-		return logged()-before == 4
-	})
+	before := logged()
+	for i := range 4 {
+		clients[i%2].run("SELECT 1")
+	}
+	if count := logged() - before; count != 4 {
+		t.Errorf("four queries made the backend log %d statements", count)
+	}
 }
 
 func TestBusyClientsSeeOnlyTheirOwnState(t *testing.T) {

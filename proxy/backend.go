@@ -52,7 +52,9 @@ func (p *rolePool) Open(ctx context.Context, place *pool.Backend, _ pool.Owner) 
 	if b.conn, err = d.server.options.Upstream.Connect(ctx, login); err != nil {
 		return nil, err
 	}
-	b.state, b.tls = session.NewBackend(b.conn.ProcessID, b.conn.Parameters), tlsVersion(b.conn.Conn)
+	b.state, b.tls = session.NewBackend(session.Login{
+		ProcessID: b.conn.ProcessID, Parameters: b.conn.Parameters, Notices: b.conn.Notices, Triggered: p.identity.Load().LoginTrigger,
+	}), tlsVersion(b.conn.Conn)
 	if b.socket, err = d.server.sockets.Adopt(b.conn.Conn, b); err != nil {
 		_ = b.conn.Close()
 		return nil, wire.Errorf("53000", "pgherald cannot open a backend: %v", err)

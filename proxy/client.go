@@ -152,10 +152,10 @@ func (c *client) flushClient() {
 		counters.sent.Add(uint64(size))
 	}
 	s.Out.Reset()
-	if s.Transactions > 0 {
-		counters.queries.Add(uint64(s.Queries))
-		counters.transactions.Add(uint64(s.Transactions))
-		s.Queries, s.Transactions = 0, 0
+	if s.Counts != (session.Counts{}) && (s.Counts.Transactions > 0 || s.Backend() == nil) {
+		counters.queries.Add(uint64(s.Counts.Queries))
+		counters.transactions.Add(uint64(s.Counts.Transactions))
+		s.Counts = session.Counts{}
 	}
 }
 

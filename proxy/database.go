@@ -7,6 +7,7 @@ import (
 	"sync/atomic"
 
 	"github.com/pgherald/pgherald/internal/auth"
+	"github.com/pgherald/pgherald/internal/catalog"
 )
 
 // database is what the pools of one database have in common.
@@ -14,6 +15,7 @@ type database struct {
 	server   *Server
 	name     string
 	counters counters
+	catalog  *catalog.Reader
 
 	mu    sync.Mutex           // may be taken under a client's lock, which the server's may not
 	pools map[string]*rolePool // by role; changed with both locks held
@@ -29,12 +31,6 @@ func (d *database) allPools() []*rolePool {
 	return slices.Collect(maps.Values(d.pools))
 }
 
-func (d *database) checkFunctions() {
-	for _, p := range d.allPools() {
-		p.shared.CheckFunctions()
-	}
-}
-
 // join returns the pool of a client that has authenticated, which must leave it again.
 func (s *Server) join(name, user string, identity auth.Identity) *rolePool {
 	s.mu.Lock()
@@ -42,6 +38,7 @@ func (s *Server) join(name, user string, identity auth.Identity) *rolePool {
 	first := d == nil
 	if first {
 		d = &database{server: s, name: name, pools: map[string]*rolePool{}}
+		d.catalog = s.newCatalog(name)
 		s.databases[name] = d
 	}
 	p := d.pools[user]
@@ -68,10 +65,12 @@ func (s *Server) tend() {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	for name, d := range s.databases {
-		d.checkFunctions()
 		d.mu.Lock()
 		maps.DeleteFunc(d.pools, func(_ string, p *rolePool) bool { return p.RemoveIfUnused() })
 		d.mu.Unlock()
+		if !slices.ContainsFunc(d.allPools(), func(p *rolePool) bool { return len(p.Conns()) > 0 }) {
+			d.catalog.Rest()
+		}
 		if len(d.pools) == 0 {
 			delete(s.databases, name)
 		}
@@ -99,6 +98,7 @@ func (s *Server) retireUnusedPools() {
 	for _, p := range s.poolsOf("") {
 		if p.Stats().Clients == 0 {
 			p.Retire()
+			p.database.catalog.Rest()
 		}
 	}
 }

@@ -4,15 +4,16 @@ import (
 	"github.com/pgherald/pgherald/fanout"
 	"github.com/pgherald/pgherald/internal/pool"
 	"github.com/pgherald/pgherald/internal/session"
+	"github.com/pgherald/pgherald/internal/session/channels"
 )
 
 // host is a client as its session sees it. The client's lock is held in every method.
 type host client
 
-func (h *host) Acquire() *session.Backend {
+func (h *host) Acquire(want session.Want) *session.Backend {
 	c := (*client)(h)
 	for {
-		place := h.pool.Acquire(&h.place, pool.Want{}, &h.grants)
+		place := h.pool.Acquire(&h.place, pool.Want{Fresh: want.Fresh}, &h.grants)
 		if place == nil {
 			return nil
 		}
@@ -72,7 +73,7 @@ func (h *host) Flush() bool {
 func (h *host) Welcome() (uint32, []byte) {
 	h.stage = serving
 	(*client)(h).stopTimer()
-	if h.keepsBackend {
+	if h.keepsBackend && h.backend != nil {
 		h.key.processID = h.backend.conn.ProcessID
 	}
 	return h.key.processID, h.key.secret
@@ -82,8 +83,6 @@ func (h *host) Announce(what session.Announcement) {
 	switch what {
 	case session.HiddenListen:
 		h.server.logHiddenListen(h.database)
-	case session.FunctionsChanged:
-		h.pool.database.checkFunctions()
 	default:
 		h.announced |= 1 << what
 	}
@@ -107,9 +106,14 @@ func (h *host) Disconnect(reason session.Reason, err error) {
 	h.server.disconnected(reason, err, &h.identity)
 }
 
+func (h *host) AwaitCatalog() {
+	c := (*client)(h)
+	h.pool.database.catalog.Await(func() { c.do(c.session.CatalogRead) })
+}
+
 func (h *host) Finished() { h.stage = finished }
 
-func (h *host) Subscribe() session.Feed {
+func (h *host) Subscribe() channels.Feed {
 	c := (*client)(h)
 	h.subscriber = h.server.options.Notifications.Subscribe(h.database, c.advance)
 	return feed{h.subscriber, func(err error) { c.do(func() { c.session.FeedPassed(err) }) }}
@@ -136,8 +140,8 @@ func (f feed) Read(dst []byte, limit int) ([]byte, error) {
 
 func (f feed) Loss() error { return lossError(f.Subscriber.Loss()) }
 
-func (f feed) SetStall(stall session.Stall) {
-	f.SetStalled([...]fanout.Stall{session.Flowing: fanout.Flowing, session.SocketFull: fanout.SocketFull, session.Busy: fanout.InTransaction}[stall])
+func (f feed) SetStall(stall channels.Stall) {
+	f.SetStalled([...]fanout.Stall{channels.Flowing: fanout.Flowing, channels.SocketFull: fanout.SocketFull, channels.Busy: fanout.InTransaction}[stall])
 }
 
 func lossError(loss *fanout.Loss) error {

@@ -10,6 +10,7 @@ import (
 	"time"
 
 	"github.com/pgherald/pgherald/internal/session"
+	"github.com/pgherald/pgherald/internal/session/settings"
 	"github.com/pgherald/pgherald/internal/socket/netloop"
 	"github.com/pgherald/pgherald/wire"
 )
@@ -178,9 +179,10 @@ func (l *login) becomeClient(p *rolePool) (err error) {
 	config := session.Config{
 		Limits: session.Limits{Channels: l.settings.MaxChannels, Statements: l.settings.MaxStatements, StatementCache: l.settings.StatementCache},
 		Pool:   &p.shared, User: l.user, KeepBackend: c.keepsBackend, WarnOnLoss: l.settings.WarnOnLoss,
+		Catalog: p.database.catalog, Texts: &s.texts, LoginTrigger: p.identity.Load().LoginTrigger,
 	}
 	for _, setting := range l.startup.Settings {
-		config.Settings = append(config.Settings, session.Pair(setting))
+		config.Settings = append(config.Settings, settings.Pair(setting))
 	}
 	c.session = session.New((*host)(c), config)
 	s.register(&c.key, func() { s.clients[c.key.slot] = c })

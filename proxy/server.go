@@ -17,6 +17,7 @@ import (
 	"github.com/pgherald/pgherald/internal/auth"
 	"github.com/pgherald/pgherald/internal/pool"
 	"github.com/pgherald/pgherald/internal/session"
+	"github.com/pgherald/pgherald/internal/session/prepared"
 	"github.com/pgherald/pgherald/internal/socket/netloop"
 	"github.com/pgherald/pgherald/internal/upstream"
 	"github.com/pgherald/pgherald/wire"
@@ -33,7 +34,7 @@ const (
 
 var errShutdown = wire.Errorf("57P01", "terminating connection because pgherald is shutting down")
 
-// tendInterval is how often pools look at their idle backends and their list of functions.
+// tendInterval is how often pools look at their idle backends.
 const tendInterval = time.Second
 
 // Options are fixed for a server's life. The first three are required, and only
@@ -59,6 +60,7 @@ type Server struct {
 	settings atomic.Pointer[Settings]
 	sockets  *netloop.Group
 	pools    *pool.Set
+	texts    prepared.Texts
 	// parts run for as long as Run does, if Open has made them.
 	parts []func(context.Context) error
 

@@ -78,6 +78,8 @@ type Identity struct {
 	// differ from an older one: after ALTER ROLE or ALTER DATABASE ... SET, or
 	// when either was dropped and created again.
 	Defaults string
+	// LoginTrigger is set if the database has a login event trigger.
+	LoginTrigger bool
 }
 
 // Authenticator is safe for concurrent use.

@@ -199,12 +199,12 @@ func (c *lookupConn) execute(ctx context.Context, statement, user, database stri
 		return entry{}, result.Err
 	}
 	row := result.Rows[0]
-	if len(row) != 5 {
+	if len(row) != 6 {
 		return entry{}, fmt.Errorf("the look-up returned %d columns", len(row))
 	}
 	defaults := sha256.Sum256(row[3]) // settings can be long, and can be secrets
 	return entry{
 		role: string(row[0]), database: string(row[1]), expired: string(row[2]) == "t",
-		defaults: hex.EncodeToString(defaults[:16]), password: string(row[4]),
+		defaults: hex.EncodeToString(defaults[:16]), password: string(row[4]), loginTrigger: string(row[5]) == "true",
 	}, nil
 }

@@ -11,7 +11,7 @@ const defaultQuery = "SELECT rolname, rolpassword FROM pg_catalog.pg_authid WHER
 
 // lookupSQL returns no row for an unknown role. Apart from the password, which
 // is filled in, it reads only what every role may read. Database limit -2 marks
-// an interrupted DROP DATABASE.
+// an interrupted DROP DATABASE. The last column exists from Postgres 17 on.
 const lookupSQL = `
 SELECT CASE WHEN NOT r.rolcanlogin THEN 'nologin'
             WHEN r.rolconnlimit = 0 AND NOT r.rolsuper THEN 'full'
@@ -28,7 +28,8 @@ SELECT CASE WHEN NOT r.rolcanlogin THEN 'nologin'
            FROM pg_catalog.pg_db_role_setting s
            WHERE s.setdatabase = ANY (ARRAY[0::pg_catalog.oid, d.oid]) AND s.setrole = ANY (ARRAY[0::pg_catalog.oid, r.oid])
            ORDER BY s.setdatabase, s.setrole)),
-       %s
+       %s,
+       pg_catalog.to_jsonb(d) -> 'dathasloginevt'
 FROM pg_catalog.pg_roles r LEFT JOIN pg_catalog.pg_database d ON d.datname = $2
 WHERE r.rolname = $1`
 
@@ -39,6 +40,7 @@ type entry struct {
 	role, database string // the verdicts of lookupSQL
 	expired        bool
 	defaults       string
+	loginTrigger   bool
 	password       string
 }
 

@@ -1,43 +1,68 @@
 package session
 
 import (
-	"slices"
+	"math"
 
+	"github.com/pgherald/pgherald/internal/session/pipeline"
+	"github.com/pgherald/pgherald/internal/session/prepared"
+	"github.com/pgherald/pgherald/internal/session/settings"
+	"github.com/pgherald/pgherald/internal/session/sqlscan"
 	"github.com/pgherald/pgherald/internal/socket/bytepool"
-	"github.com/pgherald/pgherald/wire"
 )
 
 // Backend is what is known of one connection to Postgres. It belongs to the session that holds it.
 type Backend struct {
-	// Out holds the bytes for Postgres.
-	Out bytepool.Queue
+	pipeline.Pipeline[note]
 
 	processID uint32
+	notices   []byte // of its login
 	leases    uint64
-	doubtful  bool // it is closed rather than used by another client
-	cancels   int  // cancel requests under way
+	mustClose bool  // rather than serve another client
+	cancels   int   // cancel requests under way
+	fatal     error // that it has sent, and the client has got
 
-	in       bytepool.Queue // the start of a reply
-	reply    stream
-	expected []expectation // from index first on
-	first    int
-	// boundaries counts the ReadyForQuery messages that are expected.
-	boundaries int
-	// inBatch is set while it has extended-protocol messages that no Sync has followed.
-	inBatch bool
-	// unflushed is set while it may hold replies back.
-	unflushed bool
+	unread bytepool.Queue // the start of a reply
+	reply  stream
 
-	settings   *pairs
-	parameters *pairs // as last reported
-	known      *pairs // parameters when settings were last known to be right
-	dialect    *pairs // the parameters that decide what a statement's text means
+	settings   settings.Set
+	parameters settings.Set // as last reported
+	cache      prepared.Cache[sqlscan.Result]
 	listens    bool
 	usedTemp   bool
-	sequences  sequenceState
+	sequences  owner
 
-	statementCache
+	// foreign is set from when it changes client until that has made sure that nothing of the last is left.
+	foreign bool
+	// edition is the oldest of the catalog's by which anything that it has run was scanned: 0 if that was unsure, or ranNothing.
+	edition uint64
+	// alterations is the catalog's count when it last discarded its plans.
+	alterations uint64
 }
+
+// ranNothing is the edition of a backend that is new or has been scrubbed.
+const ranNothing = math.MaxUint64
+
+// owner says whose values currval and lastval may return on a backend.
+type owner uint8
+
+const (
+	thisClient owner = iota
+	earlierClient
+	bothClients // this one has drawn a value since, which is the one that lastval returns
+)
+
+// note is what the session remembers of a request.
+type note struct {
+	// forQuery marks a hidden message sent on behalf of a simple query, which fails with it.
+	forQuery bool
+	// statement is that of an unnamed Parse, or one whose error may show a name that the client does not know.
+	statement *statement
+	// unnamed marks a Parse of the unnamed statement: it is one more than the size of the body that was kept.
+	unnamed int
+	watch   *watch
+}
+
+type request = pipeline.Request[note]
 
 // lease names one period for which a session held a backend.
 type lease struct {
@@ -45,105 +70,52 @@ type lease struct {
 	number  uint64
 }
 
+// Login is what a new backend has said of itself.
+type Login struct {
+	ProcessID  uint32
+	Parameters map[string]string
+	Notices    []byte
+	// Triggered is set if a login event trigger may have left something on it.
+	Triggered bool
+}
+
 // NewBackend describes a connection that has just logged in.
-func NewBackend(processID uint32, parameters map[string]string) *Backend {
-	b := &Backend{processID: processID}
-	b.setParameters(pairsOf(parameters))
-	b.known = b.parameters
+func NewBackend(login Login) *Backend {
+	b := &Backend{processID: login.ProcessID, parameters: settings.Of(login.Parameters), notices: login.Notices, foreign: login.Triggered}
+	if !login.Triggered {
+		b.edition = ranNothing
+	}
 	return b
 }
 
 // Statements returns how many statements it keeps prepared.
-func (b *Backend) Statements() int { return len(b.cache) + len(b.named) }
+func (b *Backend) Statements() int { return b.cache.Len() }
 
-func (b *Backend) setParameters(parameters *pairs) {
-	b.parameters = parameters
-	dialect := map[string]string{}
-	for _, name := range []string{"client_encoding", "standard_conforming_strings", "DateStyle", "IntervalStyle", "TimeZone"} {
-		dialect[name], _ = parameters.get(name)
+// drain is the step that waits for every reply.
+func (b *Backend) drain() outcome {
+	if len(b.Pending()) == 0 {
+		return done
 	}
-	b.dialect = pairsOf(dialect)
+	b.Flush()
+	return forReplies
 }
 
-// changeClient forgets what belonged to the previous client.
-func (b *Backend) changeClient() {
-	b.unnamedInStep, b.sequences = false, sequenceState{foreign: b.leases > 0}
-	for name := range b.named {
-		b.closeStatement(name, nil)
-	}
-	clear(b.named)
-	b.inBatch = false // Close starts no transaction and cannot fail
-}
-
-// expectation is a message that Postgres has yet to answer in full.
-type expectation struct {
-	kind byte // the message's type
-	// hidden marks a message of the proxy's own, whose reply the client does not get.
-	hidden bool
-	// forQuery marks a hidden message sent on behalf of a simple query, which fails with it.
-	forQuery bool
-	// renamed marks a message whose error may show a name that the client does not know.
-	renamed string
-	// unnamed is how many bytes of Backend.unnamedBodies this Parse accounts for.
-	unnamed int
-	hooks   *hooks
-	watch   *watch
-}
-
-// hooks are the rare things that an expectation can do.
-type hooks struct {
-	// reply sees every message of a successful reply.
-	reply func(kind byte, body []byte)
-	// undo runs if the message fails or is skipped.
-	undo func()
-	// failure takes the error, in place of the client.
-	failure func(error)
-	// substitute is sent to the client in place of the error.
-	substitute error
-}
-
-func (e *expectation) isBoundary() bool { return e.kind == 'S' || e.kind == 'Q' || e.kind == 'F' }
-
-func (b *Backend) expect(e expectation) {
-	if b.first > 0 && len(b.expected) == cap(b.expected) {
-		b.expected, b.first = slices.Delete(b.expected, 0, b.first), 0
-	}
-	b.expected = append(b.expected, e)
-	if e.isBoundary() {
-		b.boundaries++
-	}
-	b.inBatch, b.unflushed = !e.isBoundary(), !e.isBoundary()
-}
-
-func (b *Backend) pending() []expectation { return b.expected[b.first:] }
-
-func (b *Backend) pop() {
-	if b.expected[b.first].isBoundary() {
-		b.boundaries--
-	}
-	b.expected[b.first] = expectation{}
-	if b.first++; b.first == len(b.expected) {
-		b.expected, b.first = b.expected[:0], 0
+// trim closes the least recently used statements until at most limit are left.
+func (b *Backend) trim(limit int) {
+	for _, name := range b.cache.Trim(limit) {
+		b.Close(name, pipeline.Undoing(func() { b.cache.Abandon(name) }))
 	}
 }
 
-func (b *Backend) owesClient() bool {
-	return slices.ContainsFunc(b.pending(), func(e expectation) bool { return !e.hidden })
+// newStatement returns a name for a statement, for which it makes room.
+func (b *Backend) newStatement(cacheSize int) string {
+	b.trim(cacheSize - 1)
+	return b.cache.NewName()
 }
 
-// drained is the step that waits for every reply.
-func (b *Backend) drained() bool {
-	if len(b.pending()) == 0 {
-		return true
+// drew records that the current client may have drawn a value from a sequence.
+func (b *Backend) drew() {
+	if b.sequences == earlierClient {
+		b.sequences = bothClients
 	}
-	if b.unflushed {
-		b.send('H')
-		b.unflushed = false
-	}
-	return false
-}
-
-func (b *Backend) send(kind byte, parts ...string) {
-	tail := b.Out.Tail()
-	*tail = wire.Append(*tail, kind, parts...)
 }

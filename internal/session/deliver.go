@@ -1,99 +1,84 @@
 package session
 
-import "github.com/pgherald/pgherald/wire"
+import (
+	"strings"
 
-// piece is how much is taken from the feed at a time. What the socket refuses stays in the feed, where it is shared and counted.
-const piece = 64 << 10
+	"github.com/pgherald/pgherald/internal/session/channels"
+	"github.com/pgherald/pgherald/internal/session/settings"
+	"github.com/pgherald/pgherald/wire"
+)
 
-// delivery is the state of sending notifications.
-type delivery struct {
-	// due is how many bytes of the feed precede the client's next reply.
-	due int
-	// held precedes the feed, and heldLoss follows it. Only a handover leaves them.
-	held     []byte
-	heldLoss error
-	stall    Stall
-	// progressed is set if the socket has taken notifications since the feed was last told of a stall.
-	progressed bool
+// onLoss is the setting by which a client chooses what a loss does to it.
+const onLoss = "pgherald.on_loss"
+
+func (s *Session) warnsOnLoss() bool {
+	value := s.settings.Current().Get(onLoss)
+	return strings.EqualFold(value, "warn") || s.config.WarnOnLoss && !strings.EqualFold(value, "close")
+}
+
+func checkOnLoss(set settings.Set) error {
+	value := set.Shown(onLoss)
+	if value == "" || strings.EqualFold(value, "warn") || strings.EqualFold(value, "close") {
+		return nil
+	}
+	err := wire.Errorf("22023", "invalid value for parameter %q: %q", onLoss, value)
+	err.Hint = "Available values: close, warn."
+	return err
 }
 
 // mayDeliver reports whether Postgres would send a notification now.
 func (s *Session) mayDeliver() bool {
+	if s.channels.Changed() || s.tx.status != txIdle {
+		return false
+	}
 	// Between the end of a transaction and its barrier too, or a client could overflow on its own notifications.
-	return !s.changed && s.status == idle && (!s.busy || s.phase == settling && s.effects == 0 && s.backend.reply.remaining == 0)
+	return !s.tx.begun || s.phase == settling && !s.mustReadBack() && (s.backend == nil || s.backend.reply.remaining == 0)
 }
 
 // deliver sends what can be sent, and deals with a loss that cannot wait for its turn.
 func (s *Session) deliver() {
-	if s.feed == nil {
+	if s.inbox == nil {
 		return
 	}
-	stall := Busy
+	stall := channels.Busy
 	if s.mayDeliver() {
-		if stall = Flowing; !s.sendNotifications(true) {
-			stall = SocketFull
+		if stall = channels.Flowing; s.sendNotifications(true) == forSocket {
+			stall = channels.SocketFull
 		}
 	}
-	if s.feed == nil {
-		return
+	if s.inbox != nil && stall != channels.Flowing && !s.warnsOnLoss() {
+		s.lose(s.inbox.Loss())
 	}
-	if stall != Flowing && !s.warnsOnLoss() {
-		if loss := s.feed.Loss(); loss != nil {
-			s.lose(loss)
-			return
-		}
+	if s.inbox != nil {
+		s.inbox.Stalled(stall)
 	}
-	if stall != s.stall || stall == SocketFull && s.progressed {
-		s.feed.SetStall(stall)
-	}
-	s.stall, s.progressed = stall, false
 }
 
 // deliverDue is the step that sends what must precede the next reply.
-func (s *Session) deliverDue() bool {
-	return s.feed == nil || s.due <= 0 && s.held == nil && s.heldLoss == nil || s.sendNotifications(false) && s.phase < leaving
+func (s *Session) deliverDue() outcome {
+	if !s.inbox.Due() {
+		return done
+	}
+	return s.sendNotifications(false)
 }
 
-// sendNotifications sends all there is, or what is due, and reports false if the socket is full first.
-func (s *Session) sendNotifications(all bool) bool {
-	for room := s.host.Flush(); s.feed != nil; room = s.host.Flush() {
-		switch {
-		case !all && s.due <= 0 && s.held == nil && s.heldLoss == nil:
-			return true
-		case !room:
-			return false
-		case s.held != nil || s.heldLoss != nil:
-			s.Out.Append(s.held)
-			loss := s.heldLoss
-			s.held, s.heldLoss = nil, nil
-			s.lose(loss)
-		case !s.readFeed(all):
-			s.due = 0
-			return true
+// sendNotifications is the step that sends all there is, or what is due.
+func (s *Session) sendNotifications(all bool) outcome {
+	for s.inbox != nil {
+		if room := s.host.Flush(); !all && !s.inbox.Due() {
+			return done
+		} else if !room {
+			return forSocket
 		}
-		s.progressed = true
+		tail := s.Out.Tail()
+		out, losses, took := s.inbox.Take(*tail, all, s.scanner.encodings, !s.warnsOnLoss())
+		if *tail = out; !took {
+			return done
+		}
+		s.lose(losses[0])
+		s.lose(losses[1])
 	}
-	return true
-}
-
-// readFeed reports whether the feed had anything.
-func (s *Session) readFeed(all bool) bool {
-	limit := piece
-	if !all {
-		limit = min(piece, s.due)
-	}
-	tail := s.Out.Tail()
-	start := len(*tail)
-	var loss, untranslatable error
-	*tail, loss = s.feed.Read(*tail, limit)
-	size := len(*tail) - start
-	s.due -= size
-	if size > 0 && s.converter().needed() && !isASCIIFrames((*tail)[start:]) {
-		*tail, untranslatable = s.translate((*tail)[:start], append([]byte(nil), (*tail)[start:]...))
-	}
-	s.lose(untranslatable)
-	s.lose(loss)
-	return size > 0 || loss != nil
+	return failed
 }
 
 func (s *Session) lose(loss error) {
@@ -104,33 +89,4 @@ func (s *Session) lose(loss error) {
 	default:
 		s.disconnect(NotificationsLost, loss)
 	}
-}
-
-func isASCIIFrames(data []byte) bool {
-	for len(data) > 0 {
-		_, size := wire.Header(data)
-		if !isASCII(data[wire.HeaderSize+4 : size]) {
-			return false
-		}
-		data = data[size:]
-	}
-	return true
-}
-
-// translate appends notifications in the client's encoding. One that has no
-// equivalent there is lost; a client that will be closed for it gets none behind it.
-func (s *Session) translate(dst, frames []byte) (out []byte, loss error) {
-	c := s.converter()
-	for _, frame := range splitFrames(frames) {
-		text, ok := c.convert(frame[wire.HeaderSize+4:])
-		if ok {
-			dst = wire.Append(dst, 'A', string(frame[wire.HeaderSize:][:4]), string(text))
-			continue
-		}
-		loss = wire.Errorf("22P05", "a notification was lost: it has a character in encoding %q with no equivalent in encoding %q", c.from, c.to)
-		if !s.warnsOnLoss() {
-			break
-		}
-	}
-	return dst, loss
 }

@@ -4,6 +4,10 @@ import (
 	"encoding/binary"
 	"slices"
 
+	"github.com/pgherald/pgherald/internal/session/channels"
+	"github.com/pgherald/pgherald/internal/session/pins"
+	"github.com/pgherald/pgherald/internal/session/pipeline"
+	"github.com/pgherald/pgherald/internal/session/prepared"
 	"github.com/pgherald/pgherald/internal/session/sqlscan"
 	"github.com/pgherald/pgherald/wire"
 )
@@ -12,208 +16,165 @@ import (
 const maxUnnamedInFlight = 4 << 20
 
 // forwardMalformed leaves the error to Postgres, unless the names are merely too long to see.
-func (s *Session) forwardMalformed(m *message) verdict {
+func (s *Session) forwardMalformed(m *message) outcome {
 	if !m.whole() {
-		return s.refuse(m, wire.Errorf("42622", "the name of a statement or portal is too long"))
+		return s.fail(wire.Errorf("42622", "the name of a statement or portal is too long"))
 	}
-	return s.forward(m, expectation{})
+	if o := s.begin(m, nil); o != done {
+		return o
+	}
+	return s.forward(m, request{})
 }
 
-func (s *Session) handleParse(m *message) verdict {
+func (s *Session) handleParse(m *message) outcome {
 	name, rest, named := wire.CutString(m.body())
 	text, types, terminated := wire.CutString(rest)
 	if !terminated {
 		text, types = rest, nil
 	}
-	if len(name) > 0 && terminated && m.whole() && s.deferParse(name, text, types) {
-		return dropped
-	}
-	if !s.begin(m) {
-		return later
-	}
-	if !named {
+	if !named || len(name) > 0 && m.whole() && !terminated {
 		return s.forwardMalformed(m)
 	}
-	if (!m.whole() || s.backend.unnamedBodies.Len() > maxUnnamedInFlight) && !s.drain() {
-		return later
+	found := s.scanner.scan(text, m.whole() || terminated)
+	if len(name) > 0 && s.canDeferParse(m, name, text, types) {
+		return s.deferParse(newStatement(name, text, types, found))
 	}
-	found := s.scan(text, m.whole() || terminated)
-	if found.Effects.Has(sqlscan.SetsTempBuffers) && !s.avoidUsedTempBuffers(m) {
-		return later
+	if o := s.begin(m, found); o != done {
+		return o
+	}
+	if (!m.whole() || s.statements.Unnamed.InFlight() > maxUnnamedInFlight) && s.drain() != done {
+		return forReplies
 	}
 	// The columns of EXECUTE are looked up when it is parsed.
-	if len(found.Executes) > 0 && (!s.drainEarlierBatches() || !s.materializeFor(m, s.expand(found))) {
-		return later
+	if o := s.materializeExecuted(m, found); o != done {
+		return o
 	}
 	if len(name) > 0 {
-		if m.whole() && !terminated {
-			return s.forwardMalformed(m)
-		}
-		return s.parseNamed(m, statementName(name), text, types, found)
+		return s.parseNamed(m, newStatement(name, text, types, found))
 	}
-	var st *statement
-	switch {
-	case !m.whole():
-		st = s.residentStatement("", terminated)
-	case !found.Plain():
-		st = &statement{text: string(text), types: string(types), found: found.Clone()}
+	var st *statement // nothing is allocated for a plain one
+	body := m.body()
+	if !m.whole() {
+		st, body = s.residentStatement(""), nil
+	} else if !found.Plain() || found.Notifies > 0 {
+		st = newStatement(nil, text, types, found)
 	}
-	return s.parseUnnamed(m, st)
+	s.statements.Unnamed.Sent(st, body)
+	return s.forward(m, request{Note: note{statement: st, unnamed: 1 + len(body)}})
 }
 
 // residentStatement stands for a statement whose text is too long to keep, and which therefore cannot move.
-func (s *Session) residentStatement(name string, terminated bool) *statement {
-	st := &statement{name: name, resident: true}
-	s.textEnded = terminated
-	s.scanned = func() { st.found = s.review(s.scanner.End()).Clone() }
+func (s *Session) residentStatement(name string) *statement {
+	st := &statement{Name: name, Origin: prepared.Resident}
+	s.scanner.streamed = func(found *sqlscan.Result) { st.Found = found.Clone() }
 	return st
 }
 
-// parseUnnamed allocates nothing for a plain statement, for which st is nil.
-func (s *Session) parseUnnamed(m *message, st *statement) verdict {
-	e := expectation{unnamed: -1}
-	if m.whole() {
-		s.backend.unnamedBodies.Append(m.body())
-		e.unnamed = len(m.body())
-	}
-	if st != nil {
-		e.hooks = &hooks{reply: func(byte, []byte) { s.unnamed = st }}
-	}
-	s.forward(m, e)
-	s.unnamedInBatch, s.unnamedOfBatch = true, st
-	return forwarded
-}
-
-// unnamedAnswered keeps the text of the unnamed statement, once Postgres has accepted it.
-func (s *Session) unnamedAnswered(e *expectation, accepted bool) {
-	b := s.backend
-	size := max(e.unnamed, 0)
-	if accepted {
-		s.forgetUnnamed()
-		if cap(s.unnamedBody) > 4*size+1024 {
-			s.unnamedBody = nil
-		}
-		s.unnamedBody = append(s.unnamedBody, b.unnamedBodies.Bytes()[:size]...)
-		b.unnamedInStep = true
-	}
-	b.unnamedBodies.Discard(size)
-}
-
-func (s *Session) forgetUnnamed() {
-	s.unnamed, s.unnamedBody, s.backend.unnamedInStep = nil, s.unnamedBody[:0], false
-}
-
-// restoreUnnamed is the step that makes the backend's unnamed statement the client's, or absent.
-func (s *Session) restoreUnnamed(m *message) bool {
-	b := s.backend
-	if s.unnamedInBatch {
-		return true
-	}
-	if !s.drainEarlierBatches() {
-		return false
-	}
-	switch {
-	case b.unnamedInStep:
-	case len(s.unnamedBody) == 0:
-		b.closeStatement("", nil)
-	default:
-		if s.unnamed != nil && s.unnamed.found != nil && !s.materializeFor(m, s.expand(s.unnamed.found)) {
-			return false
-		}
-		b.send('P', string(s.unnamedBody))
-		b.expect(m.helper('P', &hooks{reply: func(byte, []byte) { b.unnamedInStep = true }}))
-	}
-	return true
-}
-
-// resolve holds the steps after which the client's statement exists on the
-// backend, under the name returned. A statement that is plain and unnamed, or unknown, is nil.
-func (s *Session) resolve(m *message, name []byte) (st *statement, serverName string, outcome verdict, done bool) {
+// lookUp returns the client's statement, as the backend will have it once the earlier batches are
+// answered. One that is plain and unnamed, or unknown, is nil.
+func (s *Session) lookUp(name []byte) *statement {
 	if len(name) > 0 {
-		st = s.statements[string(name[:min(len(name), maxName)])]
-	} else if st = s.unnamedOfBatch; !s.unnamedInBatch {
-		if !s.drainEarlierBatches() {
-			return nil, "", later, false
-		}
-		st = s.unnamed
+		return s.statements.Get(string(prepared.Cut(name)))
 	}
-	if st != nil && st.found != nil {
-		if m.kind == 'B' {
-			outcome, done = s.prepareFor(m, s.expand(st.found))
-		} else {
-			done = len(st.found.Executes) == 0 || s.drainEarlierBatches() && s.materializeFor(m, s.expand(st.found))
-		}
-		if !done {
-			return nil, "", outcome, false
-		}
+	st, decided := s.statements.Unnamed.OfBatch()
+	if !decided {
+		st, _ = s.statements.Unnamed.Accepted()
 	}
-	switch {
-	case len(name) == 0:
-		if done = s.restoreUnnamed(m); done {
-			s.unnamedInBatch, s.unnamedOfBatch = true, st
-		}
-	case st == nil:
-		done = true
-	default:
-		if serverName, done = s.prepareOnBackend(m, st); s.refusal != nil {
-			return nil, "", s.refuse(m, s.refusal), false
-		}
-	}
-	return st, serverName, later, done
+	return st
 }
 
-func (s *Session) handleBind(m *message) verdict {
+// resolve holds the steps after which the client's statement exists on the backend,
+// under the name returned. That is empty if it is the client's own.
+func (s *Session) resolve(m *message, name []byte) (st *statement, serverName string, o outcome) {
+	_, decided := s.statements.Unnamed.OfBatch()
+	if len(name) == 0 && !decided {
+		if o = s.drainEarlierBatches(); o != done {
+			return nil, "", o
+		}
+	}
+	switch st = s.lookUp(name); {
+	case st == nil || st.Found == nil:
+	case m.kind == 'B':
+		o = s.prepareFor(m, s.expand(st.Found))
+	default:
+		o = s.materializeExecuted(m, st.Found)
+	}
+	switch {
+	case o != done:
+	case len(name) == 0 && !decided:
+		s.restoreUnnamed(m)
+	case len(name) > 0 && st != nil:
+		serverName, o = s.prepareOnBackend(m, st)
+	}
+	return st, serverName, o
+}
+
+// restoreUnnamed makes the backend's unnamed statement the client's, or absent.
+func (s *Session) restoreUnnamed(m *message) {
+	b, unnamed := s.backend, &s.statements.Unnamed
+	st, body := unnamed.Accepted()
+	switch unnamed.Decide(st); {
+	case unnamed.OnBackend():
+	case len(body) == 0:
+		b.Close("", nil)
+	default:
+		b.Send('P', string(body))
+		b.Expect(request{Kind: 'P', Hidden: true, Note: m.note(), Hooks: pipeline.Then(func() { unnamed.SetOnBackend(true) })})
+	}
+}
+
+func (s *Session) handleBind(m *message) outcome {
 	portal, rest, ok := wire.CutString(m.body())
 	name, rest, alsoOK := wire.CutString(rest)
 	if !ok || !alsoOK {
 		return s.forwardMalformed(m)
 	}
-	st, serverName, outcome, done := s.resolve(m, name)
-	if !done {
-		return outcome
+	var found *sqlscan.Result
+	if st := s.lookUp(name); st != nil {
+		found = st.Found
 	}
-	if st != nil && st.found != nil {
-		if s.hidesChannels(st.found) && !st.resident && !st.fromSQL {
-			serverName = s.parseWithChannels(m, st)
+	if o := s.begin(m, found); o != done {
+		return o
+	}
+	st, serverName, o := s.resolve(m, name)
+	if o != done {
+		return o
+	}
+	var followed *statement // by Execute
+	if st != nil && st.Found != nil {
+		if s.hidesChannels(st.Found) && st.Origin == prepared.Parsed {
+			serverName = s.parseOnce(m, new(watch).edit([]byte(st.Text), s.channelEdits(st.Found), s.scanner.dialect), st.Types)
 		}
-		s.note(s.expand(st.found))
-		s.noteBoundSettings(st.found, rest, m.whole())
+		s.expect(s.expand(st.Found))
+		s.expectBoundSettings(st.Found, rest, m.whole())
+		if len(st.Found.Statements)+len(st.Found.Executes)+st.Found.Notifies > 0 {
+			followed = st
+		}
 	}
-	if st != nil && st.resident && len(name) == 0 {
-		st.bound = true
+	if st != nil && st.Origin == prepared.Resident && len(name) == 0 {
+		st.Origin = prepared.Spent
 	}
-	s.setPortal(portal, st)
+	r := request{Hooks: pipeline.Undoing(s.statements.SetPortal(portal, followed))}
 	if serverName == "" {
-		return s.forward(m, expectation{})
+		return s.forward(m, r)
 	}
+	r.Note.statement = st
+	return s.forwardBind(m, portal, serverName, rest, r)
+}
+
+// forwardBind forwards a Bind with another statement's name.
+func (s *Session) forwardBind(m *message, portal []byte, serverName string, rest []byte, r request) outcome {
 	tail := s.backend.Out.Tail()
-	*tail = binary.BigEndian.AppendUint32(append(*tail, 'B'), uint32(m.size-1-len(name)+len(serverName)))
+	size := 4 + len(portal) + 1 + len(serverName) + 1 + len(rest) + m.size - len(m.frame)
+	*tail = binary.BigEndian.AppendUint32(append(*tail, 'B'), uint32(size))
 	*tail = append(append(*tail, portal...), 0)
 	*tail = append(append(*tail, serverName...), 0)
 	*tail = append(*tail, rest...)
-	return s.forwarded('B', expectation{renamed: st.name})
+	return s.forwarded('B', r)
 }
 
-// setPortal remembers the portals whose Execute must be followed.
-func (s *Session) setPortal(portal []byte, st *statement) {
-	if st != nil && (st.found == nil || len(st.found.Statements)+len(st.found.Executes) == 0) {
-		st = nil
-	}
-	portal = portal[:min(len(portal), maxName)]
-	switch {
-	case len(portal) == 0:
-		s.unnamedPortal = st
-	case st == nil:
-		delete(s.portals, string(portal))
-	case s.portals == nil:
-		s.portals = map[string]*statement{string(portal): st}
-	default:
-		s.portals[string(portal)] = st
-	}
-}
-
-// noteBoundSettings reads the names of settings from the parameters of a Bind.
-func (s *Session) noteBoundSettings(found *sqlscan.Result, rest []byte, whole bool) {
+// expectBoundSettings reads the names of settings from the parameters of a Bind.
+func (s *Session) expectBoundSettings(found *sqlscan.Result, rest []byte, whole bool) {
 	if len(found.SettingParameters) == 0 {
 		return
 	}
@@ -226,7 +187,7 @@ func (s *Session) noteBoundSettings(found *sqlscan.Result, rest []byte, whole bo
 			bound.Effects |= sqlscan.SetsBuiltin | sqlscan.SetsUnknown
 		}
 	}
-	s.note(&bound)
+	s.expect(&bound)
 }
 
 // boundValues returns up to limit parameters, as far as they are within rest.
@@ -249,80 +210,80 @@ func boundValues(rest []byte, limit int) (values [][]byte) {
 	return values
 }
 
-func (s *Session) handleDescribe(m *message) verdict {
+func (s *Session) handleDescribe(m *message) outcome {
 	target, rest, ok := wire.CutString(m.body())
 	if !ok || len(rest) > 0 || len(target) == 0 || target[0] != 'S' {
-		return s.forward(m, expectation{})
+		return s.forward(m, request{})
 	}
 	if s.stillFailed() {
-		if !s.drainEarlierBatches() {
-			return later
+		if o := s.drainEarlierBatches(); o != done {
+			return o
 		}
 		// A failed transaction can describe a statement without rows, but can prepare only an empty one.
-		if st := s.statements[statementName(target[1:])]; s.status == failed && st != nil && st.described() && st.columns == "" {
-			s.backend.send('D', "S", s.parseOnce(m, &statement{types: st.types}), end)
-			return s.forwarded('D', expectation{})
+		if st := s.lookUp(target[1:]); s.tx.status == txFailed && st != nil && st.ReturnsNoRows() {
+			s.backend.Send('D', "S", s.parseOnce(m, "", st.Types), end)
+			return s.forwarded('D', request{})
 		}
 	}
-	st, serverName, outcome, done := s.resolve(m, target[1:])
+	st, serverName, o := s.resolve(m, target[1:])
 	switch {
-	case !done:
-		return outcome
+	case o != done:
+		return o
 	case serverName == "":
-		return s.forward(m, expectation{})
+		return s.forward(m, request{})
 	}
-	s.backend.send('D', "S", serverName, end)
-	return s.forwarded('D', expectation{renamed: st.name})
+	s.backend.Send('D', "S", serverName, end)
+	return s.forwarded('D', request{Note: note{statement: st}})
 }
 
-func (s *Session) handleExecute(m *message) verdict {
-	st := s.unnamedPortal
-	if portal, _, _ := wire.CutString(m.body()); len(portal) > 0 {
-		st = s.portals[string(portal[:min(len(portal), maxName)])]
+func (s *Session) handleExecute(m *message) outcome {
+	portal, _, _ := wire.CutString(m.body())
+	st, found := s.statements.Portal(portal), (*sqlscan.Result)(nil)
+	if st != nil && st.Found != nil {
+		found = s.expand(st.Found)
+		s.expectEnd(found) // the portal may have been bound in an earlier batch
 	}
-	var found *sqlscan.Result
-	if st != nil {
-		found = s.expand(st.found)
-		s.noteEnd(found) // the portal may have been bound in an earlier batch
+	if found == nil || !s.needsWatch(found) {
+		s.count(found)
+		return s.forward(m, request{})
 	}
-	if st == nil || !s.needsWatch(found) {
-		s.Queries++
-		return s.forward(m, expectation{})
+	if o := s.subscribeAhead(found); o != done {
+		return o
 	}
-	if outcome, done := s.gate(m, found); !done {
-		return outcome
-	}
-	s.Queries++
-	s.forward(m, expectation{watch: &watch{found: found, text: st.text}})
-	s.hold = holdButSync
+	s.count(found)
+	s.forward(m, request{Note: note{watch: &watch{found: found, text: st.Text}}})
+	s.in.hold = holdButSync
 	first := found.Statements[0]
-	if first.Kind == sqlscan.Copy {
-		s.hold = holdAll
-	} else if restore := s.restoreSQL(first); len(restore) > 0 {
-		s.runInline(m, restore, func() {})
-	} else if s.mustCount(found, first) && !s.syncFollows {
-		s.runInlineWith(m, countChannels, &hooks{reply: func(_ byte, tag []byte) { s.counted(tag) }}, func() {})
+	switch restore := s.restoreSQL(first); {
+	case first.Kind == sqlscan.Copy:
+		s.in.hold = holdAll
+	case len(restore) > 0:
+		s.backend.Inline(restore, note{}, nil, func() {})
+		s.drain()
+	case s.mustCount(found, first) && !m.syncFollows():
+		counted := &pipeline.Hooks{Reply: func(_ byte, tag []byte) { s.channels.Counted(string(tag[:max(0, len(tag)-1)])) }}
+		s.backend.Inline(channels.CountSQL, note{}, counted, func() {})
+		s.drain()
 	}
-	return forwarded
+	return done
 }
 
-func (s *Session) handleClose(m *message) verdict {
-	target, rest, ok := wire.CutString(m.body())
-	switch {
+func (s *Session) handleClose(m *message) outcome {
+	var hooks *pipeline.Hooks
+	switch target, rest, ok := wire.CutString(m.body()); {
 	case !ok || len(rest) > 0 || len(target) == 0:
 	case target[0] == 'P':
-		if s.setPortal(target[1:], nil); s.pins&pinnedByCursor != 0 {
-			s.effects |= sqlscan.Unpins
+		if hooks = pipeline.Undoing(s.statements.SetPortal(target[1:], nil)); s.pins.Held()&pins.Cursor != 0 {
+			s.pins.MayCreate(pins.Cursor)
 		}
 	case target[0] != 'S':
 	case len(target) == 1:
-		s.forward(m, expectation{hooks: &hooks{reply: func(byte, []byte) { s.forgetUnnamed() }}})
-		s.unnamedInBatch, s.unnamedOfBatch = true, nil
-		return forwarded
-	case !s.drainEarlierBatches():
-		return later
+		hooks = pipeline.Then(s.statements.Unnamed.Drop)
+		s.statements.Unnamed.Decide(nil)
+	case s.drainEarlierBatches() != done:
+		return forReplies
 	default:
-		return s.forward(m, expectation{hooks: &hooks{undo: s.dropStatement(statementName(target[1:]))}})
+		hooks = pipeline.Undoing(s.dropStatement(string(prepared.Cut(target[1:]))))
 	}
-	return s.forward(m, expectation{})
+	return s.forward(m, request{Hooks: hooks})
 }

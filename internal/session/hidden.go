@@ -1,114 +1,41 @@
 package session
 
 import (
-	"encoding/hex"
-	"slices"
-	"strings"
+	"errors"
 
 	"github.com/jackc/pgx/v5/pgconn"
 	"github.com/jackc/pgx/v5/pgproto3"
 )
 
-// end terminates a string in a message; noParameters is a count of zero.
-const (
-	end          = "\x00"
-	noParameters = "\x00\x00"
-)
-
-// widestRow is the width to which rows are padded, so that no answer can make their reader index too far.
-const widestRow = 5
-
 // ask runs statements of the proxy's own as one transaction, outside any of the client's.
-func (s *Session) ask(statements []string, done func(rows [][]string, err error)) {
-	var (
-		rows    [][]string
-		failure error
-	)
-	b := s.backend
-	b.send('Q', strings.Join(statements, ";"), end)
-	b.unnamedInStep = false
-	b.expect(expectation{kind: 'Q', hidden: true, hooks: &hooks{
-		failure: func(err error) { failure = err },
-		reply: func(kind byte, body []byte) {
-			switch kind {
-			case 'D':
-				var row pgproto3.DataRow
-				if err := row.Decode(body); err != nil {
-					failure = err
-					return
-				}
-				values := make([]string, max(len(row.Values), widestRow))
-				for i, value := range row.Values {
-					values[i] = string(value)
-				}
-				rows = append(rows, values)
-			case 'Z':
-				done(rows, failure)
-			}
-		},
-	}})
-	s.hold = holdAll
+func (s *Session) ask(statements []string, answered func(rows [][]string, err error)) outcome {
+	s.backend.Ask(statements, answered)
+	s.statements.Unnamed.SetOnBackend(false)
+	return s.drain()
 }
-
-// unhindered starts a transaction of ours, for which the client's timeout and isolation level must not hold.
-var unhindered = []string{"SET LOCAL statement_timeout TO 0", "SET LOCAL transaction_isolation TO 'read committed'"}
-
-func (s *Session) askQuietly(query string, done func(rows [][]string, err error)) {
-	s.ask(slices.Concat(unhindered, []string{"SET LOCAL search_path TO pg_catalog", query}), done)
-}
-
-// outsideTransaction reports whether the backend, once drained, is between transactions.
-func (s *Session) outsideTransaction() bool { return s.status == idle && !s.backend.inBatch }
-
-// stillFailed reports whether the transaction has failed and the open batch has run nothing that could end it.
-func (s *Session) stillFailed() bool { return s.status == failed && !s.executedInBatch }
 
 // runFor runs statements that the message m needs, in the client's transaction
 // if there is one. If they fail, so does m. The backend must be drained.
-func (s *Session) runFor(m *message, statements []string, succeeded func()) {
+func (s *Session) runFor(m *message, statements []string, succeeded func()) outcome {
 	if !s.outsideTransaction() {
-		s.runInline(m, statements, succeeded)
-		return
+		s.backend.Inline(statements, m.note(), nil, succeeded)
+		s.tx.begun = true
+		return s.drain()
 	}
-	s.ask(statements, func(_ [][]string, err error) {
+	return s.ask(statements, func(_ [][]string, err error) {
 		if err != nil {
-			s.refusal = err
+			s.in.refusal = err
 		} else {
 			succeeded()
 		}
 	})
 }
 
-// runInline uses a statement and a portal of its own, so that the client's unnamed ones survive.
-func (s *Session) runInline(m *message, statements []string, succeeded func()) {
-	s.runInlineWith(m, statements, nil, succeeded)
-}
+// outsideTransaction reports whether the backend, once drained, is between transactions.
+func (s *Session) outsideTransaction() bool { return s.tx.status == txIdle && !s.backend.InBatch() }
 
-// runInlineWith gives each Execute the hooks.
-func (s *Session) runInlineWith(m *message, statements []string, h *hooks, succeeded func()) {
-	b, name := s.backend, hiddenPrefix+"inline"
-	for _, sql := range statements {
-		b.send('C', "P", name, end)
-		b.expect(expectation{kind: 'C', hidden: true})
-		b.closeStatement(name, nil)
-		b.send('P', name, end, sql, end, noParameters)
-		b.expect(m.helper('P', nil))
-		b.send('B', name, end, name, end, noParameters, noParameters, noParameters)
-		b.expect(m.helper('B', nil))
-		b.send('E', name, end, "\x00\x00\x00\x00")
-		b.expect(m.helper('E', h))
-	}
-	b.send('C', "P", name, end)
-	b.expect(expectation{kind: 'C', hidden: true})
-	b.closeStatement(name, &hooks{reply: func(byte, []byte) { succeeded() }})
-	s.busy = true
-	s.drain()
-}
-
-// helper is the expectation of a hidden message without which m cannot succeed.
-func (m *message) helper(kind byte, h *hooks) expectation {
-	return expectation{kind: kind, hidden: true, forQuery: m.isQuery(), hooks: h}
-}
+// stillFailed reports whether the transaction has failed and the open batch has run nothing that could end it.
+func (s *Session) stillFailed() bool { return s.tx.status == txFailed && s.tx.batch != batchExecuted }
 
 func decodeError(body []byte) *pgconn.PgError {
 	var response pgproto3.ErrorResponse
@@ -116,34 +43,18 @@ func decodeError(body []byte) *pgconn.PgError {
 	return pgconn.ErrorResponseToPgError(&response)
 }
 
-func isASCII[T string | []byte](text T) bool {
-	for i := range len(text) {
-		if text[i] >= 0x80 {
-			return false
-		}
+// errorCode returns the SQLSTATE of err, or that of an internal error.
+func errorCode(err error) string {
+	if coded, ok := errors.AsType[*pgconn.PgError](err); ok && len(coded.Code) == 5 {
+		return coded.Code
 	}
-	return true
+	return "XX000"
 }
 
-func quoteName(name string) string { return `"` + strings.ReplaceAll(name, `"`, `""`) + `"` }
-
-var literalEscapes = strings.NewReplacer(`\`, `\\`, `'`, `''`)
-
-// textValue is an expression for text in the server's encoding. The expression
-// is ASCII and means the same under all settings; for ASCII text it is a literal.
-func textValue(text string) string {
-	if isASCII(text) {
-		return "E'" + literalEscapes.Replace(text) + "'"
+// messageOf returns an error's text without the severity and code that PgError adds.
+func messageOf(err error) string {
+	if coded, ok := errors.AsType[*pgconn.PgError](err); ok {
+		return coded.Message
 	}
-	return "pg_catalog.convert_from(pg_catalog.decode('" + hex.EncodeToString([]byte(text)) + "','hex'),'SQL_ASCII')"
-}
-
-// hexOf is an expression that carries text past any client_encoding; fromHex reads its value.
-func hexOf(expression string) string {
-	return "pg_catalog.encode(pg_catalog.convert_to(" + expression + ",'SQL_ASCII'),'hex')"
-}
-
-func fromHex(text string) string {
-	decoded, _ := hex.DecodeString(text) // Postgres encoded it
-	return string(decoded)
+	return err.Error()
 }

@@ -1,9 +1,16 @@
 package session
 
+import (
+	"github.com/pgherald/pgherald/internal/catalog"
+	"github.com/pgherald/pgherald/internal/session/channels"
+	"github.com/pgherald/pgherald/internal/session/prepared"
+	"github.com/pgherald/pgherald/internal/session/settings"
+)
+
 // Host carries out a session's actions. No method blocks, and none calls back into the session.
 type Host interface {
 	// Acquire returns a backend, or nil; then Attach or AcquireFailed follows.
-	Acquire() *Backend
+	Acquire(Want) *Backend
 	// StopWaiting withdraws an Acquire that returned nil. It is false if that is too late.
 	StopWaiting() bool
 	// Exhausted reports whether an Acquire would have to wait for another client.
@@ -12,8 +19,10 @@ type Host interface {
 	Contended() bool
 	// Release gives up the session's backend.
 	Release(Fate)
-	// Subscribe returns an empty feed.
-	Subscribe() Feed
+	// Subscribe returns an empty feed, each of whose barriers ends in FeedPassed.
+	Subscribe() channels.Feed
+	// AwaitCatalog has CatalogRead follow, once the catalog is up to date or that has taken too long.
+	AwaitCatalog()
 	// Flush writes Session.Out and reports whether the client has taken all of it.
 	Flush() bool
 	// Welcome returns the client's BackendKeyData.
@@ -24,6 +33,12 @@ type Host interface {
 	Disconnect(Reason, error)
 	// Finished follows Disconnect, once the session has no backend and waits for none.
 	Finished()
+}
+
+// Want says which backend a session needs.
+type Want struct {
+	// Fresh demands one that is opened for this client.
+	Fresh bool
 }
 
 // Fate is what becomes of a released backend.
@@ -44,8 +59,6 @@ type Announcement uint8
 const (
 	// DatabaseWanted precedes a statement that idle backends of some database would make fail.
 	DatabaseWanted Announcement = iota
-	// FunctionsChanged follows a transaction that defined functions.
-	FunctionsChanged
 	// HiddenListen reports that a backend listens although no statement was seen to ask for it.
 	HiddenListen
 )
@@ -63,35 +76,6 @@ const (
 	NotificationsLost Reason = "notifications_lost"
 )
 
-// Feed is a client's queue of notifications, which are in the server's encoding.
-type Feed interface {
-	// Listen adds channels, if any, and is a barrier. Session.FeedPassed follows, at its place in the stream.
-	Listen(channels []string)
-	// Unlisten also drops what is queued for the channels.
-	Unlisten(channels []string)
-	// SetOwn replaces the sender backend by client in notifications that are queued from now on.
-	SetOwn(backend, client uint32)
-	// Read appends whole messages, up to limit bytes but at least one, and stops at a loss.
-	Read(dst []byte, limit int) (out []byte, loss error)
-	// Loss returns a loss that Read has yet to reach.
-	Loss() error
-	// Lag returns the number of bytes queued.
-	Lag() int
-	// SetStall says why the queue is not being read.
-	SetStall(Stall)
-	Close()
-}
-
-// Stall is why a client is not being sent its notifications.
-type Stall uint8
-
-// The stalls.
-const (
-	Flowing Stall = iota
-	SocketFull
-	Busy
-)
-
 // Limits bound one session.
 type Limits struct {
 	Channels       int
@@ -102,12 +86,18 @@ type Limits struct {
 // Config describes a client that has been authenticated.
 type Config struct {
 	Limits
-	Pool *Shared
-	User string
+	Pool    *Shared
+	Catalog *catalog.Reader
+	Texts   *prepared.Texts
+	User    string
 	// Settings are those of the start-up packet, in order.
-	Settings []Pair
+	Settings []settings.Pair
 	// KeepBackend selects session pooling.
 	KeepBackend bool
+	// Strict scrubs a backend that another client has used, however sure the catalog is.
+	Strict bool
+	// LoginTrigger is set if the database has a login event trigger, which only a fresh backend runs.
+	LoginTrigger bool
 	// WarnOnLoss applies unless the client sets pgherald.on_loss.
 	WarnOnLoss bool
 }

@@ -1,76 +1,86 @@
 package session
 
-import "github.com/pgherald/pgherald/internal/session/sqlscan"
+import (
+	"github.com/pgherald/pgherald/internal/session/pins"
+	"github.com/pgherald/pgherald/internal/session/settings"
+)
 
 // disconnect closes the client. What becomes of its backend is up to leave.
-func (s *Session) disconnect(reason Reason, err error) {
+func (s *Session) disconnect(reason Reason, err error) outcome {
 	if s.phase >= leaving {
-		return
+		return failed
 	}
 	// In the middle of another message an error would be read as part of it.
 	if b := s.backend; err != nil && (b == nil || b.reply.remaining == 0 || !b.reply.forward) {
 		s.sendError("FATAL", err)
 	}
-	if s.feed != nil {
-		s.feed.Close()
-		s.feed = nil
+	if s.inbox != nil {
+		s.inbox.Close()
+		s.inbox = nil
 	}
 	if s.waiting != forBackend || s.host.StopWaiting() {
-		s.waiting = forNothing
-	}
-	if s.phase == starting {
-		s.effects = 0 // only the probe was planned
+		s.waiting = done
 	}
 	s.phase = leaving
+	s.announceDDL()
 	s.host.Disconnect(reason, err)
+	return failed
 }
 
 // checkEnd closes a client that has hung up, once its messages have run, or one that was told to go.
 func (s *Session) checkEnd() {
-	switch {
-	case s.phase >= leaving:
-	case s.ending != nil && s.phase == relaying && !s.busy && !s.batchOpen && !s.blocked:
+	switch in := &s.in; {
+	case s.phase >= leaving || in.blocked:
+	case s.ending != nil && s.phase == relaying && !s.tx.begun && s.tx.batch == noBatch:
 		s.disconnect(s.ending.reason, s.ending.err)
-	case s.ended && !s.blocked && (s.request.remaining > 0 || s.copy != notCopying || s.phase != settling && s.drain()):
+	case in.ended && (in.rest.remaining > 0 || in.copy != notCopying || s.phase != settling && s.drain() == done):
 		s.disconnect(ClientLeft, nil)
 	}
 }
 
 // leave gives the backend back with nothing of the client's on it, or closes it.
 func (s *Session) leave() {
-	if s.phase == finished || s.waiting != forNothing {
-		return
-	}
+	s.in.unread.Reset()
 	if b := s.backend; b != nil {
-		dirty := s.status != idle || s.effects != 0 || b.listens || s.Pinned() != ""
+		dirty := s.tx.status != txIdle || s.tx.effects != 0 || s.mustReadBack() || b.listens || s.Pinned() != ""
 		switch {
-		case b.owesClient() || s.request.remaining > 0:
+		case b.OwesClient() || s.in.rest.remaining > 0:
 			s.release(Abort)
-		case b.inBatch || s.fatal != nil || b.cancels > 0 || s.pins&pinnedByTaint != 0 || s.effects.Has(sqlscan.Taints):
+		case b.InBatch() || b.fatal != nil || b.cancels > 0 || s.pins.Held()&pins.BeyondScrub != 0:
 			s.release(Discard)
-		case !b.drained():
+		case b.drain() != done:
 			return
-		case dirty && !s.cleaned:
+		case dirty:
 			s.clean()
 			return
 		default:
 			s.release(Reuse)
 		}
 	}
+	s.statements.Clear()
+	s.in.confirm()
 	s.phase = finished
 	s.host.Finished()
 }
 
+// clean scrubs the backend, and then gives it back.
 func (s *Session) clean() {
-	b := s.backend
-	check := func(_ [][]string, err error) { b.doubtful = b.doubtful || err != nil }
-	if s.status != idle {
-		s.ask([]string{"ROLLBACK"}, check)
+	b, mayHaveSlot := s.backend, s.pins.Possible()&pins.Slot != 0
+	b.usedTemp = b.usedTemp || s.pins.Possible()&pins.Temp != 0
+	check := func(_ [][]string, err error) { b.mustClose = b.mustClose || err != nil }
+	if s.tx.status != txIdle {
+		b.Ask([]string{"ROLLBACK"}, check)
 	}
-	s.ask([]string{"DISCARD ALL"}, func(rows [][]string, err error) {
-		check(rows, err)
-		b.forgetStatements()
-		b.settings, b.known, b.listens = nil, b.parameters, false
+	b.Ask([]string{pins.Scrub}, check)
+	// Only the end of the backend drops a temporary replication slot.
+	var slots pins.State
+	if mayHaveSlot {
+		slots.MayCreate(pins.Slot)
+	}
+	b.Ask(append(settings.Unhindered(b.parameters), slots.ReadBack()...), func(rows [][]string, err error) {
+		slots.Adopt(rows, nil)
+		b.scrubbed()
+		b.edition, b.listens, b.mustClose = ranNothing, false, b.mustClose || err != nil || slots.Held() != 0
+		s.release(Reuse)
 	})
-	s.cleaned = true
 }

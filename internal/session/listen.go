@@ -3,6 +3,8 @@ package session
 import (
 	"slices"
 
+	"github.com/pgherald/pgherald/internal/session/channels"
+	"github.com/pgherald/pgherald/internal/session/settings"
 	"github.com/pgherald/pgherald/internal/session/sqlscan"
 	"github.com/pgherald/pgherald/wire"
 )
@@ -10,38 +12,13 @@ import (
 // maxActions bounds the LISTEN, UNLISTEN and SAVEPOINT statements that one transaction is followed through.
 const maxActions = 100_000
 
-type barrierState uint8
-
-const (
-	barrierDue barrierState = iota
-	barrierPassed
-)
-
-// listening is the session's side of its feed.
-type listening struct {
-	mirrored
-	settlement
-	handover
-	delivery
-
-	feed Feed // nil while the client listens on nothing
-	// barrier says whether one has passed since Postgres or the client last got a message.
-	barrier barrierState
-	// joining holds the channels that the feed has been asked for.
-	joining []string
-	// joinError is why the feed refused the last ones.
-	joinError error
-	// gatePassed is set once the waiting message has had its channels subscribed.
-	gatePassed bool
-}
-
-// join asks the feed for channels, or for a mere barrier.
-func (s *Session) join(names []string) {
-	if s.feed == nil {
-		s.feed, s.stall = s.host.Subscribe(), Flowing
+// join is the step that asks the feed for channels, or for a mere barrier.
+func (s *Session) join(names []string) outcome {
+	if s.inbox == nil {
+		s.inbox = &channels.Inbox{Feed: s.host.Subscribe()}
 	}
-	s.joining, s.joinError, s.waiting = names, nil, forFeed
-	s.feed.Listen(names)
+	s.inbox.Join(names)
+	return s.await(forFeed)
 }
 
 // FeedPassed ends a Feed.Listen. It must be called at that place in the stream.
@@ -49,218 +26,167 @@ func (s *Session) FeedPassed(err error) {
 	if s.waiting != forFeed {
 		return
 	}
-	if err == nil {
-		for _, name := range s.joining {
-			c := s.channels[name]
-			c.subscribed = true
-			s.setChannel(name, c)
-		}
-	} else if len(s.joining) > 0 {
-		s.joinError = err // a mere barrier fails only with a loss, which the feed reports
-	}
+	s.channels.Subscribed(s.inbox.Passed(err))
 	if s.backend != nil {
 		// Whatever earlier clients sent from this backend is in the queue by now.
-		s.feed.SetOwn(s.backend.processID, s.processID)
+		s.inbox.SetOwn(s.backend.processID, s.processID)
 	}
-	s.joining, s.waiting, s.barrier = nil, forNothing, barrierPassed
-	s.due = s.feed.Lag()
+	s.waiting = done
 	s.Advance()
 }
 
 // catchUp is the step that gives an idle client what was committed before its
 // message came, as Postgres would have. It subscribes to names on the way.
-func (s *Session) catchUp(names []string) bool {
-	if len(names) > 0 || s.feed != nil && s.barrier == barrierDue {
-		s.join(names)
-		return false
+func (s *Session) catchUp(names []string) outcome {
+	if len(names) > 0 || s.inbox.NeedsBarrier() {
+		return s.join(names)
 	}
 	return s.deliverDue()
 }
 
-// unsubscribed returns the channels that found listens on and the feed lacks.
-func (s *Session) unsubscribed(found *sqlscan.Result) (names []string) {
+// listens returns the channels that found listens on by name.
+func listens(found *sqlscan.Result) (names []string) {
 	for _, statement := range found.Statements {
-		if statement.Kind == sqlscan.Listen && statement.Exact && !s.channels[statement.Name].subscribed {
+		if statement.Kind == sqlscan.Listen && statement.Exact {
 			names = append(names, statement.Name)
 		}
 	}
-	slices.Sort(names)
-	return slices.Compact(names)
+	return names
 }
 
 func (s *Session) channelLimit(more int) error {
-	if len(s.channels)+more > s.config.Channels {
+	if s.channels.Len()+more > s.config.Channels {
 		return wire.Errorf("54000", "too many channels: a client may listen on %d", s.config.Channels)
 	}
 	return nil
 }
 
-// answersItself reports whether a query needs no backend: it is plain LISTEN
-// and UNLISTEN, or the empty query by which a listener checks its connection.
-func (s *Session) answersItself(found *sqlscan.Result, text []byte) bool {
-	if found.Count != len(found.Statements) || found.Effects != 0 || found.Incomplete || found.Count == 0 && s.feed == nil {
-		return false
-	}
-	for _, statement := range found.Statements {
-		if statement.Kind != sqlscan.Listen && statement.Kind != sqlscan.Unlisten && statement.Kind != sqlscan.UnlistenAll {
-			return false
-		}
-	}
-	return s.readsAsWritten(text)
-}
-
-func (s *Session) answerListen(m *message, found *sqlscan.Result) verdict {
-	names := s.unsubscribed(found)
-	if err := s.takeJoinError(len(names)); err != nil {
-		return s.refuse(m, err)
-	}
-	if !s.catchUp(names) {
-		return later
-	}
-	if found.Count == 0 {
-		s.send('I')
-	}
-	for _, statement := range found.Statements {
-		s.apply(action{statement.Kind, statement.Name})
-		s.send('C', tags[statement.Kind], end)
-	}
-	s.establish(found)
-	if s.unnamed, s.unnamedBody = nil, nil; s.backend != nil {
-		s.backend.unnamedInStep = false
-	} else {
-		s.last = lease{}
-	}
-	s.Queries++
-	s.batchOpen, s.phase = false, settling
-	return dropped
-}
-
-// establish settles the channels that found names, without a look at all the others.
-func (s *Session) establish(found *sqlscan.Result) {
-	if has(found, sqlscan.Unlisten, sqlscan.UnlistenAll) {
-		s.unsubscribe(func(c channel) bool { return !c.listening })
-	}
-	for _, statement := range found.Statements {
-		if c, exists := s.channels[statement.Name]; exists {
-			c.established = true
-			s.channels[statement.Name] = c
-		}
-	}
-	s.changed = false
-}
-
-func (s *Session) takeJoinError(more int) error {
-	err := s.joinError
-	if s.joinError = nil; err == nil && more > 0 {
-		return s.channelLimit(more)
-	}
-	return err
-}
-
-// gate is the step that subscribes to channels before the statement that may
-// commit their LISTEN is forwarded; afterwards would be too late.
-func (s *Session) gate(m *message, found *sqlscan.Result) (outcome verdict, done bool) {
-	if len(found.Statements) == 0 {
-		return 0, true
-	}
-	names := s.unsubscribed(found)
-	listens := len(names) > 0
-	if s.gatePassed {
+// subscribeAhead is the step that subscribes to channels before the statement
+// that may commit their LISTEN is forwarded; afterwards would be too late.
+func (s *Session) subscribeAhead(found *sqlscan.Result) outcome {
+	names, commits := s.channels.Unsubscribed(listens(found)), has(found, sqlscan.Commit)
+	switch {
+	case s.in.joined:
 		// If only the COMMIT's channels were refused, it still runs; settling tries again, or tells of the loss.
 		// A standby refuses the LISTEN itself, in its place among the other statements.
-		if err := s.takeJoinError(0); err != nil && listens && errorCode(err) != "25006" {
-			return s.refuse(m, err), false
+		if err := s.inbox.TakeRefusal(); err != nil && len(names) > 0 && errorCode(err) != "25006" {
+			return s.fail(err)
 		}
-		return 0, true
+		return done
+	case s.channels.Actions() >= maxActions && has(found, sqlscan.Listen, sqlscan.Unlisten, sqlscan.UnlistenAll, sqlscan.Savepoint):
+		return s.fail(wire.Errorf("54000", "a transaction may hold %d LISTEN, UNLISTEN and SAVEPOINT statements", maxActions))
+	case len(names) == 0 && !commits:
+		return done
 	}
-	if len(s.actions) >= maxActions && has(found, sqlscan.Listen, sqlscan.Unlisten, sqlscan.UnlistenAll, sqlscan.Savepoint) {
-		return s.refuse(m, wire.Errorf("54000", "a transaction may hold %d LISTEN, UNLISTEN and SAVEPOINT statements", maxActions)), false
+	pending := s.channels.Unsubscribed(slices.Concat(s.channels.Pending(), names))
+	if err := s.channelLimit(len(pending)); err != nil && len(names) > 0 {
+		return s.fail(err)
 	}
-	if !listens && (len(s.actions) == 0 || !has(found, sqlscan.Commit)) {
-		return 0, true
-	}
-	var pending []string
-	for _, a := range s.actions {
-		if a.kind == sqlscan.Listen && !s.channels[a.name].subscribed {
-			pending = append(pending, a.name)
-		}
-	}
-	pending = slices.Compact(slices.Sorted(slices.Values(append(pending, names...))))
-	if err := s.channelLimit(len(pending)); err != nil && listens {
-		return s.refuse(m, err), false
-	}
-	if has(found, sqlscan.Commit) {
+	if commits {
 		names = pending
 	}
 	if len(names) == 0 {
-		return 0, true
+		return done
 	}
-	if s.drainEarlierBatches() {
-		s.gatePassed = true
-		s.join(names)
+	if (s.in.guarded || s.backend.Boundaries() > 0) && s.drain() != done {
+		return forReplies
 	}
-	return later, false
+	s.in.joined = true
+	return s.join(names)
+}
+
+// loadChannels is the step that puts the client's channels on the backend,
+// ahead of a statement that reads them or changes them unseen.
+func (s *Session) loadChannels(m *message, effects sqlscan.Effects) outcome {
+	if !effects.Has(sqlscan.ListensOpaquely|sqlscan.ReadsChannels) || s.channels.LoadPending() || s.stillFailed() {
+		return done
+	}
+	if o := s.drain(); o != done {
+		return o
+	}
+	outside := s.outsideTransaction()
+	if !outside && !effects.Has(sqlscan.ListensOpaquely) {
+		return done // a LISTEN would not show before the commit
+	}
+	s.backend.listens, s.tx.begun = true, true
+	return s.runFor(m, s.channels.LoadSQL(s.scanner.encodings), func() {
+		if s.channels.Follow(channels.Load, ""); outside {
+			s.channels.Follow(channels.Commit, "")
+		}
+	})
+}
+
+// hear returns the transaction's handover, which few need.
+func (tx *transaction) hear() *channels.Handover {
+	if tx.handover == nil {
+		tx.handover = &channels.Handover{}
+	}
+	return tx.handover
+}
+
+func (s *Session) heardOnBackend(frame []byte) {
+	if b := s.backend; b.listens {
+		s.tx.hear().Hear(frame, b.reply.remaining == 0, b.processID, s.processID)
+	} else {
+		b.listens = true
+		s.host.Announce(HiddenListen)
+	}
 }
 
 // settleChannels holds the steps after which the feed has exactly the client's
 // channels, the backend has none, and what is due is known.
-func (s *Session) settleChannels() bool {
-	if s.changed && s.cut == cutUndecided {
-		s.unsubscribe(func(c channel) bool { return !c.listening })
-		if !s.subscribeMissing() {
-			return false
+func (s *Session) settleChannels() outcome {
+	if s.channels.Changed() && s.tx.hear().Stage() == channels.Undecided {
+		if o := s.subscribeMissing(); o != done {
+			return o
 		}
 	}
-	if s.feed != nil && s.barrier == barrierDue {
-		s.join(nil)
-		return false
+	if s.inbox.NeedsBarrier() {
+		return s.join(nil)
 	}
-	if s.changed {
-		if !s.handOver() {
-			return false
-		}
-		for name, c := range s.channels {
-			c.established = true
-			s.channels[name] = c
+	if s.channels.Changed() {
+		if o := s.handOver(); o != done {
+			return o
 		}
 	}
-	s.mirrored = mirrored{channels: s.channels, nextOrder: s.nextOrder}
-	s.handover = handover{}
+	s.channels.Establish()
 	if b := s.backend; b != nil && b.listens {
-		s.ask([]string{"UNLISTEN *"}, func(_ [][]string, err error) { b.listens, b.doubtful = false, b.doubtful || err != nil })
-		return false
+		return s.ask([]string{"UNLISTEN *"}, func(_ [][]string, err error) { b.listens, b.mustClose = false, b.mustClose || err != nil })
 	}
-	return true
+	return done
 }
 
 // subscribeMissing is the step that subscribes to channels that only the backend has heard so far.
-func (s *Session) subscribeMissing() bool {
-	var missing []string
-	for name, c := range s.channels {
-		if !c.subscribed {
-			missing = append(missing, name)
-		}
-	}
+func (s *Session) subscribeMissing() outcome {
+	s.inbox.Leave(s.channels.Prune())
+	missing := s.channels.Missing()
 	if len(missing) == 0 {
-		return true
+		return done
 	}
 	err := s.channelLimit(0)
-	if s.late && err == nil {
-		err = s.takeJoinError(0)
+	if err == nil && s.tx.handover.Late() {
+		err = s.inbox.TakeRefusal()
 	}
 	if err != nil {
 		// The LISTEN has committed, so it is too late for an error; and a warning would leave the client deaf.
-		s.disconnect(NotificationsLost, err)
-		return false
+		return s.disconnect(NotificationsLost, err)
 	}
-	s.late = true
-	s.join(missing)
-	return false
+	s.tx.handover.SetLate()
+	return s.join(missing)
 }
 
-func (s *Session) closeUnusedFeed() {
-	if s.feed != nil && len(s.channels) == 0 {
-		s.feed.Close()
-		s.feed, s.channels, s.due = nil, nil, 0
+// handOver holds the steps of a channels.Handover. It follows a barrier.
+func (s *Session) handOver() outcome {
+	switch h := s.tx.handover; h.Stage() {
+	case channels.Undecided:
+		if s.channels.Added() && s.backend != nil && (h.Late() || s.inbox.Lag() > 0) {
+			return s.join([]string{h.Begin()})
+		}
+	case channels.Joining:
+		statements := append(settings.Unhindered(s.backend.parameters), h.Mark(&s.channels)...)
+		return s.ask(statements, func([][]string, error) { s.inbox.Outdate() })
+	case channels.Marked:
+		h.Merge(&s.channels, s.inbox, s.scanner.encodings, !s.warnsOnLoss())
 	}
+	return done
 }

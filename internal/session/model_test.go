@@ -23,11 +23,21 @@ func TestMain(m *testing.M) {
 	os.Exit(m.Run())
 }
 
+const zero = "\x00\x00"
+
+func splitFrames(data []byte) (frames [][]byte) {
+	for len(data) > 0 {
+		_, size := wire.Header(data)
+		frames, data = append(frames, data[:size]), data[size:]
+	}
+	return frames
+}
+
 func query(sql string) []byte { return wire.Append(nil, 'Q', sql, end) }
 
 func extended(sql string) []byte {
-	out := wire.Append(nil, 'P', end, sql, end, noParameters)
-	out = wire.Append(out, 'B', end, end, noParameters, noParameters, noParameters)
+	out := wire.Append(nil, 'P', end, sql, end, zero)
+	out = wire.Append(out, 'B', end, end, zero, zero, zero)
 	return wire.Append(out, 'E', end, "\x00\x00\x00\x00")
 }
 
@@ -92,7 +102,7 @@ func TestSessionFollowsTheModel(t *testing.T) {
 			"notify from elsewhere": func(t *rapid.T) {
 				serial++
 				// The sender may be a pooled backend that this client uses next, unless it holds that one now.
-				n := note{100 + uint32(1-w.held), channel.Draw(t, "channel"), fmt.Sprint(serial)}
+				n := notification{100 + uint32(1-w.held), channel.Draw(t, "channel"), fmt.Sprint(serial)}
 				w.publish(n)
 				if direct.publish(n); reference.status == 'I' {
 					reference.deliver()
@@ -164,21 +174,21 @@ func TestOnlyAClientThatDiesWithItsBackendIsWarnedOfACrash(t *testing.T) {
 // instantHost has a backend at once and allocates nothing.
 type instantHost struct{ *world }
 
-func (h instantHost) Acquire() *Backend { return h.backends[0] }
-func (h instantHost) Release(Fate)      {}
+func (h instantHost) Acquire(Want) *Backend { return h.backends[0] }
+func (h instantHost) Release(Fate)          {}
 
 func TestAnOrdinaryQueryAllocatesNothing(t *testing.T) {
 	const sql = "SELECT abalance FROM accounts WHERE aid = 1"
 	result := wire.Append(wire.Append(wire.Append(nil, 'D', "\x00\x01\x00\x00\x00\x010"), 'C', "SELECT 1", end), 'Z', "I")
 	bound := append(wire.Append(nil, '2'), result...)
-	bind := wire.Append(nil, 'B', end, "s", end, noParameters, noParameters, noParameters)
+	bind := wire.Append(nil, 'B', end, "s", end, zero, zero, zero)
 	for mode, exchange := range map[string][2][]byte{
 		"simple":   {query(sql), result},
 		"extended": {append(extended(sql), syncMessage...), append(wire.Append(nil, '1'), bound...)},
 		"prepared": {append(wire.Append(bind, 'E', end, "\x00\x00\x00\x00"), syncMessage...), bound},
 	} {
 		w := newWorld(first)
-		w.toSession = append(wire.Append(nil, 'P', "s", end, sql, end, noParameters), syncMessage...)
+		w.toSession = append(wire.Append(nil, 'P', "s", end, sql, end, zero), syncMessage...)
 		w.run()
 		s := w.session
 		s.host = instantHost{w}
@@ -202,7 +212,7 @@ func TestAnOrdinaryQueryAllocatesNothing(t *testing.T) {
 // Whatever a client sends, its session ends when it hangs up, and leaves no backend in use.
 func FuzzClientBytes(f *testing.F) {
 	f.Add(slices.Concat(query("LISTEN x;BEGIN"), extended("SELECT set_config($1,'',false)"), syncMessage, query("PREPARE q AS SELECT 1;EXECUTE q")), uint64(1))
-	f.Add(slices.Concat(wire.Append(nil, 'P', "s", end, "RESET ALL", end, noParameters), wire.Append(nil, 'D', "Ss", end), wire.Append(nil, 'C', "Ss", end)), uint64(2))
+	f.Add(slices.Concat(wire.Append(nil, 'P', "s", end, "RESET ALL", end, zero), wire.Append(nil, 'D', "Ss", end), wire.Append(nil, 'C', "Ss", end)), uint64(2))
 	f.Fuzz(func(t *testing.T, data []byte, schedule uint64) {
 		w := newWorld(rand.New(rand.NewPCG(schedule, 0)).IntN)
 		w.toSession = data
@@ -217,12 +227,12 @@ func FuzzClientBytes(f *testing.F) {
 // Whatever a backend sends, the session ends once both sides have hung up.
 func FuzzBackendBytes(f *testing.F) {
 	ready := wire.Append(nil, 'Z', "I")
-	f.Add(slices.Concat(wire.Append(nil, 'C', "LISTEN", end), note{100, "x", ""}.frame(nil), wire.Append(nil, 'S', "a", end, "b", end), ready,
+	f.Add(slices.Concat(wire.Append(nil, 'C', "LISTEN", end), notification{100, "x", ""}.frame(nil), wire.Append(nil, 'S', "a", end, "b", end), ready,
 		wire.Append(nil, 'D', "\x00\x01\x00\x00\x00\x010"), wire.Append(nil, 'D', "\x00\x01\x00\x00\x00\x01r"), ready), uint8(0))
-	f.Add(slices.Concat(wire.Append(nil, '1'), wire.Append(nil, 't', noParameters), wire.Append(nil, 'T', noParameters), wire.Append(nil, 'E', "C26000", end, end), ready), uint8(1))
+	f.Add(slices.Concat(wire.Append(nil, '1'), wire.Append(nil, 't', zero), wire.Append(nil, 'T', zero), wire.Append(nil, 'E', "C26000", end, end), ready), uint8(1))
 	requests := [][]byte{
 		query("LISTEN x; SET a = 1; SELECT pg_advisory_lock(1)"),
-		slices.Concat(wire.Append(nil, 'P', "s", end, "SELECT 1", end, noParameters), wire.Append(nil, 'B', end, "s", end), extended("COPY t FROM STDIN"), syncMessage),
+		slices.Concat(wire.Append(nil, 'P', "s", end, "SELECT 1", end, zero), wire.Append(nil, 'B', end, "s", end), extended("COPY t FROM STDIN"), syncMessage),
 	}
 	f.Fuzz(func(t *testing.T, data []byte, request uint8) {
 		w := newWorld(first)

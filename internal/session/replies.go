@@ -2,21 +2,20 @@ package session
 
 import (
 	"bytes"
-	"errors"
-	"slices"
 
+	"github.com/pgherald/pgherald/internal/session/settings"
 	"github.com/pgherald/pgherald/wire"
 )
 
 // FromBackend takes bytes from the session's backend.
 func (s *Session) FromBackend(data []byte) {
 	b := s.backend
-	if b.in.Len() == 0 {
+	if b.unread.Len() == 0 {
 		used := s.readReplies(b, data)
-		b.in.Append(data[used:])
+		b.unread.Append(data[used:])
 	} else {
-		b.in.Append(data)
-		b.in.Discard(s.readReplies(b, b.in.Bytes()))
+		b.unread.Append(data)
+		b.unread.Discard(s.readReplies(b, b.unread.Bytes()))
 	}
 	s.Advance()
 }
@@ -58,8 +57,8 @@ func (s *Session) readReplies(b *Backend, data []byte) (used int) {
 }
 
 func (b *Backend) forwardsRows() bool {
-	pending := b.pending()
-	return len(pending) > 0 && !pending[0].hidden && (pending[0].watch == nil || pending[0].watch.hiding == 0)
+	pending := b.Pending()
+	return len(pending) > 0 && !pending[0].Hidden && (pending[0].Note.watch == nil || pending[0].Note.watch.hiding == 0)
 }
 
 // rowsSize extends the size of the first row of data over the rows that follow it.
@@ -89,170 +88,159 @@ func (s *Session) passReply(frame []byte) {
 
 func (s *Session) handleReply(kind byte, frame []byte) {
 	b, body := s.backend, frame[wire.HeaderSize:]
-	switch {
+	switch pending := b.Pending(); {
 	case kind == 'A':
 		s.heardOnBackend(frame)
-		return
 	case kind == 'S':
 		name, rest, _ := wire.CutString(body)
 		value, _, _ := wire.CutString(rest)
-		b.setParameters(b.parameters.with(string(name), string(value)))
-		return
+		b.parameters = b.parameters.With(string(name), string(value))
 	case kind == 'E':
 		s.handleError(frame)
-		return
-	case len(b.pending()) == 0 && kind == 'N':
+	case len(pending) == 0 && kind == 'N':
 		s.handleUnaskedNotice(frame)
-		return
-	case len(b.pending()) == 0 || kind == 'Z' && (len(body) != 1 || !b.pending()[0].isBoundary()):
+	case len(pending) == 0 || kind == 'Z' && (len(body) != 1 || !pending[0].IsBoundary()):
 		s.loseBackend(wire.Errorf("08P01", "Postgres sent an unexpected message of type %q", kind))
-		return
+	default:
+		s.handleAnswer(pending[0], kind, frame)
 	}
-	e := b.pending()[0]
-	if !e.hidden && kind != 'Z' && (e.watch == nil || s.follow(e.watch, kind, body)) {
+}
+
+// handleAnswer deals with a message of the reply to r.
+func (s *Session) handleAnswer(r request, kind byte, frame []byte) {
+	b, body := s.backend, frame[wire.HeaderSize:]
+	if !r.Hidden && kind != 'Z' && (r.Note.watch == nil || s.follow(r.Note.watch, kind, body)) {
 		s.passReply(frame)
 	}
-	if kind == 'C' && b.sequences.foreign && bytes.HasPrefix(body, []byte("INSERT")) {
-		b.sequences.own = true
+	switch {
+	case kind == 'C' && bytes.HasPrefix(body, []byte("INSERT")):
+		b.drew()
+	case kind == 'G' && r.Kind == 'E':
+		s.in.copy, s.in.hold = copying, holdButSync
+	case kind == 'G':
+		s.in.copy, s.in.hold = copying, holdAll
+	case kind == '1' && r.Note.unnamed != 0:
+		s.statements.Unnamed.Answered(r.Note.statement, r.Note.unnamed-1)
 	}
-	if kind == 'G' {
-		s.copy, s.hold = copying, holdAll
-		if e.kind == 'E' {
-			s.hold = holdButSync
-		}
+	if r.EndsWith(kind) {
+		b.Pop()
 	}
-	if e.kind == 'P' && e.unnamed != 0 && kind == '1' {
-		s.unnamedAnswered(&e, true)
+	if r.Hooks != nil && r.Hooks.Reply != nil && kind != 'N' {
+		r.Hooks.Reply(kind, body)
 	}
-	if completes(e.kind, kind) {
-		b.pop()
-	}
-	if e.hooks != nil && e.hooks.reply != nil && kind != 'N' {
-		e.hooks.reply(kind, body)
-	}
-	if kind == 'Z' && !e.hidden {
-		s.handleReady(&e, body[0])
+	if kind == 'Z' && !r.Hidden {
+		s.handleReady(r.Kind, body[0])
 	}
 }
 
-// completes reports whether a reply is the last to a request.
-func completes(request, reply byte) bool {
-	switch request {
-	case 'P':
-		return reply == '1'
-	case 'B':
-		return reply == '2'
-	case 'C':
-		return reply == '3'
-	case 'D':
-		return reply == 'T' || reply == 'n'
-	case 'E':
-		return reply == 'C' || reply == 'I' || reply == 's'
+func (s *Session) handleReady(request, status byte) {
+	b, tx := s.backend, &s.tx
+	if request == 'Q' {
+		s.statements.Unnamed.Drop()
 	}
-	return reply == 'Z'
-}
-
-func (s *Session) handleReady(e *expectation, status byte) {
-	b := s.backend
-	if e.kind == 'Q' {
-		s.forgetUnnamed()
+	s.inbox.Leave(s.channels.Ready(status == txIdle, tx.hadError))
+	tx.status, tx.hadError, tx.retries = status, false, 0
+	if b.Boundaries() == 0 && !b.InBatch() {
+		tx.unanswered = 0
 	}
-	s.status = status
-	s.followStatus()
-	s.failure, s.resetAll = false, s.resetAll && status == idle
-	if b.boundaries == 0 && !b.inBatch {
-		s.statementsChanged, s.mayCommit = false, false
-	}
-	if status == idle {
-		s.Transactions++
+	if status == txIdle {
+		s.Counts.Transactions++
 	}
 	switch {
 	case s.phase != relaying:
-	case status == idle && len(b.pending()) == 0 && !s.batchOpen:
-		s.phase, s.hold, s.unnamedPortal, s.portals = settling, holdNone, nil, nil
+	case status == txIdle && len(b.Pending()) == 0 && tx.batch == noBatch:
+		s.phase, s.in.hold = settling, holdNone
+		s.statements.ClosePortals()
 	default:
-		s.reportParameters()
+		s.report(b.parameters)
 		s.sendReady()
 	}
 }
 
 func (s *Session) sendReady() {
 	tail := s.Out.Tail()
-	*tail = append(*tail, 'Z', 0, 0, 0, 5, s.status)
+	*tail = append(*tail, 'Z', 0, 0, 0, 5, s.tx.status)
+}
+
+// report tells the client of the parameters that differ from what it knows.
+func (s *Session) report(parameters settings.Set) {
+	if s.settings.Knows(parameters) {
+		return
+	}
+	for name, value := range s.settings.Report(parameters) {
+		s.send('S', name, end, value, end)
+		switch c := &s.scanner; name {
+		case "standard_conforming_strings":
+			c.dialect.BackslashQuotes = value == "off"
+		case "client_encoding":
+			c.dialect.Encoding, c.encodings.Client = value, value
+		case "server_encoding":
+			c.encodings.Server = value
+		}
+	}
 }
 
 func (s *Session) handleError(frame []byte) {
 	b, body := s.backend, frame[wire.HeaderSize:]
-	if bytes.Contains(body, []byte("\x00VFATAL\x00")) || bytes.Contains(body, []byte("\x00VPANIC\x00")) {
+	switch {
+	case bytes.Contains(body, []byte("\x00VFATAL\x00")) || bytes.Contains(body, []byte("\x00VPANIC\x00")):
 		s.handleFatal(frame)
 		return
-	}
-	if len(b.pending()) == 0 {
+	case len(b.Pending()) == 0:
 		s.passReply(frame)
 		return
+	case s.in.guarded:
+		s.guardFailed(decodeError(body))
+		return
 	}
-	e := b.pending()[0]
-	switch {
-	case e.hooks != nil && e.hooks.failure != nil:
-		defer e.hooks.failure(decodeError(body))
-	case e.hooks != nil && e.hooks.substitute != nil:
-		s.sendError("ERROR", e.hooks.substitute)
-	case b.reply.remaining == 0 && (e.renamed != "" || e.watch != nil):
-		s.pass(s.translateError(&e, frame))
-	default:
-		s.passReply(frame)
-	}
-	if e.hooks == nil || e.hooks.failure == nil {
-		s.failure, s.erred, s.resetAll = true, true, false
+	r := b.Pending()[0]
+	if r.Hooks != nil && r.Hooks.Failure != nil {
+		defer r.Hooks.Failure(decodeError(body))
+	} else {
+		s.passError(&r, frame)
 	}
 	// If COPY fails before it reads anything, the Sync that followed it counts after all.
-	resync := s.copy == copyingSynced && decodeError(body).Code != "57014"
-	s.copy = notCopying
-	if e.kind == 'Q' && e.watch != nil {
-		s.followError(e.watch, decodeError(body).Code)
-	}
-	if e.isBoundary() {
+	resync := s.in.copy == copyingSynced && decodeError(body).Code != "57014"
+	s.in.copy = notCopying
+	if r.IsBoundary() {
 		return
 	}
-	if e.kind == 'P' && e.unnamed != 0 {
-		s.forgetUnnamed()
+	if r.Note.unnamed != 0 {
+		s.statements.Unnamed.Drop()
 	}
-	if s.skipToSync(); b.boundaries == 0 {
-		s.busy, s.batchOpen, s.skip = true, true, skipUntilSync
-		if e.forQuery {
-			s.skip = skipQuery
+	if b.Skip(s.skipped); b.Boundaries() == 0 {
+		s.tx.begun, s.tx.batch, s.in.skip = true, max(s.tx.batch, batchOpen), skipUntilSync
+		if r.Note.forQuery {
+			s.in.skip = skipQuery
 		}
-		if resync && s.request.remaining == 0 {
+		if resync && s.in.rest.remaining == 0 {
 			s.endBatch()
 		}
 	}
 }
 
-// skipToSync drops the expectations that an error has voided, and takes back their effects, last first.
-func (s *Session) skipToSync() {
-	b := s.backend
-	skipped := b.pending()
-	if at := slices.IndexFunc(skipped, func(e expectation) bool { return e.kind == 'S' }); at >= 0 {
-		skipped = skipped[:at]
+// passError gives the client the error of r, which aborts its transaction.
+func (s *Session) passError(r *request, frame []byte) {
+	switch {
+	case r.Hooks != nil && r.Hooks.Substitute != nil:
+		s.sendError("ERROR", r.Hooks.Substitute)
+	case s.backend.reply.remaining == 0 && (r.Kind != 'P' && r.Note.statement != nil || r.Note.watch != nil):
+		s.pass(s.translateError(r.Note, frame))
+	default:
+		s.passReply(frame)
 	}
-	for _, e := range slices.Backward(skipped) {
-		if e.hooks != nil && e.hooks.undo != nil {
-			e.hooks.undo()
-		}
+	s.tx.hadError = true
+	s.settings.MayUndo()
+	if bytes.Contains(frame, []byte("\x00C42804\x00")) && bytes.Contains(frame, []byte("\x00Rplpgsql_")) {
+		s.config.Catalog.Alter() // DDL that went past the proxy has left a stale plan
 	}
-	for range len(skipped) {
-		if e := &b.pending()[0]; e.kind == 'P' && e.unnamed != 0 {
-			s.unnamedAnswered(e, false)
-		}
-		b.pop()
+	if r.Kind == 'Q' && r.Note.watch != nil {
+		s.followError(r.Note.watch, decodeError(frame[wire.HeaderSize:]).Code)
 	}
 }
 
-// errorCode returns the SQLSTATE of err, or nothing.
-func errorCode(err error) string {
-	var coded interface{ SQLState() string }
-	if errors.As(err, &coded) {
-		return coded.SQLState()
+func (s *Session) skipped(r *request) {
+	if r.Note.unnamed != 0 {
+		s.statements.Unnamed.Skipped(r.Note.unnamed - 1)
 	}
-	return ""
 }

@@ -1,13 +1,15 @@
 package session
 
 import (
-	"maps"
 	"math"
+	"regexp"
 	"slices"
 	"strconv"
 	"strings"
 	"unicode/utf8"
 
+	"github.com/pgherald/pgherald/internal/pgtext"
+	"github.com/pgherald/pgherald/internal/session/channels"
 	"github.com/pgherald/pgherald/internal/session/sqlscan"
 	"github.com/pgherald/pgherald/wire"
 )
@@ -23,36 +25,58 @@ var errHiddenChannels = func() error {
 	return err
 }()
 
+// purpose is what the statements of an edit are for.
+type purpose uint8
+
+const (
+	restores purpose = iota
+	counts           // they are channels.CountSQL
+	loads            // they put the client's channels on the backend
+)
+
 // edit replaces the bytes from start to end.
 type edit struct {
 	start, end int
 	text       string
 	// added counts the statements in text, which follow the statement with that index.
 	index, added int
-	counts       bool // they are countChannels
-	loads        bool // they put the client's channels on the backend
+	purpose      purpose
+	// In the edited text, characters behind position have moved by distance.
+	position, distance int
 }
 
-// shift says that, in the edited text, characters behind position have moved by distance.
-type shift struct{ position, distance int }
+func behind(statement sqlscan.Statement, p purpose, added []string) edit {
+	return edit{start: statement.End, end: statement.End, text: ";" + strings.Join(added, ";"), index: statement.Index, added: len(added), purpose: p}
+}
 
-func behind(statement sqlscan.Statement, added []string) edit {
-	return edit{start: statement.End, end: statement.End, text: ";" + strings.Join(added, ";"), index: statement.Index, added: len(added)}
+// restoreSQL returns what must follow a statement for its default to be the value of the start-up packet.
+func (s *Session) restoreSQL(statement sqlscan.Statement) []string {
+	switch statement.Kind {
+	case sqlscan.ResetAll:
+		return s.settings.RestoreAll()
+	case sqlscan.Reset, sqlscan.SetDefault:
+		return s.settings.Restore(statement.Name, statement.Local)
+	}
+	return nil
+}
+
+// mustCount reports whether channels.CountSQL must follow a statement. In a chained transaction it would take the snapshot too soon.
+func (s *Session) mustCount(found *sqlscan.Result, statement sqlscan.Statement) bool {
+	unseen := s.channels.Opaque() || found.Effects.Has(sqlscan.ListensOpaquely) && statement.Index >= found.Transparent
+	return statement.Kind == sqlscan.Commit && !statement.Chain && !endsLate(statement) && unseen && s.channels.Len() > 0
 }
 
 // followUpEdits adds what must run right behind a RESET or a COMMIT.
 func (s *Session) followUpEdits(found *sqlscan.Result) (edits []edit) {
 	for _, statement := range found.Statements {
-		if statement.Local && found.Count == 1 && s.status == idle {
+		if statement.Local && found.Count == 1 && s.tx.status == txIdle {
 			continue // it does nothing but warn, which it would not in company
 		}
 		if restore := s.restoreSQL(statement); len(restore) > 0 {
-			edits = append(edits, behind(statement, restore))
+			edits = append(edits, behind(statement, restores, restore))
 		}
 		if s.mustCount(found, statement) && statement.Index < found.Count-1 {
-			e := behind(statement, countChannels)
-			e.counts = true
-			edits = append(edits, e)
+			edits = append(edits, behind(statement, counts, channels.CountSQL))
 		}
 	}
 	return edits
@@ -62,109 +86,106 @@ func (s *Session) followUpEdits(found *sqlscan.Result) (edits []edit) {
 func (s *Session) hidesChannels(found *sqlscan.Result) bool {
 	// In a failed transaction it does not run, unless something ahead of it has ended that.
 	doomed := s.stillFailed() && !has(found, sqlscan.Commit, sqlscan.Rollback, sqlscan.RollbackTo)
-	return found.Effects.Has(sqlscan.ReadsChannels) && !s.loaded && !doomed &&
-		(len(s.listened()) > 0 || has(found, sqlscan.Commit) && len(s.listenedAfterCommit()) > 0)
+	return found.Effects.Has(sqlscan.ReadsChannels) && !s.channels.Loaded() && !doomed &&
+		(len(s.channels.Listened()) > 0 || has(found, sqlscan.Commit) && len(s.channels.ListenedAfterCommit()) > 0)
 }
 
 // channelEdits plays the query ahead on a copy of the channels: if a statement runs, those before it have succeeded.
 // It writes the channels in place of pg_listening_channels(), and loads them again behind a rollback that unloads them.
 func (s *Session) channelEdits(found *sqlscan.Result) (edits []edit) {
-	if s.loaded || !found.Effects.Has(sqlscan.ReadsChannels|sqlscan.ListensOpaquely) {
+	if s.channels.Loaded() || !found.Effects.Has(sqlscan.ReadsChannels|sqlscan.ListensOpaquely) {
 		return nil
 	}
-	ahead := &Session{backend: &Backend{}}
-	ahead.channels, ahead.actions, ahead.nextOrder = maps.Clone(s.channels), slices.Clone(s.actions), s.nextOrder
-	calls, aborted := found.Calls, s.status == failed
+	ahead, calls, aborted := s.channels.Clone(), found.Calls, s.tx.status == txFailed
 	replaceCallsBefore := func(position int) {
-		for ; len(calls) > 0 && calls[0].Start < position && !ahead.loaded; calls = calls[1:] {
-			edits = append(edits, callEdit(calls[0], ahead.listened()))
+		for ; len(calls) > 0 && calls[0].Start < position && !ahead.Loaded(); calls = calls[1:] {
+			text := "unnest(" + pgtext.Array(ahead.Listened()) + ") "
+			if calls[0].NamesColumn {
+				text += "AS pg_listening_channels "
+			}
+			edits = append(edits, edit{start: calls[0].Start, end: calls[0].End, text: text})
 		}
 	}
 	for _, statement := range found.Statements {
-		kind := statement.Kind
-		if kind == sqlscan.Prepare && statement.Via != "" {
-			continue // its offsets are those of another text
-		}
-		if endsLate(statement) {
-			continue
+		if statement.Kind == sqlscan.Prepare && statement.Via != "" || endsLate(statement) {
+			continue // the former has the offsets of another text
 		}
 		replaceCallsBefore(statement.Start)
-		if kind == sqlscan.Prepare {
+		if statement.Kind == sqlscan.Prepare {
 			calls = slices.DeleteFunc(slices.Clone(calls), func(call sqlscan.Call) bool { return call.Start < statement.End })
 		}
-		if aborted && (kind == sqlscan.Commit || kind == sqlscan.PrepareTransaction) {
-			kind = sqlscan.Rollback
+		verb := verbOf(statement.Kind, statement)
+		if aborted && verb == channels.Commit {
+			verb = channels.Rollback
 		}
-		ahead.mirror(kind, statement)
-		if kind != sqlscan.Rollback && kind != sqlscan.RollbackTo {
+		if ahead.Follow(verb, statement.Name); verb != channels.Rollback && verb != channels.RollbackTo {
 			continue
 		}
 		aborted = false
-		if found.Effects.Has(sqlscan.ListensOpaquely) && !ahead.loadPending() && statement.Index < found.Count-1 {
-			e := behind(statement, s.loadSQL(ahead.listenedAfterCommit()))
-			e.loads = true
-			edits = append(edits, e)
-			ahead.actions = append(ahead.actions, action{kind: load})
+		if found.Effects.Has(sqlscan.ListensOpaquely) && !ahead.LoadPending() && statement.Index < found.Count-1 {
+			edits = append(edits, behind(statement, loads, ahead.LoadSQL(s.scanner.encodings)))
+			ahead.Follow(channels.Load, "")
 		}
 	}
 	replaceCallsBefore(math.MaxInt)
 	return edits
 }
 
-func callEdit(call sqlscan.Call, channels []string) edit {
-	for i, name := range channels {
-		channels[i] = textValue(name)
-	}
-	text := "unnest(ARRAY[" + strings.Join(channels, ",") + "]::pg_catalog.text[])"
-	if call.NamesColumn {
-		text += " AS pg_listening_channels"
-	}
-	return edit{start: call.Start, end: call.End, text: text + " "}
-}
-
-func (s *Session) applyEdits(text []byte, edits []edit, w *watch) string {
+// edit returns the edited text, and remembers the edits.
+func (w *watch) edit(text []byte, edits []edit, dialect sqlscan.Dialect) string {
 	characters := func(text []byte) int {
-		if s.dialect.Encoding == "UTF8" {
+		if dialect.Encoding == "UTF8" {
 			return utf8.RuneCount(text)
 		}
 		return len(text)
 	}
 	slices.SortFunc(edits, func(a, b edit) int { return a.start - b.start })
 	var edited []byte
-	w.added = map[int]int{}
 	from, position, distance := 0, 0, 0
 	for _, e := range edits {
 		edited = append(append(edited, text[from:e.start]...), e.text...)
 		position += characters(text[from:e.start]) + len(e.text)
 		distance += len(e.text) - characters(text[e.start:e.end])
-		w.shifts = append(w.shifts, shift{position, distance})
-		if w.added[e.index] += e.added; e.loads {
-			w.loads = append(w.loads, e.index)
-		}
-		if e.counts {
-			w.counts = append(w.counts, e.index)
-		}
-		from = e.end
+		e.position, e.distance, from = position, distance, e.end
+		w.edits = append(w.edits, e)
 	}
 	return string(append(edited, text[from:]...))
 }
 
-// parseWithChannels prepares a variant of st that has the client's channels written in, and returns its name.
-func (s *Session) parseWithChannels(m *message, st *statement) string {
-	return s.parseOnce(m, &statement{text: s.applyEdits([]byte(st.text), s.channelEdits(st.found), &watch{}), types: st.types})
+// added counts the statements that were put behind the one with that index.
+func (w *watch) added(index int) (count int) {
+	for _, e := range w.editsBehind(index) {
+		count += e.added
+	}
+	return count
 }
 
-// parseOnce prepares a statement for m alone, and returns its name.
-func (s *Session) parseOnce(m *message, st *statement) string {
-	b := s.backend
-	name := b.parse(st, s.config.StatementCache)
-	b.expect(m.helper('P', nil))
-	b.garbage = append(b.garbage, name)
-	return name
+func (w *watch) hasAdded(index int, p purpose) bool {
+	return slices.ContainsFunc(w.editsBehind(index), func(e edit) bool { return e.purpose == p })
 }
+
+func (w *watch) editsBehind(index int) (edits []edit) {
+	for _, e := range w.edits {
+		if e.index == index && e.added > 0 {
+			edits = append(edits, e)
+		}
+	}
+	return edits
+}
+
+func (w *watch) originalPosition(position int) int {
+	for _, e := range slices.Backward(w.edits) {
+		if position > e.position {
+			return position - e.distance
+		}
+	}
+	return position
+}
+
+var hiddenName = regexp.MustCompile(pgtext.Hidden + `\w+`)
 
 // translateError puts the client's statement name and the positions of its own text into an error.
-func (s *Session) translateError(e *expectation, frame []byte) []byte {
+func (s *Session) translateError(n note, frame []byte) []byte {
 	translated, start := wire.Begin(nil, 'E')
 	for rest := frame[wire.HeaderSize:]; len(rest) > 1; {
 		var field []byte
@@ -173,24 +194,15 @@ func (s *Session) translateError(e *expectation, frame []byte) []byte {
 			return frame
 		}
 		switch {
-		case string(field) == "C26000" && e.renamed != "":
-			s.backend.doubtful = true // a function has deallocated what the cache holds
-		case field[0] == 'P' && e.watch != nil:
+		case string(field) == "C26000" && n.statement != nil:
+			s.backend.mustClose = true // a function has deallocated what the cache holds
+		case field[0] == 'P' && n.watch != nil:
 			position, _ := strconv.Atoi(string(field[1:]))
-			field = strconv.AppendInt([]byte{'P'}, int64(e.watch.originalPosition(position)), 10)
-		case e.renamed != "":
-			field = hiddenName.ReplaceAllLiteral(field, []byte(e.renamed))
+			field = strconv.AppendInt([]byte{'P'}, int64(n.watch.originalPosition(position)), 10)
+		case n.statement != nil:
+			field = hiddenName.ReplaceAllLiteral(field, []byte(n.statement.Name))
 		}
 		translated = append(append(translated, field...), 0)
 	}
 	return wire.End(append(translated, 0), start)
-}
-
-func (w *watch) originalPosition(position int) int {
-	for _, shift := range slices.Backward(w.shifts) {
-		if position > shift.position {
-			return position - shift.distance
-		}
-	}
-	return position
 }

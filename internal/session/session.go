@@ -2,10 +2,12 @@ package session
 
 import (
 	"cmp"
-	"math"
-	"strconv"
 	"time"
 
+	"github.com/pgherald/pgherald/internal/session/channels"
+	"github.com/pgherald/pgherald/internal/session/pins"
+	"github.com/pgherald/pgherald/internal/session/prepared"
+	"github.com/pgherald/pgherald/internal/session/settings"
 	"github.com/pgherald/pgherald/internal/session/sqlscan"
 	"github.com/pgherald/pgherald/internal/socket/bytepool"
 	"github.com/pgherald/pgherald/wire"
@@ -21,55 +23,101 @@ const (
 	finished
 )
 
-// waiting is the event, other than a backend's reply, without which nothing goes on.
-type waiting uint8
+// outcome is what a step returns: that it is done, that it has failed, or what it waits for.
+type outcome uint8
 
 const (
-	forNothing waiting = iota
+	done outcome = iota
+	// failed means that the client is closed, or that its message is to be answered with input.refusal.
+	failed
+	forReplies
+	forSocket
+	// Nothing goes on until the one event that ends each of these.
 	forBackend
 	forFeed
+	forCatalog
 	forEnd // of the backend's connection, behind its FATAL
 )
 
-// The transaction states of ReadyForQuery.
-const (
-	idle   = 'I'
-	failed = 'E'
-)
-
-// maxRetries bounds how many backends in a row may turn out to be unusable before the client is told.
+// maxRetries bounds how many backends, or read-backs, in a row may fail before the client is told.
 const maxRetries = 3
+
+// end terminates a string in a message.
+const end = "\x00"
+
+type statement = prepared.Statement[sqlscan.Result]
 
 // Session is one client's session.
 type Session struct {
 	// Out holds the bytes for the client. The host writes and resets it after each call.
 	Out bytepool.Queue
-	// Queries and Transactions count up; the host may reset them.
-	Queries, Transactions uint32
+	// Counts go up; the host may reset them.
+	Counts Counts
 
 	host      Host
 	config    Config
 	processID uint32
 	phase     phase
-	waiting   waiting
-	status    byte // of the last ReadyForQuery
-	// busy is set from when a message is forwarded until the transaction is over.
-	busy bool
-	// ending, once set, closes the client as soon as it is not busy.
+	waiting   outcome // forBackend or above, or else done
+	// ending, once set, closes the client as soon as no transaction is open.
 	ending *ending
-	fatal  error // of the backend, already passed on
 
+	in      input
+	tx      transaction
 	backend *Backend
-	last    lease // the previous one
-	retries int
-	cleaned bool // the backend has been reset behind a client that left
+	last    lease // of the previous backend
+	scanner scanner
 
-	requests
-	scanner sqlscan.Scanner
-	state
-	prepared
-	listening
+	settings   settings.Client
+	statements prepared.Client[sqlscan.Result]
+	pins       pins.State
+	channels   channels.Set
+	inbox      *channels.Inbox // nil while the client listens on nothing
 }
+
+// Counts are what a session has done.
+type Counts struct {
+	Queries, Transactions, Notifies uint32
+}
+
+// The transaction states of ReadyForQuery.
+const (
+	txIdle   = 'I'
+	txFailed = 'E'
+)
+
+// transaction is what lasts from one ReadyForQuery outside a transaction block to the next that has been settled.
+type transaction struct {
+	status byte // of the last ReadyForQuery
+	batch  batch
+	// begun is set once Postgres has been sent something that the client's transaction rests on.
+	begun bool
+	// hadError is set if an error has come since the last ReadyForQuery.
+	hadError bool
+	// unanswered is what the messages in flight may do, beyond their effects.
+	unanswered unanswered
+	// effects are those that no part follows.
+	effects  sqlscan.Effects
+	batches  int // forwarded
+	retries  int
+	handover *channels.Handover
+}
+
+// batch is how far the client's extended-protocol messages since its last Sync have come.
+type batch uint8
+
+const (
+	noBatch batch = iota
+	batchOpen
+	batchExecuted
+)
+
+type unanswered uint8
+
+const (
+	changesStatements unanswered = 1 << iota
+	endsBlock
+)
 
 type ending struct {
 	reason Reason
@@ -78,7 +126,10 @@ type ending struct {
 
 // New returns a session. Its first event is Advance.
 func New(host Host, config Config) *Session {
-	return &Session{host: host, config: config, status: idle}
+	return &Session{
+		host: host, config: config, tx: transaction{status: txIdle},
+		statements: prepared.NewClient[sqlscan.Result](config.Texts, config.Statements),
+	}
 }
 
 // Advance does whatever can be done. The host also calls it when the client's
@@ -87,35 +138,61 @@ func (s *Session) Advance() { s.FromClient(nil) }
 
 // FromClient takes bytes from the client, and keeps those it cannot use yet.
 func (s *Session) FromClient(data []byte) {
-	if s.phase >= leaving {
-		s.leave()
-		return
-	}
-	if s.in.Len() == 0 {
-		s.in.Append(data[s.readRequests(data):])
-	} else {
-		s.in.Append(data)
-		s.in.Discard(s.readRequests(s.in.Bytes()))
+	if unread := &s.in.unread; s.phase < leaving && unread.Len() == 0 {
+		unread.Append(data[s.readRequests(data):])
+	} else if s.phase < leaving {
+		unread.Append(data)
+		unread.Discard(s.readRequests(unread.Bytes()))
 	}
 	if s.phase < leaving {
 		s.deliver()
 		s.checkEnd()
 	}
-	if s.phase >= leaving {
-		s.in.Reset()
+	if s.phase == leaving && s.waiting == done {
 		s.leave()
 	}
 }
 
+// proceed is the transition function. It runs the steps of the phase that precedes the client's next message.
+func (s *Session) proceed() outcome {
+	for s.waiting == done {
+		switch s.phase {
+		case starting:
+			if o := s.start(); o != done {
+				return o
+			}
+			s.phase = settling
+		case settling:
+			if o := s.settle(); o != done {
+				return o
+			}
+			if s.phase = relaying; s.ending != nil {
+				return s.disconnect(s.ending.reason, s.ending.err)
+			}
+		case relaying:
+			return done
+		default:
+			return failed
+		}
+	}
+	return s.waiting
+}
+
+// await suspends the session until the event that ends that wait.
+func (s *Session) await(event outcome) outcome {
+	s.waiting = event
+	return event
+}
+
 // ClientEnded reports that no more bytes will come. What was received whole still runs, as on Postgres.
 func (s *Session) ClientEnded() {
-	s.ended = true
+	s.in.ended = true
 	s.Advance()
 }
 
 // Attach gives the session the backend that it waits for. Nil makes it ask again.
 func (s *Session) Attach(b *Backend) {
-	if s.waiting = forNothing; b != nil {
+	if s.waiting = done; b != nil {
 		s.attach(b)
 	}
 	s.Advance()
@@ -124,21 +201,31 @@ func (s *Session) Attach(b *Backend) {
 // AcquireFailed ends the wait for a backend. The message that waited fails, or
 // the whole session if Postgres refuses the role or the database for good.
 func (s *Session) AcquireFailed(err error, permanent bool) {
-	s.waiting = forNothing
+	s.waiting = done
 	switch {
 	case s.phase == starting:
-		s.disconnect(LoginFailed, err)
+		s.refuseLogin(err)
 	case permanent:
 		s.disconnect(BackendLost, err)
 	default:
-		s.refusal = err
+		s.in.refusal = err
 	}
 	s.Advance()
 }
 
+// CatalogRead ends a Host.AwaitCatalog.
+func (s *Session) CatalogRead() {
+	if s.waiting == forCatalog {
+		s.waiting = done
+		s.Advance()
+	}
+}
+
 // BackendEnded reports that the backend's connection is gone.
 func (s *Session) BackendEnded(cause error) {
-	s.loseBackend(cmp.Or(s.fatal, error(wire.Errorf("08006", "the connection to Postgres was lost: %v", cause))))
+	if b := s.backend; b != nil {
+		s.loseBackend(cmp.Or(b.fatal, error(wire.Errorf("08006", "the connection to Postgres was lost: %v", cause))))
+	}
 	s.Advance()
 }
 
@@ -165,17 +252,17 @@ func (s *Session) Cancel() *Backend {
 	switch {
 	case s.phase != relaying:
 		return nil
-	case b != nil && (b.owesClient() || s.request.remaining > 0):
+	case b != nil && (b.OwesClient() || s.in.rest.remaining > 0):
 		b.cancels++
 		return b
-	case s.blocked:
+	case s.in.blocked:
 		// Postgres has not seen the message yet, so the cancel is ours to carry out.
-		if s.waiting == forBackend && s.host.StopWaiting() {
-			s.waiting = forNothing
+		if s.waiting == forCatalog || s.waiting == forBackend && s.host.StopWaiting() {
+			s.waiting = done
 		}
-		s.refusal = wire.Errorf("57014", "canceling statement due to user request")
-		// What was sent on its behalf may be waiting for a lock. Settings never do, and must not fail.
-		if b != nil && len(b.pending()) > 0 && b.settings.equal(s.settings) {
+		s.in.refusal = errCanceled
+		// What was sent on its behalf may be waiting for a lock.
+		if b != nil && len(b.Pending()) > 0 {
 			b.cancels++
 			return b
 		}
@@ -184,11 +271,13 @@ func (s *Session) Cancel() *Backend {
 	return nil
 }
 
+var errCanceled = wire.Errorf("57014", "canceling statement due to user request")
+
 // Cancelled ends what Cancel began. Unless Postgres confirmed the request, it may yet arrive.
 func (s *Session) Cancelled(b *Backend, confirmed bool) {
 	if b == s.backend {
 		b.cancels--
-		b.doubtful = b.doubtful || !confirmed
+		b.mustClose = b.mustClose || !confirmed
 		s.Advance()
 	}
 }
@@ -197,31 +286,43 @@ func (s *Session) Cancelled(b *Backend, confirmed bool) {
 func (s *Session) Backend() *Backend { return s.backend }
 
 // Saturated reports whether the host should stop reading from the client.
-func (s *Session) Saturated() bool { return s.blocked && s.in.Len() >= smallWindow }
+func (s *Session) Saturated() bool { return s.in.blocked && s.in.unread.Len() >= smallWindow }
 
 // IdleInTransaction reports whether the session holds a transaction open while it waits for the client.
 func (s *Session) IdleInTransaction() bool {
-	return s.phase == relaying && s.status != idle && s.backend != nil && !s.backend.owesClient() && !s.blocked
+	return s.phase == relaying && s.tx.status != txIdle && s.backend != nil && !s.backend.OwesClient() && !s.in.blocked
 }
 
 // IdleSessionTimeout returns the client's idle_session_timeout while it is idle outside a transaction, and otherwise 0.
 func (s *Session) IdleSessionTimeout() time.Duration {
-	if s.phase != relaying || s.busy || s.blocked {
+	if s.phase != relaying || s.tx.begun || s.in.blocked {
 		return 0
 	}
-	value, found := s.settings.get("idle_session_timeout")
-	if !found {
-		return 0
+	return s.settings.Duration("idle_session_timeout")
+}
+
+// Pinned says why the session keeps its backend between transactions, if it does.
+func (s *Session) Pinned() string {
+	held := s.pins.Held()
+	if s.statements.HasResident() {
+		held |= pins.Statement
 	}
-	count, _ := strconv.Atoi(value) // as pg_settings has it
-	return time.Duration(count) * time.Millisecond
+	switch {
+	case s.backend == nil:
+		return ""
+	case s.config.KeepBackend:
+		return "session mode"
+	case held == 0:
+		return ""
+	}
+	return held.String()
 }
 
 // MayHoldLocks reports whether a session that outlived its client would keep others
 // waiting beyond its transaction, or for a transaction that can only be rolled back.
 func (s *Session) MayHoldLocks() bool {
-	doomed := s.status != idle && !s.mayCommit && s.in.Len() == 0
-	return doomed || s.Pinned() != "" || s.effects.Has(sqlscan.Pins)
+	doomed := s.tx.status != txIdle && s.tx.unanswered&endsBlock == 0 && s.in.unread.Len() == 0
+	return doomed || s.Pinned() != "" || s.pins.Suspicious()
 }
 
 // Summary is a session as the admin console shows it.
@@ -233,88 +334,9 @@ type Summary struct {
 
 // Summary describes the session.
 func (s *Session) Summary() Summary {
-	summary := Summary{Busy: s.busy, Channels: len(s.channels), Statements: len(s.statements)}
-	summary.ApplicationName, _ = s.parameters.get("application_name")
-	if s.feed != nil {
-		summary.Lag = s.feed.Lag()
+	summary := Summary{ApplicationName: s.settings.Parameter("application_name"), Busy: s.tx.begun, Channels: s.channels.Len(), Statements: s.statements.Len()}
+	if s.inbox != nil {
+		summary.Lag = s.inbox.Lag()
 	}
 	return summary
-}
-
-// acquire is the step that obtains a backend.
-func (s *Session) acquire() bool {
-	if s.backend == nil {
-		b := s.host.Acquire()
-		if b == nil {
-			s.waiting = forBackend
-			return false
-		}
-		s.attach(b)
-	}
-	return true
-}
-
-func (s *Session) attach(b *Backend) {
-	s.backend = b
-	if s.last != (lease{b, b.leases}) {
-		b.changeClient()
-	}
-	b.leases++
-}
-
-func (s *Session) release(fate Fate) {
-	b := s.backend
-	if fate == Reuse && (b.doubtful || b.in.Len() > 0 || b.reply.remaining > 0 || b.Out.Len() > 0) {
-		fate = Discard
-	}
-	if s.request.remaining > 0 && s.request.forward {
-		fate, s.request.forward = Abort, false // even a Terminate would be read as part of the message
-	}
-	if s.feed != nil {
-		s.feed.SetOwn(0, 0)
-	}
-	s.backend, s.last = nil, lease{b, b.leases}
-	s.host.Release(fate)
-}
-
-func (s *Session) canChangeBackend() bool {
-	return s.phase <= relaying && !s.busy && s.Pinned() == "" && s.retries < maxRetries
-}
-
-// handleFatal passes on all that a dying backend has to say, if the client is to die with it.
-func (s *Session) handleFatal(frame []byte) {
-	err := decodeError(frame[wire.HeaderSize:])
-	if s.canChangeBackend() || s.phase >= leaving {
-		s.loseBackend(err)
-		return
-	}
-	s.pass(frame)
-	s.fatal, s.busy, s.waiting, s.backend.reply = err, true, forEnd, stream{math.MaxInt, true}
-}
-
-// handleUnaskedNotice treats the warning by which a backend announces a crash as its end,
-// so that no client is told that its connection terminates and then keeps it.
-func (s *Session) handleUnaskedNotice(frame []byte) {
-	err := decodeError(frame[wire.HeaderSize:])
-	crashed := err.Code == "57P01" || err.Code == "57P02"
-	if !crashed || !s.canChangeBackend() {
-		s.passReply(frame)
-	}
-	if crashed {
-		s.loseBackend(err)
-	}
-}
-
-// loseBackend moves on to another backend if nothing of the client's was on this one.
-func (s *Session) loseBackend(err error) {
-	switch {
-	case s.backend == nil:
-	case s.canChangeBackend():
-		s.retries++
-		s.release(Discard)
-		s.barrier = barrierDue
-	default:
-		s.disconnect(BackendLost, err)
-		s.release(Discard)
-	}
 }

@@ -1,51 +1,178 @@
 package session
 
-// settlement marks the steps that run only once between two transactions.
-type settlement struct {
-	probed           bool
-	functionsChecked bool
-	claimsChecked    bool
-	cut              cutState
-	batches          int // forwarded since
+import (
+	"errors"
+	"slices"
+	"strings"
+
+	"github.com/pgherald/pgherald/internal/session/pins"
+	"github.com/pgherald/pgherald/internal/session/settings"
+	"github.com/pgherald/pgherald/internal/session/sqlscan"
+	"github.com/pgherald/pgherald/wire"
+)
+
+func (s *Session) mustReadBack() bool {
+	return s.settings.Changing() || s.pins.Suspicious() || s.channels.Opaque()
 }
 
 // mustSettle reports whether the next ReadyForQuery outside a transaction has work to do, for which the backend must be quiet.
 func (s *Session) mustSettle() bool {
-	return s.feed != nil || s.effects != 0 || s.statementsChanged || s.backend.listens || s.backend.cancels > 0
+	return s.inbox != nil || s.mustReadBack() || s.tx.effects != 0 || s.tx.unanswered&changesStatements != 0 || s.backend.listens || s.backend.cancels > 0
 }
 
-// settle does what precedes a ReadyForQuery outside a transaction, and then sends it.
-func (s *Session) settle() {
-	if b := s.backend; b != nil {
-		if s.request.remaining > 0 || b.cancels > 0 || !s.drain() || s.busy && (!s.readState() || !s.applySettings(nil)) {
-			return
-		}
-		if len(b.cache) > s.config.StatementCache { // a pipeline was answered after its last Parse had made room
-			b.trim(s.config.StatementCache)
-			b.inBatch = false // Close starts no transaction and cannot fail
-			s.drain()
-			return
-		}
-		if b.known == nil {
-			b.known = b.parameters
-		}
-		if s.busy {
-			s.reportParameters()
+// settle holds the steps that precede a ReadyForQuery outside a transaction, and sends it.
+func (s *Session) settle() outcome {
+	if s.backend != nil {
+		if o := s.settleBackend(); o != done {
+			return o
 		}
 	}
-	if !s.settleChannels() {
-		return
+	if o := s.settleChannels(); o != done {
+		return o
 	}
 	if s.backend != nil && s.Pinned() == "" {
 		s.release(Reuse)
 	}
-	s.busy, s.erred = false, false
-	if !s.deliverDue() {
-		return
+	if s.tx.begun = false; s.tx.effects.Has(sqlscan.DefinesFunctions) {
+		// Whatever learns of the DDL from this client then finds the catalog up to date.
+		s.tx.effects = 0
+		s.host.AwaitCatalog()
+		return s.await(forCatalog)
+	}
+	if o := s.deliverDue(); o != done {
+		return o
 	}
 	s.sendReady()
-	s.phase, s.settlement, s.barrier = relaying, settlement{}, barrierDue
-	if s.closeUnusedFeed(); s.ending != nil {
-		s.disconnect(s.ending.reason, s.ending.err)
+	s.tx = transaction{status: txIdle}
+	if s.inbox.Outdate(); s.inbox != nil && s.channels.Len() == 0 {
+		s.inbox.Close()
+		s.inbox = nil
+	}
+	return done
+}
+
+// settleBackend holds the steps after which the backend is quiet, and all is known that the transaction has left on it.
+func (s *Session) settleBackend() outcome {
+	b := s.backend
+	if b.cancels > 0 || s.drain() != done {
+		return forReplies
+	}
+	if b.cache.Shared() > s.config.StatementCache { // a pipeline was answered after its last Parse had made room
+		b.trim(s.config.StatementCache)
+		return s.drain()
+	}
+	if !s.tx.begun {
+		return done
+	}
+	if o := s.readBack(); o != done {
+		return o
+	}
+	s.announceDDL()
+	s.report(b.parameters)
+	return done
+}
+
+// announceDDL tells the catalog of what the transaction may have committed.
+func (s *Session) announceDDL() {
+	if s.tx.effects.Has(sqlscan.Alters) {
+		s.config.Catalog.Alter()
+	}
+	if s.tx.effects.Has(sqlscan.DefinesFunctions) {
+		s.config.Catalog.Invalidate()
+	}
+}
+
+// readBack is the step after which the session knows what its transaction has left behind.
+func (s *Session) readBack() outcome {
+	b := s.backend
+	if o := s.restoreSettings(note{}); o != done {
+		return o
+	}
+	if s.settings.Observe(b.parameters) {
+		s.config.Pool.greetings.clear()
+	}
+	s.followEffects()
+	if s.tx.retries > maxRetries {
+		return done
+	}
+	if statements := s.settings.Show(); len(statements) > 0 {
+		return s.ask(statements, func(rows [][]string, _ error) { s.settings.Shown(rows, s.sameInBothEncodings) })
+	}
+	if !s.settings.NeedsReadBack() && !s.pins.Suspicious() && !s.channels.Opaque() {
+		if before := s.settings.Current(); s.settings.Changing() {
+			s.settings.Commit()
+			s.adoptedSettings(before, s.settings.Current())
+		}
+		s.settings.Commit()
+		return done
+	}
+	s.tx.retries++
+	return s.ask(slices.Concat(s.settings.ReadBack(), s.pins.ReadBack(), s.channels.ReadBack()), func(rows [][]string, err error) {
+		if err == nil && len(rows) == 0 {
+			err = errors.New("the answer was empty")
+		}
+		switch {
+		case err == nil:
+			s.adopt(rows)
+		case s.tx.retries <= maxRetries: // a cancel or a timeout of the client's can hit its first statement
+		case s.channels.Opaque() || s.phase == starting:
+			s.disconnect(StateLost, wire.Errorf("08006", "the session's state could not be read: %s", messageOf(err)))
+		default:
+			s.pins.Pin(pins.Doubt) // the suspicions stay, so the next transaction tries again
+			s.settings.MayChangeAny()
+		}
+	})
+}
+
+// sameInBothEncodings goes by the backend's parameters, since the client has yet to be told of a new encoding.
+func (s *Session) sameInBothEncodings(text string) bool {
+	encodings := s.scanner.encodings
+	encodings.Client = s.backend.parameters.Get("client_encoding")
+	return encodings.Same(text)
+}
+
+// followEffects turns what the transaction's effects leave behind into pins and suspicions, once.
+func (s *Session) followEffects() {
+	if s.tx.retries > 0 {
+		return
+	}
+	if s.tx.effects.Has(sqlscan.SetsUnknown) {
+		s.pins.Pin(pins.Setting)
+	} else if s.settings.ResetsAll() {
+		s.pins.Unpin(pins.Setting)
+	}
+	// The first schema of the path that exists gets the new tables.
+	if before, _, found := strings.Cut(s.settings.Current().Get("search_path"), "pg_temp"); found &&
+		(s.tx.effects.Has(sqlscan.Creates) || !strings.Contains(before, ",")) {
+		s.pins.MayCreate(pins.Temp)
+	}
+}
+
+func (s *Session) adopt(rows [][]string) {
+	b, before := s.backend, s.settings.Current()
+	reading := s.settings.Adopt(rows)
+	if reading.Borrowed && s.phase != starting {
+		s.pins.Pin(pins.Setting)
+	}
+	if reading.Count > 2*settings.MaxChanges {
+		s.disconnect(StateLost, wire.Errorf("54000", "too many settings: a client may have %d", 2*settings.MaxChanges))
+	}
+	s.adoptedSettings(before, reading.Backend)
+	s.channels.Adopt(reading.Others)
+	found := s.pins.Adopt(reading.Others, func(name string) bool { return b.cache.Named(name) != nil })
+	b.usedTemp = b.usedTemp || found.UsedTemp
+	for _, name := range b.cache.Names() {
+		if found.Statements != nil && !found.Statements[name] && s.scanner.encodings.Same(name) {
+			s.dropStatement(name) // a DEALLOCATE that the scanner could not follow
+		}
+	}
+}
+
+func (s *Session) adoptedSettings(before, onBackend settings.Set) {
+	s.backend.settings = onBackend
+	if now := s.settings.Current(); now.Get(onLoss) != before.Get(onLoss) && s.phase == settling {
+		if err := checkOnLoss(now); err != nil {
+			s.sendError("WARNING", err)
+		}
 	}
 }

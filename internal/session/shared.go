@@ -4,65 +4,57 @@ import (
 	"hash/maphash"
 	"sync"
 	"sync/atomic"
-)
 
-// Either table of Shared is emptied when it reaches its bound.
-const (
-	maxGreetings = 256
-	maxParsed    = 4096
+	"github.com/pgherald/pgherald/internal/session/settings"
 )
-
-var seed = maphash.MakeSeed()
 
 // Shared is what the sessions of one pool learn for each other. The zero value is ready to use.
 type Shared struct {
-	catalog         atomic.Pointer[catalog]
-	functionsWanted atomic.Uint64
-	readsSequences  atomic.Bool
-
-	mu        sync.Mutex // guards the rest
-	greetings map[string]*greeting
-	parsed    map[uint64]struct{}
+	readsSequences atomic.Bool
+	triggered      atomic.Pointer[settings.Set]  // the parameters of the last login that has run a trigger
+	greetings      table[settings.Set, greeting] // by the settings that were asked for
+	parsed         table[uint64, struct{}]       // the Parse messages that Postgres has accepted
 }
 
 // Forget drops what was learned, for when Postgres may have changed.
 func (p *Shared) Forget() {
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	p.greetings, p.parsed = nil, nil
+	p.greetings.clear()
+	p.parsed.clear()
 }
 
-func (p *Shared) greeting(asked string) *greeting {
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	return p.greetings[asked]
+// maxEntries is the size at which a table is emptied.
+const maxEntries = 4096
+
+// table is a bounded cache that is safe for concurrent use.
+type table[K comparable, V any] struct {
+	mu      sync.Mutex
+	entries map[K]V
 }
 
-func (p *Shared) setGreeting(asked string, g *greeting) {
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	if p.greetings == nil || len(p.greetings) >= maxGreetings {
-		p.greetings = map[string]*greeting{}
+func (t *table[K, V]) get(key K) (value V, found bool) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	value, found = t.entries[key]
+	return value, found
+}
+
+func (t *table[K, V]) put(key K, value V) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	if t.entries == nil || len(t.entries) >= maxEntries {
+		t.entries = map[K]V{}
 	}
-	p.greetings[asked] = g
+	t.entries[key] = value
 }
 
-func (*Shared) hash(settings string, text, types []byte) uint64 {
-	return maphash.Comparable(seed, [3]uint64{maphash.String(seed, settings), maphash.Bytes(seed, text), maphash.Bytes(seed, types)})
+func (t *table[K, V]) clear() {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	t.entries = nil
 }
 
-func (p *Shared) noteParsed(key uint64) {
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	if p.parsed == nil || len(p.parsed) >= maxParsed {
-		p.parsed = map[uint64]struct{}{}
-	}
-	p.parsed[key] = struct{}{}
-}
+var seed = maphash.MakeSeed()
 
-func (p *Shared) hasParsed(key uint64) bool {
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	_, found := p.parsed[key]
-	return found
+func parseKey(current settings.Set, text, types string) uint64 {
+	return maphash.Comparable(seed, [3]string{current.Key(), text, types})
 }

@@ -1,10 +1,12 @@
 package session
 
 import (
-	"maps"
 	"slices"
 	"strings"
 
+	"github.com/pgherald/pgherald/internal/session/pins"
+	"github.com/pgherald/pgherald/internal/session/pipeline"
+	"github.com/pgherald/pgherald/internal/session/prepared"
 	"github.com/pgherald/pgherald/internal/session/sqlscan"
 )
 
@@ -12,123 +14,131 @@ import (
 // rewritten. So ahead of such SQL the statements are created under those names,
 // and they are closed again when the backend changes hands.
 
-func namesStatements(found *sqlscan.Result) bool {
-	return len(found.Executes) > 0 || has(found, sqlscan.Prepare, sqlscan.Deallocate)
+// placeholder stands for an empty statement that only occupies its name on a backend.
+var placeholder = &statement{}
+
+// materializeExecuted is materializeFor for a message that only looks at the columns of an EXECUTE.
+func (s *Session) materializeExecuted(m *message, found *sqlscan.Result) outcome {
+	if len(found.Executes) == 0 {
+		return done
+	}
+	if o := s.drainEarlierBatches(); o != done {
+		return o
+	}
+	return s.materializeFor(m, s.expand(found))
 }
 
 // materializeFor is the step after which each name in found means on the backend what it means to the client.
-func (s *Session) materializeFor(m *message, found *sqlscan.Result) bool {
+func (s *Session) materializeFor(m *message, found *sqlscan.Result) outcome {
 	b := s.backend
+	// In a failed transaction nothing can be prepared, and EXECUTE fails for that reason anyway.
 	if found.Effects.Has(sqlscan.ReadsStatements) && !s.stillFailed() {
-		if len(b.cache)+len(b.garbage) > 0 || b.owesDescription() {
-			if s.drain() {
-				inBatch := b.inBatch
-				b.trim(0)
-				b.inBatch = inBatch
-				s.drain()
-			}
-			return false
-		}
-		for _, name := range slices.Sorted(maps.Keys(s.statements)) {
-			if b.named[name] == nil && !s.materialize(m, s.statements[name], true) {
-				return false
-			}
+		if o := s.materializeAll(m); o != done {
+			return o
 		}
 	}
 	for _, name := range found.Executes {
-		// In a failed transaction nothing can be prepared, and EXECUTE fails for that reason anyway.
-		if st := s.statements[name]; st != nil && b.named[name] != st && !s.stillFailed() && !s.materialize(m, st, false) {
-			return false
+		if st := s.statements.Get(name); st != nil && b.cache.Named(name) != st && !s.stillFailed() {
+			return s.materialize(m, st, false)
 		}
 	}
 	more, size := 0, 0
 	for _, statement := range found.Statements {
-		if s.statements[statement.Name] == nil {
-			if statement.Kind == sqlscan.Prepare && s.refusal == nil {
-				more, size = more+1, size+statement.End-statement.Start
-				s.refusal = s.statementLimit(more, size)
+		switch exists := s.statements.Get(statement.Name) != nil; {
+		case !exists && statement.Kind == sqlscan.Prepare:
+			more, size = more+1, size+statement.End-statement.Start
+			if err := s.statements.Admit(more, size); err != nil {
+				return s.fail(err)
 			}
-		} else if statement.Kind == sqlscan.Prepare || statement.Kind == sqlscan.Deallocate {
+		case exists && (statement.Kind == sqlscan.Prepare || statement.Kind == sqlscan.Deallocate):
 			s.occupyName(m, statement.Name)
 		}
 	}
-	return s.refusal == nil && (!m.isQuery() || !b.inBatch || s.drain())
+	if m.isQuery() && b.InBatch() {
+		return s.drain()
+	}
+	return done
 }
 
-func (b *Backend) owesDescription() bool {
-	return slices.ContainsFunc(b.pending(), func(e expectation) bool { return e.hidden && e.kind == 'D' })
-}
-
-// materialize is the step that creates st under its own name. If it is only to
-// be listed, a statement that has become invalid is no reason for m to fail.
-func (s *Session) materialize(m *message, st *statement, onlyListed bool) bool {
+// materializeAll is the step after which the backend has the client's statements and no others.
+func (s *Session) materializeAll(m *message) outcome {
 	b := s.backend
-	if !s.drain() {
-		return false
+	if b.cache.HasHidden() || slices.ContainsFunc(b.Pending(), func(r request) bool { return r.Hidden && r.Kind == 'D' }) {
+		if s.drain() == done {
+			b.trim(0)
+		}
+		return s.drain()
 	}
-	outside, created := s.outsideTransaction(), func() { b.setNamed(st.name, st) }
-	if b.named[st.name] != nil {
-		b.closeStatement(st.name, &hooks{reply: func(byte, []byte) { b.setNamed(st.name, nil) }})
+	for _, name := range s.statements.Names() {
+		if b.cache.Named(name) == nil {
+			return s.materialize(m, s.statements.Get(name), true)
+		}
 	}
+	return done
+}
+
+// materialize is the step that starts to create st under its own name. If it is only
+// to be listed, a statement that has become invalid is no reason for m to fail.
+func (s *Session) materialize(m *message, st *statement, onlyListed bool) outcome {
+	b := s.backend
+	if o := s.drain(); o != done {
+		return o
+	}
+	created := func() { b.cache.SetNamed(st.Name, st) }
 	settled := func(err error) {
 		switch {
 		case err == nil:
 			created()
 		case onlyListed:
-			b.send('P', st.name, end, end, noParameters)
-			b.expect(expectation{kind: 'P', hidden: true, hooks: &hooks{failure: func(error) { b.doubtful = true }}})
-			b.sync()
-			b.setNamed(st.name, placeholder)
+			b.Parse(st.Name, "", "", note{}, &pipeline.Hooks{Failure: func(error) { b.mustClose = true }})
+			b.Sync()
+			b.cache.SetNamed(st.Name, placeholder)
 		default:
-			s.refusal = err
+			s.in.refusal = err
 		}
 	}
-	switch {
-	case st.fromSQL && outside:
-		s.ask([]string{st.text}, func(_ [][]string, err error) { settled(err) })
-	case st.fromSQL:
-		s.runInline(m, []string{st.text}, created)
+	if b.cache.Named(st.Name) != nil {
+		b.Close(st.Name, pipeline.Then(func() { b.cache.SetNamed(st.Name, nil) }))
+	}
+	switch hooks, outside := pipeline.Then(created), s.outsideTransaction(); {
+	case st.Origin == prepared.SQL && outside:
+		return s.ask([]string{st.Text}, func(_ [][]string, err error) { settled(err) })
+	case st.Origin == prepared.SQL:
+		return s.runFor(m, []string{st.Text}, created)
+	case outside:
+		hooks.Failure = settled
+		b.Parse(st.Name, st.Text, st.Types, m.note(), hooks)
+		b.Sync()
 	default:
-		h := &hooks{reply: func(byte, []byte) { created() }}
-		b.send('P', st.name, end, st.text, end, st.types)
-		b.expect(m.helper('P', h))
-		if outside {
-			h.failure = settled
-			b.sync()
-		}
+		b.Parse(st.Name, st.Text, st.Types, m.note(), hooks)
 	}
 	return s.drain()
 }
 
-// sync ends a transaction that only hidden messages were part of.
-func (b *Backend) sync() {
-	b.send('S')
-	b.expect(expectation{kind: 'S', hidden: true})
-}
-
 // occupyName makes sure that some statement has this name. An empty one can be prepared even in a failed transaction.
 func (s *Session) occupyName(m *message, name string) {
-	b := s.backend
-	if b.named[name] != nil || s.statements[name] == nil {
-		return
+	if b := s.backend; b.cache.Named(name) == nil && s.statements.Get(name) != nil {
+		b.Parse(name, "", "", m.note(), pipeline.Undoing(b.cache.SetNamed(name, placeholder)))
+		s.tx.begun = true
 	}
-	b.send('P', name, end, end, noParameters)
-	b.expect(m.helper('P', &hooks{undo: func() { b.setNamed(name, nil) }}))
-	b.setNamed(name, placeholder)
-	s.busy = true
 }
 
 // preparedBySQL records a PREPARE that has succeeded.
-func (s *Session) preparedBySQL(prepare sqlscan.Statement, query string) {
-	if holder := s.statements[prepare.Via]; holder != nil {
-		query = holder.text
+func (s *Session) preparedBySQL(prepare sqlscan.Statement, w *watch) {
+	query := w.text
+	if holder := s.statements.Get(prepare.Via); holder != nil {
+		query = holder.Text
 	}
 	if !prepare.Exact || prepare.End > len(query) {
-		s.effects |= sqlscan.Pins // the probe will find a statement that we cannot move
+		s.pins.MayCreate(pins.Statement) // the read-back will find a statement that cannot move
 		return
 	}
-	st := &statement{name: prepare.Name, text: strings.Clone(query[prepare.Start:prepare.End]), fromSQL: true}
-	s.scanStatement(st)
-	s.setStatement(st.name, st)
-	s.backend.setNamed(st.name, st)
+	// Postgres keeps the whole query as the statement's text, but only one without other statements can run again.
+	if w.found.Count > 1 {
+		query = strings.Clone(query[prepare.Start:prepare.End])
+	}
+	st := &statement{Name: prepare.Name, Text: query, Origin: prepared.SQL}
+	s.scanner.rescan(st)
+	s.statements.Put(st.Name, st)
+	s.backend.cache.SetNamed(st.Name, st)
 }

@@ -4,88 +4,161 @@ import (
 	"encoding/binary"
 	"slices"
 	"strings"
+	"time"
 
+	"github.com/pgherald/pgherald/internal/catalog"
+	"github.com/pgherald/pgherald/internal/pgtext"
+	"github.com/pgherald/pgherald/internal/session/settings"
 	"github.com/pgherald/pgherald/internal/session/sqlscan"
 )
 
+// greetingLife is how long logins are greeted without a look at a backend, whose parameters a reload or a promotion changes.
+const greetingLife = 500 * time.Millisecond
+
+// maxGreeting bounds the settings of a greeting that is kept.
+const maxGreeting = 1 << 10
+
 // greeting is what start-up settings come to on Postgres.
 type greeting struct {
-	settings   *pairs // in the form in which they are read back
-	parameters *pairs
+	settings   settings.Set // in the form in which they are read back
+	parameters settings.Set
+	made       time.Time
 }
 
-// start checks the settings of the start-up packet on a backend, unless the
-// pool has seen the same ones, and completes the login.
-func (s *Session) start() {
-	asked, application, hasApplication := s.askedSettings()
+// start holds the steps of a login. It checks the settings of the start-up
+// packet on a backend, unless the pool has just seen the same ones.
+func (s *Session) start() outcome {
+	asked, application := askedSettings(s.config.Settings, !s.config.LoginTrigger)
 	if err := checkOnLoss(asked); err != nil {
-		s.disconnect(LoginFailed, err)
-		return
+		return s.disconnect(LoginFailed, err)
 	}
-	g, claims := s.config.Pool.greeting(asked.key()), s.claims()
-	if g == nil || len(claims) > 0 || s.backend != nil || s.config.KeepBackend {
-		if !s.probed {
-			s.startup, s.settings = asked, asked
-			s.effects = sqlscan.SetsBuiltin
+	claims := claimsOf(s.config.Settings, s.config.User)
+	g, known := s.config.Pool.greetings.get(asked)
+	// The clients of a pool that is busy notice a change, and then there is no greeting.
+	known = known && (time.Since(g.made) < greetingLife || s.host.Exhausted())
+	switch {
+	case s.config.LoginTrigger:
+		if o := s.runLoginTrigger(asked); o != done {
+			return o
 		}
-		if !s.acquire() || !s.drain() || !s.applySettings(nil) || !s.checkClaims(claims) || !s.readState() {
-			return
+		g = greeting{parameters: s.backend.parameters}
+		s.config.Pool.triggered.Store(&g.parameters)
+	case !known || len(claims) > 0 || s.backend != nil || s.config.KeepBackend:
+		if o := s.checkSettings(asked, claims); o != done {
+			return o
 		}
-		g = &greeting{s.settings, s.backend.parameters}
-		s.config.Pool.setGreeting(asked.key(), g)
+		if g = (greeting{s.settings.Current(), s.backend.parameters, time.Now()}); len(asked.Key()) <= maxGreeting {
+			s.config.Pool.greetings.put(asked, g)
+		}
+		fallthrough
+	default:
+		for name, value := range application.All() {
+			g.settings, g.parameters = g.settings.With(name, value), g.parameters.With(name, value)
+		}
+		s.settings.Start(s.config.User, g.settings)
+		s.tx.begun = false
 	}
-	if hasApplication {
-		g = &greeting{g.settings.with("application_name", application), g.parameters.with("application_name", application)}
+	s.welcome(g.parameters)
+	if s.config.Settings = nil; s.config.LoginTrigger {
+		s.Out.Append(s.backend.notices)
 	}
-	s.startup, s.settings, s.config.Settings = g.settings, g.settings, nil
-	s.sendParameters(g.parameters)
+	return done
+}
 
+func (s *Session) welcome(parameters settings.Set) {
+	s.report(parameters)
 	var secret []byte
 	s.processID, secret = s.host.Welcome()
 	s.send('K', string(binary.BigEndian.AppendUint32(nil, s.processID)), string(secret))
-	s.phase = settling
-	s.settle()
 }
 
-// claims returns the start-up settings that need a membership, which may have been revoked since the last login.
-func (s *Session) claims() (statements []string) {
-	for _, p := range s.config.Settings {
-		if name := sqlscan.Fold(p.Name); name == role || name == authorization && p.Value != s.config.User {
-			statements = append(statements, "SET LOCAL SESSION AUTHORIZATION DEFAULT", setSQL(Pair{name, p.Value}, true))
+// refuseLogin ends a login that has got no backend. A trigger raises its error only after Postgres has greeted the client.
+func (s *Session) refuseLogin(err error) {
+	if parameters := s.config.Pool.triggered.Load(); s.config.LoginTrigger && parameters != nil && errorCode(err)[:2] == "P0" {
+		s.welcome(*parameters)
+	}
+	s.disconnect(LoginFailed, err)
+}
+
+// checkSettings holds the steps that apply the settings to a backend, and read back what Postgres makes of them.
+func (s *Session) checkSettings(asked settings.Set, claims []string) outcome {
+	if o := s.acquire(Want{}); o != done {
+		return o
+	}
+	if o := s.drain(); o != done {
+		return o
+	}
+	if b := s.backend; !s.tx.begun {
+		s.settings.Start(s.config.User, asked)
+		s.guard()
+		s.tx.begun = true
+		s.settings.MayChangeAny()
+		s.checkClaims(claims)
+		b.Sync()
+		return s.drain()
+	}
+	return s.readBack()
+}
+
+// runLoginTrigger holds the steps that open a backend for this client, and make what the trigger has left on it the client's.
+func (s *Session) runLoginTrigger(asked settings.Set) outcome {
+	if o := s.acquire(Want{Fresh: true}); o != done {
+		return o
+	}
+	if b := s.backend; !s.tx.begun {
+		b.foreign, s.tx.begun = false, true
+		s.settings.Start(s.config.User, asked)
+		b.settings = asked // until the read-back shows that it lacks them: what the trigger has set overrides them
+		s.host.AwaitCatalog()
+		s.expect(&sqlscan.Result{Effects: sqlscan.AnyCode})
+		return s.await(forCatalog)
+	}
+	if o := s.drain(); o != done {
+		return o
+	}
+	if found := s.scanner.view.Functions[catalog.LoginTrigger]; found != nil && s.tx.retries == 0 {
+		s.expect(found)
+	}
+	return s.readBack()
+}
+
+// claimsOf returns the start-up settings that need a membership, which may have been revoked since the last login.
+func claimsOf(list []settings.Pair, user string) (statements []string) {
+	for _, p := range list {
+		if name := pgtext.Fold(p.Name); name == settings.Role || name == settings.Authorization && p.Value != user {
+			statements = append(statements, "SET LOCAL SESSION AUTHORIZATION DEFAULT", settings.Statement(name, p.Value, true))
 		}
 	}
 	return statements
 }
 
-// checkClaims is the step that refuses them as Postgres would, although a session_authorization then has no effect.
-func (s *Session) checkClaims(claims []string) bool {
-	if len(claims) == 0 || s.claimsChecked {
-		return true
+// checkClaims refuses them as Postgres would, although a session_authorization then has no effect.
+func (s *Session) checkClaims(claims []string) {
+	if len(claims) > 0 {
+		s.ask(append(settings.Unhindered(s.backend.parameters), claims...), func(_ [][]string, err error) {
+			if err != nil {
+				s.disconnect(LoginFailed, err)
+			}
+		})
 	}
-	s.claimsChecked = true
-	s.askQuietly(strings.Join(claims, ";"), func(_ [][]string, err error) {
-		if err != nil {
-			s.disconnect(LoginFailed, err)
-		}
-	})
-	return false
 }
 
-// askedSettings sets apart an application_name that Postgres would take as it
-// is: it often differs from client to client, and needs no check.
-func (s *Session) askedSettings() (asked *pairs, application string, hasApplication bool) {
+// askedSettings can set apart an application_name that Postgres would take as
+// it is: it often differs from client to client, and needs no check.
+func askedSettings(list []settings.Pair, setApart bool) (asked, application settings.Set) {
 	values := map[string]string{}
-	for _, p := range s.config.Settings {
-		values[sqlscan.Fold(p.Name)] = p.Value
+	for _, p := range list {
+		values[pgtext.Fold(p.Name)] = p.Value
 	}
 	// Postgres overrides these as the session starts.
-	for _, name := range []string{authorization, "transaction_isolation", "transaction_read_only", "transaction_deferrable"} {
+	for _, name := range []string{settings.Authorization, "transaction_isolation", "transaction_read_only", "transaction_deferrable"} {
 		delete(values, name)
 	}
-	application, hasApplication = values["application_name"]
-	unprintable := slices.ContainsFunc([]byte(application), func(c byte) bool { return c < ' ' || c > '~' })
-	if hasApplication = hasApplication && !unprintable && len(application) <= maxName; hasApplication {
+	name, found := values["application_name"]
+	unprintable := slices.ContainsFunc([]byte(name), func(c byte) bool { return c < ' ' || c > '~' })
+	if found && setApart && !unprintable && len(name) <= pgtext.MaxName {
+		application = application.With("application_name", strings.Clone(name))
 		delete(values, "application_name")
 	}
-	return pairsOf(values), strings.Clone(application), hasApplication
+	return settings.Of(values), application
 }

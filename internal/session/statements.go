@@ -1,271 +1,154 @@
 package session
 
 import (
-	"bytes"
 	"cmp"
-	"regexp"
-	"slices"
-	"unique"
+	"strings"
 
 	"github.com/jackc/pgx/v5/pgconn"
 
+	"github.com/pgherald/pgherald/internal/pgtext"
+	"github.com/pgherald/pgherald/internal/session/pipeline"
+	"github.com/pgherald/pgherald/internal/session/prepared"
+	"github.com/pgherald/pgherald/internal/session/settings"
 	"github.com/pgherald/pgherald/internal/session/sqlscan"
-	"github.com/pgherald/pgherald/wire"
-)
-
-const (
-	// maxName is how much of a statement's or portal's name Postgres looks at.
-	maxName = 63
-	// maxStatementBytes bounds the text of one client's prepared statements.
-	maxStatementBytes = 64 << 20
 )
 
 // errResultChanged is the error of Postgres, down to the routine, by which JDBC knows to prepare again.
 var errResultChanged = &pgconn.PgError{Code: "0A000", Message: "cached plan must not change result type", Routine: "RevalidateCachedQuery"}
 
-// statement is a client's prepared statement.
-type statement struct {
-	name  string
-	text  string
-	types string          // as in a Parse message; once described, all resolved
-	found *sqlscan.Result // nil if it is plain
-	size  int             // as counted against the limit
-	// columns and shape are set once it has been described.
-	columns string
-	shape   unique.Handle[string]
-	// dialect holds the parameters under which its text was first read, if they matter and are known.
-	dialect *pairs
-	// parsing is its name on the backend between its Parse and its description.
-	parsing string
-	// fromSQL marks one made by PREPARE; text is that whole statement.
-	fromSQL bool
-	// resident marks one that exists only on the current backend; bound, that such an unnamed one has been used.
-	resident, bound bool
-}
-
-func (st *statement) described() bool { return st.shape != unique.Handle[string]{} }
-
-// prepared holds a client's statements and portals.
-type prepared struct {
-	statements       map[string]*statement
-	statementBytes   int
-	residents        int
-	functionsEdition uint64 // of the catalog with which they were scanned
-
-	unnamedBody []byte     // of its Parse message; empty if there is none
-	unnamed     *statement // nil if it is plain
-	// unnamedInBatch is set once the open batch has decided what the unnamed statement is: unnamedOfBatch.
-	unnamedInBatch bool
-	unnamedOfBatch *statement
-
-	unnamedPortal *statement
-	portals       map[string]*statement
-}
-
-func (p *prepared) holdsUnnamed() bool {
-	return p.unnamed != nil && p.unnamed.resident && !p.unnamed.bound
-}
-
-func statementName(name []byte) string { return string(name[:min(len(name), maxName)]) }
-
-// setStatement binds name to st, or to nothing if that is nil.
-func (s *Session) setStatement(name string, st *statement) {
-	count := func(st *statement, sign int) {
-		s.statementBytes += sign * st.size
-		if st.resident {
-			s.residents += sign
-		}
-	}
-	if old := s.statements[name]; old != nil {
-		count(old, -1)
-		delete(s.statements, name)
-	}
-	if st != nil {
-		if s.statements == nil {
-			s.statements = map[string]*statement{}
-		}
-		st.size = len(st.text) + len(st.types)
-		s.statements[name] = st
-		count(st, 1)
-	}
+func newStatement(name, text, types []byte, found *sqlscan.Result) *statement {
+	return &statement{Name: string(prepared.Cut(name)), Text: string(text), Types: string(types), Found: kept(found)}
 }
 
 // dropStatement records that name is gone from the client and the backend.
 func (s *Session) dropStatement(name string) (undo func()) {
-	b := s.backend
-	st, onBackend := s.statements[name], b.named[name]
-	s.setStatement(name, nil)
-	b.setNamed(name, nil)
-	s.statementsChanged = true
+	undoClient, undoBackend := s.statements.Put(name, nil), s.backend.cache.SetNamed(name, nil)
+	s.tx.unanswered |= changesStatements
 	return func() {
-		s.setStatement(name, st)
-		b.setNamed(name, onBackend)
+		undoClient()
+		undoBackend()
 	}
 }
 
-func (s *Session) dropAllStatements() {
-	s.statements, s.statementBytes, s.residents = nil, 0, 0
-	s.backend.forgetStatements()
-}
+func (s *Session) dialect() prepared.Dialect { return prepared.Dialect(s.settings.Dialect()) }
 
-func (s *Session) statementLimit(more, size int) error {
-	switch {
-	case len(s.statements)+more > s.config.Statements:
-		return wire.Errorf("54000", "too many prepared statements: a client may have %d", s.config.Statements)
-	case s.statementBytes+size > maxStatementBytes:
-		return wire.Errorf("54000", "too many prepared statements: a client may have %d MiB of them", maxStatementBytes>>20)
-	}
-	return nil
-}
+// knowsDialect is false after a statement of the open batch, which may have changed it: Postgres reports that only at the Sync.
+func (s *Session) knowsDialect() bool { return s.tx.batch != batchExecuted }
 
 // parseNamed always reaches Postgres, even if the backend has the same text
 // cached: errors, locks and the result's columns are those of this moment.
-func (s *Session) parseNamed(m *message, name string, text, types []byte, found *sqlscan.Result) verdict {
+func (s *Session) parseNamed(m *message, st *statement) outcome {
 	b := s.backend
-	if !s.drainEarlierBatches() {
-		return later
+	if o := s.drainEarlierBatches(); o != done {
+		return o
 	}
-	if s.statements[name] != nil || s.pins&pinnedByStatement != 0 && slices.Contains(s.hiddenStatements, name) {
-		s.occupyName(m, name) // so that Postgres raises the error
-		return s.forward(m, expectation{})
+	if s.statements.Get(st.Name) != nil || s.pins.HasStatement(st.Name) {
+		s.occupyName(m, st.Name) // so that Postgres raises the error
+		return s.forward(m, request{})
 	}
-	if err := s.statementLimit(1, len(text)+len(types)); err != nil {
-		return s.refuse(m, err)
+	if err := s.statements.Admit(1, len(st.Text)); err != nil {
+		return s.fail(err)
 	}
-	s.statementsChanged = true
+	s.tx.unanswered |= changesStatements
 	if !m.whole() {
-		st := s.residentStatement(name, len(text) < len(m.body())-len(name)-1)
-		s.setStatement(name, st)
-		b.setNamed(name, st)
-		return s.forward(m, expectation{hooks: &hooks{undo: func() { s.dropStatement(name) }}})
+		st = s.residentStatement(st.Name)
+		s.statements.Put(st.Name, st)
+		b.cache.SetNamed(st.Name, st)
+		return s.forward(m, request{Hooks: pipeline.Undoing(func() { s.dropStatement(st.Name) })})
 	}
-	st := newStatement(name, text, types, found)
-	if s.dialectIsKnown() && (!isASCII(text) || bytes.ContainsAny(text, "'")) {
-		st.dialect = b.dialect
+	if s.knowsDialect() && (!pgtext.IsASCII(st.Text) || strings.Contains(st.Text, "'")) {
+		st.Dialect = s.dialect()
 	}
-	s.setStatement(name, st)
-	s.busy = true
-	st.parsing = b.parse(st, s.config.StatementCache)
-	s.forwarded('P', expectation{hooks: &hooks{undo: func() { s.setStatement(name, nil) }}})
-	given := s.parseKey(text, types)
-	s.describe(m, st, b.dialect, func() { s.config.Pool.noteParsed(given) })
-	return forwarded
+	given := parseKey(s.settings.Current(), st.Text, st.Types)
+	st.Parsing = b.newStatement(s.config.StatementCache)
+	b.Send('P', st.Parsing, end, st.Text, end, st.Types)
+	s.forwarded('P', request{Hooks: pipeline.Undoing(s.statements.Put(st.Name, st))})
+	s.describe(m, st, s.dialect(), func() { s.config.Pool.parsed.put(given, struct{}{}) })
+	return done
 }
 
-func newStatement(name string, text, types []byte, found *sqlscan.Result) *statement {
-	st := &statement{name: name, text: string(text), types: string(types)}
-	if !found.Plain() {
-		st.found = found.Clone()
-	}
-	return st
-}
-
-// describe learns the shape of what was just parsed as st.parsing, and caches it under that shape.
-func (s *Session) describe(m *message, st *statement, dialect *pairs, described func()) {
-	b, serverName, types := s.backend, st.parsing, ""
-	b.send('D', "S", serverName, end)
-	b.expect(m.helper('D', &hooks{
-		undo: func() { st.parsing, b.garbage = "", append(b.garbage, serverName) },
-		reply: func(kind byte, body []byte) {
+// describe learns the shape of what was just parsed as st.Parsing, and caches it under that shape.
+func (s *Session) describe(m *message, st *statement, dialect prepared.Dialect, described func()) {
+	b, serverName, types := s.backend, st.Parsing, ""
+	b.Describe(serverName, m.note(), &pipeline.Hooks{
+		Undo: func() {
+			st.Parsing = ""
+			b.cache.Abandon(serverName)
+		},
+		Reply: func(kind byte, body []byte) {
 			if kind == 't' {
 				types = string(body)
 				return
 			}
-			columns := columnsOf(body)
-			shape := unique.Make(st.text + end + types + columns)
-			b.store(shape, dialect, serverName)
-			if st.parsing = ""; !st.described() || borrowsColumns(st.text) {
-				st.types, st.columns, st.shape = types, columns, shape
+			shape, same := st.Described(types, body)
+			b.cache.Store(shape, dialect, serverName)
+			if st.Parsing = ""; !same {
+				s.in.refusal = errResultChanged
 			}
-			if columns != st.columns {
-				s.refusal = errResultChanged
-			}
-			st.shape = unique.Make(st.text + end + types + st.columns)
 			described()
 		},
-	}))
-}
-
-// borrowsColumns reports whether the statement's columns are those of a cursor or another statement, which Postgres lets change.
-var borrowsColumns = regexp.MustCompile(`(?i)^(\s|--.*\n|/\*([^*]|\*+[^*/])*\*+/)*(fetch|execute)\b`).MatchString
-
-// columnsOf keeps of a RowDescription what Postgres compares: names, types and modifiers.
-func columnsOf(body []byte) string {
-	const origin, typeAndModifier, format = 6, 10, 2
-	var kept []byte
-	for rest := body[min(2, len(body)):]; len(rest) > 0; {
-		size := bytes.IndexByte(rest, 0) + 1
-		if size == 0 || len(rest) < size+origin+typeAndModifier+format {
-			break
-		}
-		kept = append(append(kept, rest[:size]...), rest[size+origin:][:typeAndModifier]...)
-		rest = rest[size+origin+typeAndModifier+format:]
-	}
-	return string(kept)
+	})
 }
 
 // prepareOnBackend is the step that makes st usable. The name is empty if it is the client's own.
-func (s *Session) prepareOnBackend(m *message, st *statement) (serverName string, done bool) {
+func (s *Session) prepareOnBackend(m *message, st *statement) (serverName string, o outcome) {
 	b := s.backend
-	switch {
-	case st.parsing != "":
-		return st.parsing, true
-	case st.fromSQL || st.resident || b.named[st.name] == st:
-		return "", b.named[st.name] == st || s.drainEarlierBatches() && s.materialize(m, st, false)
+	if st.Parsing != "" || b.cache.Named(st.Name) == st {
+		return st.Parsing, done
 	}
-	dialect := cmp.Or(st.dialect, b.dialect)
-	if serverName = b.lookUp(st.shape, dialect); serverName != "" {
-		return serverName, true
+	if st.Origin != prepared.Parsed {
+		return "", s.materialize(m, st, false)
+	}
+	current := s.dialect()
+	dialect := cmp.Or(st.Dialect, current)
+	if serverName = b.cache.LookUp(st.Shape(), dialect); serverName != "" {
+		return serverName, done
 	}
 	// The client decodes rows by the description that it once got, so the Bind waits until the new one is known to match.
-	if !s.drainEarlierBatches() {
-		return "", false
+	if o = s.drainEarlierBatches(); o != done {
+		return "", o
 	}
-	if !s.dialectIsKnown() && !dialect.equal(b.dialect) {
-		st.dialect = nil // there would be no way back from it
+	if !s.knowsDialect() && dialect != current {
+		st.Dialect = prepared.Dialect{} // there would be no way back from it
 		return s.prepareOnBackend(m, st)
 	}
-	s.switchDialect(m, b.dialect, dialect)
-	s.busy = true
-	st.parsing = b.parse(st, s.config.StatementCache)
-	b.expect(m.helper('P', nil))
+	s.switchDialect(m, current, dialect)
+	s.tx.begun, st.Parsing = true, b.newStatement(s.config.StatementCache)
+	b.Parse(st.Parsing, st.Text, st.Types, m.note(), nil)
 	s.describe(m, st, dialect, func() {})
-	s.switchDialect(m, dialect, b.dialect)
-	s.drain()
-	return "", false
+	s.switchDialect(m, dialect, current)
+	return "", s.drain()
 }
 
-// dialectIsKnown is false after a statement of the open batch, which may have changed it: Postgres reports that only at the Sync.
-func (s *Session) dialectIsKnown() bool { return !s.executedInBatch }
-
-func (s *Session) switchDialect(m *message, from, to *pairs) {
-	var statements []string
-	for _, p := range to.all() {
-		if old, _ := from.get(p.Name); old != p.Value {
-			statements = append(statements, setSQL(p, true))
-		}
-	}
-	if len(statements) > 0 {
-		s.runInline(m, statements, func() {})
+func (s *Session) switchDialect(m *message, from, to prepared.Dialect) {
+	if statements := settings.Switch(settings.Set(from), settings.Set(to)); len(statements) > 0 {
+		s.backend.Inline(statements, m.note(), nil, func() {})
 	}
 }
 
-// deferParse answers a Parse without a backend, when none is free and the pool
-// has seen Postgres accept the same one. Programs such as pgbench prepare
-// synchronously on the thread that also serves the clients who hold the
-// backends, and would wait for themselves.
-func (s *Session) deferParse(name, text, types []byte) bool {
-	if s.backend != nil || s.batchOpen || !s.syncFollows || s.statements[statementName(name)] != nil || s.statementLimit(1, len(text)+len(types)) != nil ||
-		!s.host.Exhausted() || !s.config.Pool.hasParsed(s.parseKey(text, types)) {
+// parseOnce prepares a statement for m alone, and returns its name.
+func (s *Session) parseOnce(m *message, text, types string) string {
+	b := s.backend
+	name := b.newStatement(s.config.StatementCache)
+	b.Parse(name, text, types, m.note(), nil)
+	b.cache.Abandon(name)
+	return name
+}
+
+// canDeferParse reports whether a Parse may be answered without a backend: none is free, and the pool
+// has seen Postgres accept the same one. Programs such as pgbench prepare synchronously on the
+// thread that also serves the clients who hold the backends, and would wait for themselves.
+func (s *Session) canDeferParse(m *message, name, text, types []byte) bool {
+	if s.backend != nil || s.tx.batch != noBatch || !m.syncFollows() || s.lookUp(name) != nil || s.statements.Admit(1, len(text)) != nil || !s.host.Exhausted() {
 		return false
 	}
-	st := newStatement(statementName(name), text, types, s.scan(text, true))
-	s.setStatement(st.name, st)
-	s.send('1')
-	s.batchOpen = true
-	return true
+	_, accepted := s.config.Pool.parsed.get(parseKey(s.settings.Current(), string(text), string(types)))
+	return accepted
 }
 
-func (s *Session) parseKey(text, types []byte) uint64 {
-	return s.config.Pool.hash(s.settings.key(), text, types)
+func (s *Session) deferParse(st *statement) outcome {
+	s.statements.Put(st.Name, st)
+	s.send('1')
+	s.tx.batch = batchOpen
+	return done
 }

@@ -4,63 +4,105 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/pgherald/pgherald/internal/session/channels"
+	"github.com/pgherald/pgherald/internal/session/pins"
+	"github.com/pgherald/pgherald/internal/session/settings"
 	"github.com/pgherald/pgherald/internal/session/sqlscan"
 )
 
 // watch follows the command tags of one query. A statement has happened when its tag arrives, and not before.
 type watch struct {
 	found *sqlscan.Result
-	text  string // kept only if a PREPARE needs it
-	next  int    // in found.Statements
-	index int    // of the statement that runs
+	text  string
+	next  int // in found.Statements
+	index int // of the statement that runs
 	// transparent counts the statements that run before anything has changed channels unseen.
 	transparent int
 
-	// added says how many statements the proxy put behind the one with some index; hiding counts them down.
-	added  map[int]int
+	edits []edit
+	// hiding counts down the statements that the proxy has put behind the last one.
 	hiding int
 	// heldTag waits for them, since a query's last tag must not precede its implicit commit.
 	heldTag string
-	loads   []int // indexes of the statements behind which the channels are loaded
-	counts  []int // and counted
-	shifts  []shift
 }
 
 // tags holds the start of the command tag of each kind. A COMMIT or PREPARE TRANSACTION may also end in ROLLBACK.
-var tags = [...]string{
+var tags = [sqlscan.Kinds]string{
 	sqlscan.Listen: "LISTEN", sqlscan.Unlisten: "UNLISTEN", sqlscan.UnlistenAll: "UNLISTEN",
 	sqlscan.Commit: "COMMIT", sqlscan.Rollback: "ROLLBACK", sqlscan.PrepareTransaction: "PREPARE TRANSACTION",
 	sqlscan.Savepoint: "SAVEPOINT", sqlscan.Release: "RELEASE", sqlscan.RollbackTo: "ROLLBACK",
-	sqlscan.Reset: "RESET", sqlscan.SetDefault: "SET", sqlscan.ResetAll: "RESET", sqlscan.DiscardAll: "DISCARD ALL",
+	sqlscan.Set: "SET", sqlscan.Reset: "RESET", sqlscan.SetDefault: "SET", sqlscan.ResetAll: "RESET", sqlscan.DiscardAll: "DISCARD ALL",
 	sqlscan.Prepare: "PREPARE", sqlscan.Deallocate: "DEALLOCATE", sqlscan.DeallocateAll: "DEALLOCATE ALL", sqlscan.Copy: "COPY",
+}
+
+// verbs holds what each kind means to the client's channels.
+var verbs = [sqlscan.Kinds]channels.Verb{
+	sqlscan.Listen: channels.Listen, sqlscan.Unlisten: channels.Unlisten, sqlscan.UnlistenAll: channels.UnlistenAll,
+	sqlscan.Commit: channels.Commit, sqlscan.Rollback: channels.Rollback, sqlscan.PrepareTransaction: channels.Rollback,
+	sqlscan.Savepoint: channels.Savepoint, sqlscan.Release: channels.Release, sqlscan.RollbackTo: channels.RollbackTo,
+}
+
+// verbOf returns nothing for a channel that only the read-back can name.
+func verbOf(kind sqlscan.Kind, statement sqlscan.Statement) channels.Verb {
+	if (kind == sqlscan.Listen || kind == sqlscan.Unlisten) && !statement.Exact {
+		return channels.None
+	}
+	return verbs[kind]
+}
+
+// endsLate reports whether EXECUTE ends the transaction. Postgres carries that out
+// only when the query or batch is over, so the statements in between share its fate.
+func endsLate(statement sqlscan.Statement) bool {
+	verb := verbs[statement.Kind]
+	return statement.Via != "" && (verb == channels.Commit || verb == channels.Rollback)
+}
+
+// needsWatch reports whether the command tags of what was found must be followed.
+func (s *Session) needsWatch(found *sqlscan.Result) bool {
+	return slices.ContainsFunc(found.Statements, func(statement sqlscan.Statement) bool {
+		if verbs[statement.Kind] >= channels.Savepoint {
+			return s.channels.Actions() > 0 || endsLate(statement) || found.Effects.Has(sqlscan.ListensOpaquely)
+		}
+		return true
+	})
+}
+
+// newWatch must precede expect.
+func (s *Session) newWatch(found *sqlscan.Result, text []byte) *watch {
+	w := &watch{found: found}
+	if !s.channels.Opaque() {
+		w.transparent = found.Transparent
+	}
+	if has(found, sqlscan.Prepare, sqlscan.Set) {
+		w.text = string(text)
+	}
+	return w
 }
 
 // follow reports whether the reply is the client's.
 func (s *Session) follow(w *watch, kind byte, body []byte) bool {
+	if kind != 'C' {
+		return w.hiding == 0
+	}
+	tag := strings.TrimSuffix(string(body), end)
 	if w.hiding > 0 {
-		if kind == 'C' {
-			if w.hiding--; slices.Contains(w.counts, w.index-1) {
-				s.counted(body)
-			}
+		if w.hiding--; w.hasAdded(w.index-1, counts) {
+			s.channels.Counted(tag)
 		}
 		if w.hiding == 0 && s.phase < leaving {
-			s.send('C', w.heldTag)
+			s.send('C', w.heldTag, end)
 		}
 		return false
 	}
-	if kind != 'C' {
-		return true
-	}
 	if w.next < len(w.found.Statements) && w.found.Statements[w.next].Index == w.index {
-		s.completed(w, w.found.Statements[w.next], string(body))
+		s.completed(w, w.found.Statements[w.next], tag)
 		w.next++
 	}
-	if w.hiding = w.added[w.index]; slices.Contains(w.loads, w.index) {
-		s.actions = append(s.actions, action{kind: load})
+	if w.hasAdded(w.index, loads) {
+		s.channels.Follow(channels.Load, "")
 	}
-	if w.index++; w.hiding > 0 {
-		w.heldTag = string(body)
-	}
+	w.hiding, w.heldTag = w.added(w.index), tag
+	w.index++
 	return w.hiding == 0
 }
 
@@ -69,34 +111,56 @@ func (s *Session) completed(w *watch, statement sqlscan.Statement, tag string) {
 	if strings.HasPrefix(tag, "ROLLBACK") && (kind == sqlscan.Commit || kind == sqlscan.PrepareTransaction) {
 		kind = sqlscan.Rollback
 	}
-	if !strings.HasPrefix(tag, tags[kind]) {
+	switch {
+	case !strings.HasPrefix(tag, tags[kind]):
 		// The scanner has split the query differently from Postgres, so nothing that it found can be trusted.
-		s.effects |= sqlscan.SetsBuiltin | sqlscan.Pins | sqlscan.Taints | sqlscan.ReadsStatements
-		s.listenBlindly()
+		s.expect(&sqlscan.Result{Effects: sqlscan.AnyCode | sqlscan.Taints | sqlscan.ListensOpaquely})
 		return
-	}
-	if endsLate(statement) {
-		s.postpone(kind, statement.Chain)
+	case endsLate(statement):
+		if kind != sqlscan.Commit || statement.Chain { // any other commit shows in the status
+			s.channels.Postpone(verbs[kind])
+		}
 		return
 	}
 	switch kind {
 	case sqlscan.Prepare:
-		s.preparedBySQL(statement, w.text)
+		s.preparedBySQL(statement, w)
 	case sqlscan.Deallocate:
-		if statement.Exact {
+		if s.pins.MayRemove(); statement.Exact {
 			s.dropStatement(statement.Name)
 		}
 	case sqlscan.DeallocateAll:
-		s.dropAllStatements()
-	case sqlscan.ResetAll:
-		s.resetAll = s.status == idle && !w.found.Effects.Has(sqlscan.SetsUnknown) && !has(w.found, sqlscan.Rollback, sqlscan.RollbackTo)
+		s.statements.Clear()
+		s.backend.cache.Clear()
+	case sqlscan.Set, sqlscan.Reset, sqlscan.SetDefault, sqlscan.ResetAll:
+		s.changedSetting(statement)
 	case sqlscan.DiscardAll:
 		s.discardedAll()
+		s.backend.scrubbed()
 	default:
-		s.mirror(kind, statement)
+		s.backend.listens = s.backend.listens || kind == sqlscan.Listen
+		s.channels.Follow(verbOf(kind, statement), statement.Name)
 	}
-	if kind == sqlscan.DiscardAll || kind == sqlscan.Commit && (!s.opaque || statement.Index < w.transparent) {
-		s.forgetHeld()
+	if kind == sqlscan.DiscardAll || kind == sqlscan.Commit && (!s.channels.Opaque() || statement.Index < w.transparent) {
+		s.channels.ForgetHeld()
+	}
+}
+
+func (s *Session) changedSetting(statement sqlscan.Statement) {
+	followed := true
+	switch {
+	case statement.Kind == sqlscan.ResetAll:
+		s.settings.DidResetAll()
+	case statement.Local:
+	case !statement.Exact:
+		s.settings.MayChangeAny()
+	case statement.Kind == sqlscan.Set:
+		followed = s.settings.DidSet(statement.Name)
+	default:
+		followed = s.settings.DidReset(statement.Name)
+	}
+	if !followed {
+		s.expect(&sqlscan.Result{Effects: sqlscan.SetsBuiltin | sqlscan.SetsUnknown})
 	}
 }
 
@@ -111,20 +175,23 @@ func (s *Session) followError(w *watch, code string) {
 	case strings.HasPrefix(code, "23"), strings.HasPrefix(code, "40"), strings.HasPrefix(code, "P0"): // what fails a commit
 		s.completed(w, last, tags[last.Kind])
 	case w.index > 0 && code != "25P02" && code != "42P05" && code != "26000": // a deferred trigger can raise anything
-		s.effects |= sqlscan.Pins
-		s.backend.doubtful = true
+		s.pins.MayCreate(pins.Statement)
+		s.backend.mustClose = true
 	}
 }
 
 // discardedAll follows DISCARD ALL, which commits at once.
 func (s *Session) discardedAll() {
-	b := s.backend
-	s.dropAllStatements()
-	s.mirror(sqlscan.UnlistenAll, sqlscan.Statement{Exact: true})
-	s.mirror(sqlscan.Commit, sqlscan.Statement{})
-	b.settings, b.known, b.sequences = nil, nil, sequenceState{}
-	s.settings, s.customNames = s.startup, nil
-	s.pins &= pinnedByTaint
-	s.effects &= sqlscan.DefinesFunctions | sqlscan.Taints
-	s.hiddenStatements = nil
+	s.statements.Clear()
+	s.channels.Follow(channels.UnlistenAll, "")
+	s.channels.Follow(channels.Commit, "")
+	s.settings.DidDiscardAll()
+	s.pins.Scrubbed()
+	s.tx.effects &^= sqlscan.SetsUnknown
+}
+
+// scrubbed follows DISCARD ALL.
+func (b *Backend) scrubbed() {
+	b.cache.Clear()
+	b.settings, b.sequences = settings.Set{}, thisClient
 }

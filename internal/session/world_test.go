@@ -7,27 +7,30 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/pgherald/pgherald/internal/catalog"
+	"github.com/pgherald/pgherald/internal/session/channels"
+	"github.com/pgherald/pgherald/internal/session/prepared"
 	"github.com/pgherald/pgherald/wire"
 )
 
 // This file is a small Postgres, a feed and a host, all in memory, so that a
 // test can choose the order of events. compat_tests has the real ones.
 
-type note struct {
+type notification struct {
 	sender           uint32
 	channel, payload string
 }
 
-func (n note) frame(dst []byte) []byte {
+func (n notification) frame(dst []byte) []byte {
 	return wire.Append(dst, 'A', string(binary.BigEndian.AppendUint32(nil, n.sender)), n.channel, end, n.payload, end)
 }
 
 type cluster struct {
-	log       []note
+	log       []notification
 	processes []*process
 }
 
-func (c *cluster) publish(n note) {
+func (c *cluster) publish(n notification) {
 	c.log = append(c.log, n)
 	for _, p := range c.processes {
 		if p.channels[n.channel] || p.whenIdle[n.channel] {
@@ -51,7 +54,7 @@ type process struct {
 	skipping           bool
 	parsed             string
 	channels, whenIdle map[string]bool
-	queue              []note
+	queue              []notification
 	work               *work
 	savepoints         []work
 }
@@ -59,7 +62,7 @@ type process struct {
 type work struct {
 	name     string
 	channels map[string]bool
-	notes    []note
+	notes    []notification
 }
 
 func (w *work) clone(name string) work {
@@ -194,7 +197,7 @@ func (p *process) run(sql string) bool {
 	case tag == "UNLISTEN":
 		delete(p.work.channels, name)
 	case tag == "NOTIFY":
-		p.work.notes = append(p.work.notes, note{p.id, name, words[2]})
+		p.work.notes = append(p.work.notes, notification{p.id, name, words[2]})
 	case tag == "SELECT" && name == "FROM" && len(p.channels) == 0:
 		tag = "SELECT 0"
 	case tag == "SHOW":
@@ -213,25 +216,25 @@ func (p *process) run(sql string) bool {
 
 type fakeFeed struct {
 	channels map[string]bool
-	queue    []note
+	queue    []notification
 	own      [2]uint32
 	position int // in the log
 	// A barrier passes once position has reached passAt, which is -1 if none is under way.
 	passAt  int
 	joining []string
-	log     *[]note
+	log     *[]notification
 	loss    error
 }
 
 func (f *fakeFeed) Listen(channels []string) { f.joining, f.passAt = channels, len(*f.log) }
 func (f *fakeFeed) SetOwn(from, to uint32)   { f.own = [2]uint32{from, to} }
 func (f *fakeFeed) Loss() error              { return f.loss }
-func (f *fakeFeed) SetStall(Stall)           {}
+func (f *fakeFeed) SetStall(channels.Stall)  {}
 func (f *fakeFeed) Close()                   { f.channels, f.queue, f.passAt = nil, nil, -1 }
 
 func (f *fakeFeed) Unlisten(channels []string) {
 	maps.DeleteFunc(f.channels, func(name string, _ bool) bool { return slices.Contains(channels, name) })
-	f.queue = slices.DeleteFunc(f.queue, func(n note) bool { return !f.channels[n.channel] })
+	f.queue = slices.DeleteFunc(f.queue, func(n notification) bool { return !f.channels[n.channel] })
 }
 
 func (f *fakeFeed) Lag() (size int) {
@@ -265,17 +268,22 @@ type world struct {
 	held                int // the index of the session's backend
 	wantsBackend, full  bool
 	reason              Reason
+	wantsCatalog        bool
 	finished            bool
 	faults              []string
+}
+
+func newModelBackend(id uint32) *Backend {
+	return NewBackend(Login{ProcessID: id, Parameters: map[string]string{"client_encoding": "UTF8", "server_encoding": "UTF8"}})
 }
 
 func newWorld(choose func(n int) int) *world {
 	w := &world{choose: choose, feed: &fakeFeed{passAt: -1}}
 	for id := range uint32(2) {
 		w.connect(100 + id)
-		w.backends = append(w.backends, NewBackend(100+id, map[string]string{"client_encoding": "UTF8", "server_encoding": "UTF8"}))
+		w.backends = append(w.backends, newModelBackend(100+id))
 	}
-	w.session = New(w, Config{Limits: Limits{100, 100, 3}, Pool: &Shared{}, User: "u"})
+	w.session = New(w, Config{Limits: Limits{100, 100, 3}, Pool: &Shared{}, Catalog: &catalog.Reader{}, Texts: &prepared.Texts{}, User: "u"})
 	w.session.Advance()
 	w.run()
 	w.toClient = nil
@@ -287,7 +295,7 @@ func (w *world) take() *Backend {
 	return w.backends[w.held]
 }
 
-func (w *world) Acquire() *Backend {
+func (w *world) Acquire(Want) *Backend {
 	if w.wantsBackend = w.choose(2) == 1; w.wantsBackend {
 		return nil
 	}
@@ -306,11 +314,11 @@ func (w *world) Release(fate Fate) {
 	}
 	if fate != Reuse {
 		*p = process{cluster: p.cluster, id: p.id, status: 'I', channels: map[string]bool{}}
-		w.backends[w.held] = NewBackend(p.id, w.backends[w.held].parameters.values())
+		w.backends[w.held] = newModelBackend(p.id)
 	}
 }
 
-func (w *world) Subscribe() Feed {
+func (w *world) Subscribe() channels.Feed {
 	w.feed = &fakeFeed{channels: map[string]bool{}, passAt: -1, log: &w.log, position: len(w.log)}
 	return w.feed
 }
@@ -328,6 +336,7 @@ func (w *world) Contended() bool                   { return false }
 func (w *world) Welcome() (uint32, []byte)         { return clientID, []byte("1234") }
 func (w *world) Announce(Announcement)             {}
 func (w *world) Disconnect(reason Reason, _ error) { w.reason = reason }
+func (w *world) AwaitCatalog()                     { w.wantsCatalog = true }
 func (w *world) Finished()                         { w.finished = true }
 
 // cut takes a piece of any size from the start of data.
@@ -354,6 +363,7 @@ func (w *world) run() {
 		}
 		when(len(w.toSession) > 0, func() { s.FromClient(w.cut(&w.toSession)) })
 		when(w.wantsBackend, func() { s.Attach(w.take()) })
+		when(w.wantsCatalog, func() { w.wantsCatalog = false; s.CatalogRead() })
 		when(w.full, func() { w.full = false; s.Advance() })
 		when(s.backend != nil && len(p.out) > 0, func() { s.FromBackend(w.cut(&p.out)) })
 		if len(p.in) >= wire.HeaderSize {

@@ -1,6 +1,9 @@
 package sqlscan
 
-import "slices"
+import (
+	"slices"
+	"strings"
+)
 
 // maxNesting reaches a string, run by EXECUTE, in a DO block that EXECUTE runs in a body.
 const maxNesting = 4
@@ -21,7 +24,7 @@ func (f Functions) LearnUse(name string, use Use, source []byte) bool {
 	}
 	effects, names := r.Effects, len(r.Settings)+len(r.Executes)
 	found := outer.scanNested(source)
-	found.Effects &^= DrawsSequences // far too common to be worth a place in the list
+	found.Effects &^= DrawsSequences | Creates | Alters // far too common to be worth a place in the list
 	outer.absorb(found)
 	if r.Effects == effects && len(r.Settings)+len(r.Executes) == names && (r.use == 0 || r.use&use != 0) {
 		return false
@@ -47,7 +50,7 @@ func (s *Scanner) definesFunction() bool {
 
 func (s *Scanner) scanCode(t *token) {
 	if len(t.text) >= maxBody {
-		s.result.Effects |= SetsBuiltin | Pins | Unpins | ListensOpaquely
+		s.result.Effects |= AnyCode | SetsUnknown | ListensOpaquely
 	}
 	found := s.scanNested(t.text)
 	switch {
@@ -55,7 +58,7 @@ func (s *Scanner) scanCode(t *token) {
 		// It may be called before its transaction ends, when no list has it yet. It may as well not be, so it pins nothing for good.
 		var body Scanner
 		body.absorb(found)
-		found = &Result{Effects: body.result.Effects & (SetsBuiltin | Pins | ListensOpaquely), Settings: found.Settings}
+		found = &Result{Effects: body.result.Effects & (SetsBuiltin | Pins | Locks | ListensOpaquely), Settings: body.result.Settings}
 	case s.verb != doVerb && !s.dynamicSQL && !found.partialSetting:
 		// Most strings in a body are messages or fragments such as 'SET ' of an
 		// UPDATE. Effects that pin for good need better evidence than that.
@@ -93,8 +96,12 @@ func (s *Scanner) absorb(found *Result) {
 			r.Effects |= ListensOpaquely
 		case Prepare, Deallocate, DeallocateAll:
 			r.Effects |= Pins | Unpins | ReadsStatements
+		case Set:
+			s.addSetting(statement.Name)
 		case Reset, SetDefault, ResetAll:
-			r.Effects |= SetsBuiltin
+			if r.Effects |= SetsBuiltin; statement.Exact && strings.Contains(statement.Name, ".") {
+				s.addSetting(statement.Name)
+			}
 		}
 	}
 }

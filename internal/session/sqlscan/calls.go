@@ -5,6 +5,8 @@ import (
 	"slices"
 	"strconv"
 	"strings"
+
+	"github.com/pgherald/pgherald/internal/pgtext"
 )
 
 // cue is what the next token needs to know of the one before it.
@@ -15,6 +17,7 @@ const (
 	beginWord
 	asWord
 	withWord
+	insertWord
 	executeWord
 	formatWord
 	setConfigWord
@@ -41,8 +44,8 @@ type calls struct {
 type setConfig struct {
 	parens    int
 	argument  int
-	tokens    int // of that argument
-	cast      bool
+	tokens    int  // of that argument
+	cast      bool // the name of a type comes next
 	name      string
 	parameter int
 	local     bool
@@ -129,8 +132,19 @@ func (s *Scanner) watchName(t *token) cue {
 		return setConfigWord
 	case "pg_catalog":
 		return catalogWord
-	case "create", "local", "global", "replace", "into":
+	case "insert", "merge":
+		return insertWord
+	case "create", "into":
+		if s.previous != insertWord {
+			r.Effects |= Creates
+			return beforeTemp
+		}
+	case "local", "global", "replace":
 		return beforeTemp
+	case "notify", "pg_notify":
+		if s.tokens == 1 || t.text[0] == 'p' {
+			r.Notifies++
+		}
 	case "temp", "temporary":
 		if s.previous == beforeTemp {
 			r.Effects |= Pins
@@ -140,8 +154,10 @@ func (s *Scanner) watchName(t *token) cue {
 			r.Effects |= Pins
 		}
 	case "pg_advisory_lock", "pg_advisory_lock_shared", "pg_try_advisory_lock", "pg_try_advisory_lock_shared":
+		r.Effects |= Locks
+	case "pg_create_physical_replication_slot", "pg_create_logical_replication_slot", "pg_copy_physical_replication_slot", "pg_copy_logical_replication_slot":
 		r.Effects |= Pins
-	case "pg_advisory_unlock", "pg_advisory_unlock_shared", "pg_advisory_unlock_all":
+	case "pg_advisory_unlock", "pg_advisory_unlock_shared", "pg_advisory_unlock_all", "pg_drop_replication_slot":
 		r.Effects |= Unpins
 	case "setseed", "dblink_connect", "dblink_connect_u", "pg_backup_start", "pg_replication_origin_session_setup":
 		r.Effects |= Taints
@@ -219,9 +235,10 @@ func (s *Scanner) watchSetConfig(t *token) {
 	case outermost && t.is(symbol, ","):
 		call.argument, call.tokens, call.cast = call.argument+1, 0, false
 		return
-	case t.is(symbol, ":"):
+	case t.is(symbol, ":"), t.is(symbol, ".") && s.previous == catalogWord:
 		call.cast = true
-	case call.cast && (t.kind == word || t.is(symbol, ".")):
+	case call.cast && t.kind == word:
+		call.cast = false
 	case call.argument == 0:
 		call.name, call.parameter = "", 0
 		if call.tokens == 0 && t.kind == literal && !t.inexact {
@@ -253,27 +270,21 @@ func (s *Scanner) addSetting(setting string) { s.result.AddSetting(setting) }
 
 // AddSetting records that the named setting may change.
 func (r *Result) AddSetting(setting string) {
-	setting = Fold(setting)
-	switch {
-	case setting == "seed":
-		r.Effects |= Taints
-	case setting == "temp_buffers":
-		r.Effects |= SetsBuiltin | SetsTempBuffers
-	case !strings.Contains(setting, "."):
-		r.Effects |= SetsBuiltin
-	case len(r.Settings) > 1000 || !slices.Contains(r.Settings, setting):
-		r.Effects |= SetsCustom
+	setting = pgtext.Fold(setting)
+	effects := effectsOfSetting(setting)
+	if r.Effects |= effects; effects == SetsCustom && (len(r.Settings) > 1000 || !slices.Contains(r.Settings, setting)) {
 		add(r, &r.Settings, setting)
 	}
 }
 
-// Fold lowers the ASCII letters of a setting's name, as Postgres does to compare it.
-func Fold(setting string) string {
-	folded := []byte(setting)
-	for i, c := range folded {
-		if c >= 'A' && c <= 'Z' {
-			folded[i] = wordByte[c]
-		}
+func effectsOfSetting(setting string) Effects {
+	switch {
+	case setting == "seed":
+		return Taints
+	case setting == "temp_buffers":
+		return SetsBuiltin | SetsTempBuffers
+	case !strings.Contains(setting, "."):
+		return SetsBuiltin
 	}
-	return string(folded)
+	return SetsCustom
 }

@@ -19,11 +19,11 @@ const (
 	SetsBuiltin
 	// SetsUnknown changes a custom setting whose name is computed, and so cannot be read back.
 	SetsUnknown
-	// Resets returns settings to their defaults.
-	Resets
-	// Pins creates a temporary object, session advisory lock, held cursor or hidden prepared statement.
+	// Pins creates a temporary object or replication slot, a held cursor or a hidden prepared statement.
 	Pins
-	// Unpins removes one.
+	// Locks takes a session advisory lock.
+	Locks
+	// Unpins removes any of those.
 	Unpins
 	// Taints leaves state that can be neither seen nor moved, such as a loaded library.
 	Taints
@@ -41,6 +41,10 @@ const (
 	SetsTempBuffers
 	// DefinesFunctions changes what code the name of a function or a relation runs.
 	DefinesFunctions
+	// Creates makes an object, which is temporary if the search_path says so.
+	Creates
+	// Alters changes or drops an object, for which a PL/pgSQL function may have a plan.
+	Alters
 	// NeedsDatabaseAlone fails while other sessions are connected to some database.
 	NeedsDatabaseAlone
 )
@@ -63,6 +67,7 @@ const (
 	Savepoint
 	Release
 	RollbackTo
+	Set        // SET name TO value, for the session; nested in a body it is an effect
 	Reset      // RESET name
 	SetDefault // SET name TO DEFAULT
 	ResetAll
@@ -71,6 +76,8 @@ const (
 	Deallocate
 	DeallocateAll
 	Copy
+	// Kinds counts them.
+	Kinds
 )
 
 // Statement is one statement of a kind other than Other.
@@ -115,6 +122,8 @@ type Result struct {
 	HiddenCall bool
 	// Transparent counts the first statements, of which none listens opaquely. Zero is always a safe value.
 	Transparent int
+	// Notifies counts NOTIFY statements and calls of pg_notify.
+	Notifies int
 
 	runs []Statement // the EXECUTE statements, each of which returns the tag of what it runs
 	// partialSetting is set if the text ends in the middle of a custom setting's name, as in 'SET app.' || name.
@@ -142,7 +151,10 @@ func (r *Result) Clone() *Result {
 // maxFindings bounds each list of a Result. Beyond it a query is taken to do everything.
 const maxFindings = 1 << 16
 
-const everything = SetsBuiltin | SetsUnknown | Resets | Pins | Unpins | Taints | ListensOpaquely
+// AnyCode is what code that cannot be read is taken to do, as far as a read-back can find it.
+const AnyCode = SetsBuiltin | Pins | Locks | Unpins
+
+const everything = SetsBuiltin | SetsUnknown | Pins | Locks | Unpins | Taints | ListensOpaquely
 
 func add[T any](r *Result, list *[]T, item T) {
 	if len(*list) >= maxFindings {

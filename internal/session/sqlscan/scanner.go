@@ -49,7 +49,7 @@ func (s *Scanner) Reset(dialect Dialect, functions Functions) {
 		*r = Result{Statements: small(r.Statements)}
 		s.current.text, s.tag = small(s.current.text), nil
 	}
-	r.Count, r.Transparent, r.Incomplete = 0, 0, false
+	r.Count, r.Transparent, r.Notifies, r.Incomplete = 0, 0, 0, false
 	s.beginStatement()
 }
 

@@ -1,6 +1,10 @@
 package sqlscan
 
-import "strings"
+import (
+	"strings"
+
+	"github.com/pgherald/pgherald/internal/pgtext"
+)
 
 // verb is the first word of a statement, where that word matters.
 type verb uint8
@@ -127,7 +131,6 @@ func (s *Scanner) classify() {
 	case discardVerb:
 		r.Effects |= Unpins
 		if rest.startsWith("all") {
-			r.Effects |= Resets
 			s.found(Statement{Kind: DiscardAll})
 		}
 	case prepareVerb:
@@ -156,7 +159,9 @@ func (s *Scanner) classify() {
 			r.Effects |= Taints
 		}
 	case doVerb:
-		r.Effects |= SetsBuiltin | Pins | Unpins
+		if len(rest) > 0 && (rest[0].kind == literal || rest.startsWith("language")) || len(rest) == 0 {
+			r.Effects |= AnyCode
+		}
 	case createVerb, alterVerb, dropVerb:
 		s.classifyDefinition(rest)
 	}
@@ -224,11 +229,15 @@ func (s *Scanner) classifySet(rest tokens) {
 	toDefault := len(rest) == 1 && (rest[0].is(word, "default") || !assignment && setting == "timezone" && rest[0].is(word, "local")) ||
 		len(rest) == 0 && setting == "client_encoding"
 	if toDefault {
-		s.result.Effects |= Resets
 		s.found(Statement{Kind: SetDefault, Name: setting, Exact: exact, Local: local})
 	}
 	switch {
 	case local, setting == "" && s.nesting == 0: // the latter is a syntax error
+	case exact && s.nesting == 0 && (assignment || setting == "role" || setting == "timezone" || setting == "client_encoding"):
+		s.result.Effects |= effectsOfSetting(setting) &^ (SetsBuiltin | SetsCustom)
+		if !toDefault {
+			s.found(Statement{Kind: Set, Name: setting, Exact: true})
+		}
 	case exact:
 		s.addSetting(setting)
 	default:
@@ -238,7 +247,6 @@ func (s *Scanner) classifySet(rest tokens) {
 }
 
 func (s *Scanner) classifyReset(rest tokens) {
-	s.result.Effects |= Resets
 	if rest.startsWith("all") {
 		s.found(Statement{Kind: ResetAll})
 		return
@@ -247,8 +255,6 @@ func (s *Scanner) classifyReset(rest tokens) {
 	s.found(Statement{Kind: Reset, Name: setting, Exact: exact})
 	if !exact {
 		s.result.Effects |= SetsBuiltin
-	} else if strings.Contains(setting, ".") {
-		s.addSetting(setting)
 	}
 }
 
@@ -273,12 +279,12 @@ func (t *tokens) skipSetting() (setting string, exact bool) {
 				return "client_encoding", true
 			}
 			// In a format string, SET app.user_%s names a setting only in part.
-			return Fold(setting), exact && (len(*t) == 0 || !(*t)[0].is(symbol, "%"))
+			return pgtext.Fold(setting), exact && (len(*t) == 0 || !(*t)[0].is(symbol, "%"))
 		}
 		setting += "."
 		*t = (*t)[1:]
 	}
-	return Fold(setting), false
+	return pgtext.Fold(setting), false
 }
 
 func (s *Scanner) classifyDefinition(rest tokens) {
@@ -286,11 +292,15 @@ func (s *Scanner) classifyDefinition(rest tokens) {
 	if s.verb == dropVerb {
 		r.Effects |= Unpins
 	}
+	if s.verb != createVerb {
+		r.Effects |= Alters
+	}
 	rest.skip("or", "replace")
 	switch {
 	case rest.startsWith("database"):
 		r.Effects |= NeedsDatabaseAlone
-	case rest.startsWith("function"), rest.startsWith("procedure"), rest.startsWith("routine"), rest.startsWith("extension"),
+	case s.verb == dropVerb: // which can only take effects away
+	case rest.startsWith("event", "trigger"), rest.startsWith("function"), rest.startsWith("procedure"), rest.startsWith("routine"), rest.startsWith("extension"),
 		rest.startsWith("trigger"), rest.startsWith("constraint", "trigger"), rest.startsWith("view"), rest.startsWith("rule"),
 		rest.startsWith("policy"), rest.startsWith("table"), rest.startsWith("unlogged", "table"), rest.startsWith("foreign", "table"):
 		r.Effects |= DefinesFunctions

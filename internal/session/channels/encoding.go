@@ -1,4 +1,4 @@
-package session
+package channels
 
 import (
 	"bytes"
@@ -10,6 +10,9 @@ import (
 	"golang.org/x/text/encoding/korean"
 	"golang.org/x/text/encoding/simplifiedchinese"
 	"golang.org/x/text/encoding/traditionalchinese"
+
+	"github.com/pgherald/pgherald/internal/pgtext"
+	"github.com/pgherald/pgherald/wire"
 )
 
 // encodings has the encodings of Postgres, by its names, that can be converted here.
@@ -27,27 +30,51 @@ var encodings = map[string]encoding.Encoding{
 	"EUC_CN": simplifiedchinese.GBK, "GBK": simplifiedchinese.GBK, "GB18030": simplifiedchinese.GB18030, "BIG5": traditionalchinese.Big5,
 }
 
-// converter turns text in the server's encoding into the client's.
-type converter struct{ from, to string }
+// Encodings are those of the server and of a client.
+type Encodings struct{ Server, Client string }
 
-func (s *Session) converter() converter { return converter{s.serverEncoding, s.dialect.Encoding} }
-
-func (c converter) needed() bool {
-	return c.from != c.to && c.from != "SQL_ASCII" && c.to != "SQL_ASCII"
+// Same reports whether Postgres leaves text as it is, in either direction, and can read it.
+func (c Encodings) Same(text string) bool {
+	return pgtext.IsASCII(text) || c.Client == "UTF8" && c.Server == "UTF8" && utf8.ValidString(text)
 }
 
-func (c converter) convert(text []byte) (converted []byte, ok bool) {
-	if !c.needed() || isASCII(text) {
+func (c Encodings) needed() bool {
+	return c.Server != c.Client && c.Server != "SQL_ASCII" && c.Client != "SQL_ASCII"
+}
+
+func (c Encodings) convert(text []byte) (converted []byte, ok bool) {
+	if !c.needed() || pgtext.IsASCII(text) {
 		return text, true
 	}
-	from, to := encodings[c.from], encodings[c.to]
+	from, to := encodings[c.Server], encodings[c.Client]
 	if from == nil || to == nil {
 		return nil, false
 	}
 	decoded, err := from.NewDecoder().Bytes(text)
-	if err != nil || c.from != "UTF8" && bytes.ContainsRune(decoded, utf8.RuneError) {
+	if err != nil || c.Server != "UTF8" && bytes.ContainsRune(decoded, utf8.RuneError) {
 		return nil, false
 	}
 	converted, err = to.NewEncoder().Bytes(decoded)
 	return converted, err == nil
+}
+
+// translate puts the notifications from start on into the client's encoding. One that has no
+// equivalent there is lost; if stop is set, so are those behind it.
+func (c Encodings) translate(data []byte, start int, stop bool) (out []byte, loss error) {
+	if !c.needed() {
+		return data, nil
+	}
+	out = data[:start]
+	for _, frame := range split(bytes.Clone(data[start:])) {
+		text, ok := c.convert(frame[wire.HeaderSize+senderSize:])
+		if ok {
+			out = wire.Append(out, 'A', string(frame[wire.HeaderSize:][:senderSize]), string(text))
+			continue
+		}
+		loss = wire.Errorf("22P05", "a notification was lost: it has a character in encoding %q with no equivalent in encoding %q", c.Server, c.Client)
+		if stop {
+			break
+		}
+	}
+	return out, loss
 }

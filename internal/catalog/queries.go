@@ -1,0 +1,64 @@
+package catalog
+
+// sessionSQL has names and sources come as the server's own bytes. Printing a view or an
+// SQL body locks its tables, for which the reader must not queue behind a migration.
+const sessionSQL = `SET search_path = pg_catalog; SET client_encoding = SQL_ASCII; SET standard_conforming_strings = on; SET jit = off;
+	SET application_name = 'pgherald catalog'; SET lock_timeout = '400ms'; SET statement_timeout = 0; SET default_transaction_isolation = 'read committed'`
+
+// anyCode stands for a source that is too long to scan.
+const anyCode = "DO ''; SELECT set_config(x, x, false)"
+
+// Objects with ids below 16384 are initdb's.
+const (
+	// fingerprintSQL has a result that changes when that of codeSQL may have.
+	fingerprintSQL = `SELECT count(*)||' '||coalesce(sum(hashtextextended(version, 0)), 0) FROM (
+		SELECT oid||' '||xmin AS version FROM pg_proc WHERE oid>=16384
+		UNION ALL SELECT oid||' '||xmin||ev_class::regclass FROM pg_rewrite WHERE oid>=16384
+		UNION ALL SELECT oid||' '||xmin||polrelid::regclass FROM pg_policy) o`
+
+	// callsBuiltin matches the tree of a call of set_config or an advisory lock, on which Postgres records no dependency.
+	callsBuiltin = `::text~':funcid (2078|288[0-9]|289[0-2]) '`
+
+	// codeSQL returns a name, a source and a use for each function, and for the views and policies that have an effect by themselves.
+	codeSQL = `SELECT proname, CASE WHEN prosrc='' THEN pg_get_function_sqlbody(oid) ELSE prosrc END, 'called'
+		FROM pg_proc WHERE oid>=16384 AND prolang IN (SELECT oid FROM pg_language WHERE lanname IN ('sql','plpgsql'))
+		UNION ALL SELECT c.relname, pg_get_viewdef(c.oid), 'named' FROM pg_rewrite r
+		JOIN pg_class c ON c.oid=r.ev_class AND c.relkind='v' WHERE r.oid>=16384 AND r.ev_action` + callsBuiltin + `
+		UNION ALL SELECT c.relname, 'SELECT '||pg_get_expr(e.tree, c.oid), 'named' FROM pg_policy p
+		JOIN pg_class c ON c.oid=p.polrelid, LATERAL (VALUES (p.polqual), (p.polwithcheck)) e(tree) WHERE e.tree` + callsBuiltin
+)
+
+// linksSQL makes up a source for each relation that leads to one of the names. Each step
+// is a look-up in an index, so that the cost does not grow with the number of tables.
+func linksSQL(names string) string {
+	// A relation runs code when it is read if it is a view or has policies.
+	return `WITH target AS MATERIALIZED (
+		SELECT t.* FROM unnest(` + names + `::name[]) n, LATERAL (
+			SELECT tableoid AS class, oid, proname AS name, true AS runs FROM pg_proc WHERE proname=n
+			UNION ALL SELECT tableoid, oid, relname, relkind='v' OR (SELECT true FROM pg_policy WHERE polrelid=c.oid LIMIT 1)
+			FROM pg_class c WHERE relname=n OFFSET 0) t
+	), part AS MATERIALIZED (
+		SELECT t.*, d.* FROM target t, LATERAL (SELECT classid, objid FROM pg_depend WHERE refclassid=t.class AND refobjid=t.oid OFFSET 0) d
+	), link AS (` +
+		// A part of the relation uses the target.
+		`SELECT CASE classid
+			WHEN 'pg_trigger'::regclass THEN (SELECT tgrelid FROM pg_trigger WHERE oid=objid AND NOT tgisinternal)
+			WHEN 'pg_attrdef'::regclass THEN (SELECT adrelid FROM pg_attrdef WHERE oid=objid)
+			WHEN 'pg_constraint'::regclass THEN (SELECT conrelid FROM pg_constraint WHERE oid=objid AND contype='c')
+			WHEN 'pg_policy'::regclass THEN (SELECT polrelid FROM pg_policy WHERE oid=objid)
+			WHEN 'pg_rewrite'::regclass THEN (SELECT ev_class FROM pg_rewrite WHERE oid=objid) END AS relation,
+			oid AS target, format('SELECT %I()', name) AS source,
+			CASE WHEN classid IN ('pg_policy'::regclass, 'pg_rewrite'::regclass) THEN 'named' ELSE 'written' END AS use
+		FROM part WHERE runs ` +
+		// Writes to the relation reach the target: through a view or a rule, a foreign key's action, or as a partition or child.
+		`UNION ALL SELECT (SELECT ev_class FROM pg_rewrite WHERE oid=objid), oid, format('UPDATE %I', name), 'written'
+		FROM part WHERE class='pg_class'::regclass AND classid='pg_rewrite'::regclass
+		UNION ALL SELECT relation, t.oid, format('UPDATE %I', t.name), 'written' FROM target t, LATERAL (
+			SELECT confrelid AS relation FROM pg_constraint WHERE conrelid=t.oid AND (confdeltype IN ('c','n','d') OR confupdtype IN ('c','n','d'))
+			UNION ALL SELECT inhparent FROM pg_inherits WHERE inhrelid=t.oid OFFSET 0) o WHERE t.class='pg_class'::regclass
+	)
+	SELECT c.relname, source, use FROM link, LATERAL (SELECT relname FROM pg_class WHERE oid=relation AND relkind IN ('r','p','v','f') OFFSET 0) c
+	WHERE relation<>target
+	UNION SELECT '` + LoginTrigger + `', format('SELECT %I()', t.name), 'called' FROM pg_event_trigger e JOIN target t ON t.oid=e.evtfoid WHERE evtevent='login'
+	ORDER BY 1, 2, 3`
+}

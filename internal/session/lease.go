@@ -1,0 +1,232 @@
+package session
+
+import (
+	"cmp"
+	"math"
+
+	"github.com/pgherald/pgherald/internal/catalog"
+	"github.com/pgherald/pgherald/internal/session/pins"
+	"github.com/pgherald/pgherald/internal/session/pipeline"
+	"github.com/pgherald/pgherald/internal/session/settings"
+	"github.com/pgherald/pgherald/internal/session/sqlscan"
+	"github.com/pgherald/pgherald/wire"
+)
+
+// begin holds the steps that make a backend fit to run m. Found is what m may do, or nil if it has no text.
+func (s *Session) begin(m *message, found *sqlscan.Result) outcome {
+	if o := s.consultCatalog(); o != done {
+		return o
+	}
+	if s.tx.begun {
+		return s.restoreSettings(m.note())
+	}
+	if o := s.acquire(Want{}); o != done {
+		return o
+	}
+	wantsTempBuffers := found != nil && found.Effects.Has(sqlscan.SetsTempBuffers) || s.settings.Current().Has("temp_buffers") && s.backend.settings != s.settings.Current()
+	if wantsTempBuffers && s.backend.usedTemp && s.Pinned() == "" {
+		s.release(Discard) // temp_buffers can no longer be set on it
+		s.inbox.Outdate()
+		return s.begin(m, found)
+	}
+	if o := s.catchUp(nil); o != done {
+		return o
+	}
+	s.guard()
+	if s.backend.edition = min(s.backend.edition, s.scanner.view.Edition); s.in.guarded && !m.whole() {
+		return s.drain()
+	}
+	return done
+}
+
+// acquire is the step that obtains a backend.
+func (s *Session) acquire(want Want) outcome {
+	if s.backend == nil {
+		b := s.host.Acquire(want)
+		if b == nil {
+			return s.await(forBackend)
+		}
+		s.attach(b)
+	}
+	return done
+}
+
+func (s *Session) attach(b *Backend) {
+	s.backend = b
+	switch {
+	case s.last == lease{b, b.leases}:
+	case b.leases == 0 && !b.foreign:
+		b.alterations = s.config.Catalog.Alterations()
+		s.statements.Unnamed.SetOnBackend(false)
+	default:
+		b.foreign, b.sequences = true, earlierClient
+		s.statements.Unnamed.SetOnBackend(false)
+		for _, name := range b.cache.Names() {
+			b.Close(name, nil)
+			b.cache.SetNamed(name, nil)
+		}
+	}
+	b.leases++
+}
+
+// guard sends what gives the backend this client's state and no other's, in the same write as the client's
+// messages. If it fails, Postgres skips those up to their first Sync or Query, and they are played again.
+func (s *Session) guard() {
+	b, scrub, statements := s.backend, "", []string(nil)
+	if b.foreign {
+		view, alterations := s.scanner.view, s.config.Catalog.Alterations()
+		switch {
+		case b.edition == ranNothing:
+		case s.config.Strict || view.State != catalog.Complete || view.Edition != b.edition:
+			scrub = pins.Scrub
+			b.scrubbed()
+			b.edition = ranNothing
+		case alterations != b.alterations:
+			statements = append(statements, "DISCARD PLANS")
+		}
+		b.foreign, b.alterations = false, alterations
+	}
+	if b.sequences == earlierClient && s.config.Pool.readsSequences.Load() {
+		statements, b.sequences = append(statements, discardSequences), thisClient
+	}
+	if wanted := s.settings.Current(); b.settings != wanted {
+		statements, b.settings = append(statements, settings.Difference(b.settings, wanted)...), wanted
+	}
+	if scrub != "" || len(statements) > 0 {
+		s.in.guarded = true
+		s.statements.Unnamed.SetOnBackend(false)
+		b.Guard(scrub, statements, pipeline.Then(s.in.confirm))
+	}
+}
+
+// guardFailed gives up a backend that has run none of the client's messages, and tries them on another.
+func (s *Session) guardFailed(err error) {
+	b := s.backend
+	b.Skip(s.skipped)
+	if b.cancels > 0 && errorCode(err) == "57014" && s.phase == relaying {
+		s.in.refusal = errCanceled
+	}
+	// The cause may be what an earlier client has left, such as a timeout.
+	interrupted := errorCode(err)[:2] == "57" || errorCode(err) == "25P04"
+	retry := (s.phase == starting || s.Pinned() == "") && (s.in.refusal != nil || s.tx.retries < maxRetries && (interrupted || b.leases > 1 && s.phase != starting))
+	s.release(Discard)
+	s.in.rewind()
+	s.tx.begun, s.tx.batch = false, noBatch
+	s.statements.Unnamed.EndBatch()
+	s.inbox.Outdate()
+	switch s.tx.retries++; {
+	case retry:
+	case s.phase == starting:
+		s.disconnect(LoginFailed, err)
+	default:
+		s.disconnect(StateLost, errSettings(err))
+	}
+}
+
+func errSettings(err error) error {
+	return wire.Errorf(errorCode(err), "the session's settings can no longer be applied: %s", messageOf(err))
+}
+
+// restoreSettings is the step that brings back those of the start-up packet, behind DISCARD ALL or a hidden RESET.
+func (s *Session) restoreSettings(n note) outcome {
+	b, wanted := s.backend, s.settings.Current()
+	if b.settings == wanted {
+		return done
+	}
+	if o := s.drain(); o != done {
+		return o
+	}
+	statements := settings.Difference(b.settings, wanted)
+	if b.settings = wanted; len(statements) == 0 {
+		return done
+	}
+	// What dropped them has committed, and so must these, or the rest of the batch could undo them.
+	b.Inline(statements, n, &pipeline.Hooks{Failure: func(err error) {
+		b.mustClose = true
+		s.disconnect(StateLost, errSettings(err))
+	}}, func() {})
+	b.Sync()
+	return s.drain()
+}
+
+// What currval and lastval return stays on a backend and cannot be moved, but it can be
+// discarded, so that they fail rather than return another client's value. The guard does
+// that once its pool has seen them used.
+const discardSequences = "DISCARD SEQUENCES"
+
+// forgetForeignSequences is the step ahead of the pool's first statement that reads one.
+func (s *Session) forgetForeignSequences(m *message) outcome {
+	b := s.backend
+	if s.config.Pool.readsSequences.Store(true); b.sequences == thisClient || s.stillFailed() {
+		return done
+	}
+	if o := s.drain(); o != done || b.sequences == bothClients {
+		return o
+	}
+	return s.runFor(m, []string{discardSequences}, func() { b.sequences = thisClient })
+}
+
+func (s *Session) release(fate Fate) {
+	b := s.backend
+	if fate == Reuse && (b.mustClose || b.unread.Len() > 0 || b.reply.remaining > 0 || b.Out.Len() > 0) {
+		fate = Discard
+	}
+	if s.in.rest.remaining > 0 && s.in.rest.forward {
+		fate, s.in.rest.forward = Abort, false // even a Terminate would be read as part of the message
+	}
+	if s.inbox != nil {
+		s.inbox.SetOwn(0, 0)
+	}
+	if s.config.Catalog.Peek().State == catalog.Unsure && b.edition != ranNothing {
+		b.edition = 0
+	}
+	s.backend, s.last, s.in.guarded = nil, lease{b, b.leases}, false
+	if b.foreign {
+		s.last = lease{}
+	}
+	s.host.Release(fate)
+}
+
+func (s *Session) canChangeBackend() bool {
+	return (s.phase == starting || s.phase == relaying && !s.tx.begun && s.Pinned() == "") && s.tx.retries < maxRetries
+}
+
+// handleFatal passes on all that a dying backend has to say, if the client is to die with it.
+func (s *Session) handleFatal(frame []byte) {
+	b, err := s.backend, decodeError(frame[wire.HeaderSize:])
+	switch {
+	case s.canChangeBackend() || s.phase >= leaving:
+		s.loseBackend(err)
+	case s.in.guarded:
+		s.guardFailed(err)
+	default:
+		s.pass(frame)
+		b.fatal, b.reply, s.tx.begun = err, stream{math.MaxInt, true}, true
+		s.await(forEnd)
+	}
+}
+
+// handleUnaskedNotice treats the warning by which a backend announces a crash as its end,
+// so that no client is told that its connection terminates and then keeps it.
+func (s *Session) handleUnaskedNotice(frame []byte) {
+	err := decodeError(frame[wire.HeaderSize:])
+	crashed := err.Code == "57P01" || err.Code == "57P02"
+	if !crashed || !s.canChangeBackend() {
+		s.passReply(frame)
+	}
+	if crashed {
+		s.loseBackend(err)
+	}
+}
+
+// loseBackend moves on to another backend if nothing of the client's was on this one.
+func (s *Session) loseBackend(err error) {
+	if s.canChangeBackend() {
+		s.tx.retries++
+		s.tx.begun = false
+		s.inbox.Outdate()
+	} else {
+		s.disconnect(BackendLost, cmp.Or(s.backend.fatal, err))
+	}
+	s.release(Discard)
+}

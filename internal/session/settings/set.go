@@ -1,0 +1,126 @@
+package settings
+
+import (
+	"iter"
+	"maps"
+	"slices"
+	"strings"
+	"unique"
+)
+
+// Pair is a setting's name and value.
+type Pair struct{ Name, Value string }
+
+// Set is an immutable set of pairs that == compares in constant time. The zero value is empty.
+type Set unique.Handle[string]
+
+// end follows each name and value in a Set, sorted by name. Postgres allows it in neither.
+const end = "\x00"
+
+// Of returns the set with these values.
+func Of(values map[string]string) Set {
+	var joined strings.Builder
+	for _, name := range slices.Sorted(maps.Keys(values)) {
+		joined.WriteString(name + end + values[name] + end)
+	}
+	return intern(joined.String())
+}
+
+func intern(joined string) Set {
+	if joined == "" {
+		return Set{}
+	}
+	return Set(unique.Make(joined))
+}
+
+// Key returns text that only equal sets share.
+func (s Set) Key() string {
+	if s == (Set{}) {
+		return ""
+	}
+	return unique.Handle[string](s).Value()
+}
+
+func cutPair(joined string) (name, value, rest string) {
+	name, rest, _ = strings.Cut(joined, end)
+	value, rest, _ = strings.Cut(rest, end)
+	return name, value, rest
+}
+
+// All yields the names and values, by name.
+func (s Set) All() iter.Seq2[string, string] {
+	return func(yield func(string, string) bool) {
+		for rest := s.Key(); rest != ""; {
+			var name, value string
+			if name, value, rest = cutPair(rest); !yield(name, value) {
+				return
+			}
+		}
+	}
+}
+
+// Lookup returns the value of name.
+func (s Set) Lookup(name string) (value string, found bool) {
+	for other, value := range s.All() {
+		if other == name {
+			return value, true
+		}
+	}
+	return "", false
+}
+
+// Get returns the value of name, or nothing.
+func (s Set) Get(name string) string {
+	value, _ := s.Lookup(name)
+	return value
+}
+
+// Has reports whether name has a value.
+func (s Set) Has(name string) bool {
+	_, found := s.Lookup(name)
+	return found
+}
+
+// Values returns a map that the caller may change.
+func (s Set) Values() map[string]string { return maps.Collect(s.All()) }
+
+// With returns the set in which name has that value.
+func (s Set) With(name, value string) Set { return s.replace(name, name+end+value+end) }
+
+// Without returns the set in which name has no value.
+func (s Set) Without(name string) Set { return s.replace(name, "") }
+
+func (s Set) replace(name, pair string) Set {
+	joined := s.Key()
+	for rest := joined; rest != ""; {
+		other, _, after := cutPair(rest)
+		if other >= name {
+			if other != name {
+				after = rest
+			}
+			return intern(joined[:len(joined)-len(rest)] + pair + after)
+		}
+		rest = after
+	}
+	return intern(joined + pair)
+}
+
+// Changes yields the pairs of s that from lacks, or has with another value.
+func (s Set) Changes(from Set) iter.Seq2[string, string] {
+	return func(yield func(string, string) bool) {
+		if s == from {
+			return
+		}
+		old := from.Key()
+		for name, value := range s.All() {
+			oldName, oldValue, rest := cutPair(old)
+			for old != "" && oldName < name {
+				old = rest
+				oldName, oldValue, rest = cutPair(old)
+			}
+			if (old == "" || oldName != name || oldValue != value) && !yield(name, value) {
+				return
+			}
+		}
+	}
+}

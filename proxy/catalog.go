@@ -1,0 +1,20 @@
+package proxy
+
+import (
+	"context"
+
+	"github.com/jackc/pgx/v5/pgconn"
+
+	"github.com/pgherald/pgherald/internal/catalog"
+)
+
+// newCatalog returns the reader of a database's functions. Only clients start it, and Run waits for those first.
+func (s *Server) newCatalog(database string) *catalog.Reader {
+	return catalog.NewReader(catalog.Options{
+		Connect: func(ctx context.Context) (*pgconn.PgConn, error) {
+			return s.options.Upstream.ConnectService(ctx, database)
+		},
+		Log: s.log.With("database", database),
+		Go:  func(run func(context.Context)) { s.background.Go(func() { run(s.life) }) },
+	})
+}
