@@ -26,7 +26,7 @@ import (
 var (
 	only   = flag.String("only", "commits,latency,flood", "the benchmarks to run")
 	rounds = flag.Int("rounds", 3, "turns for each contender in commits")
-	turn   = flag.Int("turn", 3, "seconds in a turn")
+	turn   = flag.Int("turn", 5, "seconds in a turn")
 	flood  = flag.Int("flood", 1_000_000, "messages in the large transaction")
 
 	functions = []string{"pg_notify", "pgherald.notify", "pgherald.publish"}
@@ -74,10 +74,12 @@ func run() (err error) {
 
 	group, ctx := errgroup.WithContext(ctx)
 	finished := errors.New("finished")
+	sequencer := &scheduler.Scheduler{Connect: l.connect, Remind: scheduler.DefaultRemind}
+	group.Go(func() error { return sequencer.Run(ctx) })
 	group.Go(func() error {
-		return (&scheduler.Scheduler{Connect: l.connect, Remind: scheduler.DefaultRemind}).Run(ctx)
-	})
-	group.Go(func() error {
+		for !sequencer.Active() && ctx.Err() == nil {
+			time.Sleep(time.Millisecond)
+		}
 		benchmarks := map[string]func(context.Context) error{"commits": l.commits, "latency": l.latency, "flood": l.flood}
 		for name := range strings.SplitSeq(*only, ",") {
 			if benchmarks[name] == nil {

@@ -46,8 +46,13 @@ func (c *session) sequence(ctx context.Context, look bool) error {
 		}
 		return nil
 	}
+	var delivered int
 	var more bool
-	err := c.step(ctx, "SELECT pgherald._sequence()", &more)
+	err := c.step(ctx, "SELECT delivered, more FROM pgherald._sequence()", &delivered, &more)
+	if delivered >= crowdSize {
+		// Shutting an open gate would only queue the crowd up at NOTIFY's lock, to learn that it is still there.
+		c.shutAt = time.Now().Add(openFor)
+	}
 	c.sequencer.mayHaveStaged = c.sequencer.mayHaveStaged || more
 	return err
 }

@@ -118,7 +118,7 @@ func (f *fixture) begin() pgx.Tx {
 // sequence does the scheduler's part until nothing is staged.
 func (f *fixture) sequence() {
 	for more := "true"; more == "true"; {
-		more = f.text("SELECT pgherald._sequence()")
+		more = f.text("SELECT more FROM pgherald._sequence()")
 	}
 }
 

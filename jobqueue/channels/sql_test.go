@@ -99,7 +99,7 @@ func TestABacklogDoesNotHoldUpOtherChannels(t *testing.T) {
 			if name == "one channel" {
 				f.exec("SELECT pgherald.publish('big', n::text) FROM generate_series(11001, 11300) n")
 			}
-			f.expect("true", "SELECT pgherald._sequence()")
+			f.expect("true", "SELECT more FROM pgherald._sequence()")
 			f.expect("3", "SELECT pgherald.last_position('small')")
 			f.expect("true", "SELECT count(*) <= 4000 AND sum(octet_length(payload)) <= 8388608 FROM pgherald._published")
 			f.sequence()
@@ -135,15 +135,15 @@ func TestAnIdleSequencerRunsNoQuery(t *testing.T) {
 	}
 	awaitTick()
 	awaitTick()
-	before := log.count("SELECT pgherald._sequence")
+	before := log.count("pgherald._sequence")
 	awaitTick()
 	awaitTick()
-	if idle := log.count("SELECT pgherald._sequence") - before; idle != 0 {
+	if idle := log.count("pgherald._sequence") - before; idle != 0 {
 		t.Fatalf("%d queries while idle", idle)
 	}
 	f.ok(channels.Notify(f.ctx, f.pool, "a", "x"))
 	l.hears("a:x")
-	pgtest.Eventually(t, "the ring leads to one query", func() bool { return log.count("SELECT pgherald._sequence") == before+1 })
+	pgtest.Eventually(t, "the ring leads to one query", func() bool { return log.count("pgherald._sequence") == before+1 })
 }
 
 func TestASilentSenderIsDeliveredHoweverLateItCommits(t *testing.T) {

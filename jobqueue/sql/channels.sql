@@ -99,17 +99,16 @@ BEGIN
         WHERE bytes <= most_bytes);
 END $$;
 
--- _sequence delivers one batch, and returns whether more is staged.
+-- _sequence delivers one batch, and returns its size and whether more is staged.
 --
 -- Messages go in the order of their ids. If A committed before B was sent, A has the smaller id
 -- and every snapshot that has B has A. So it is enough to take a start of each channel.
-CREATE OR REPLACE FUNCTION pgherald._sequence() RETURNS boolean LANGUAGE plpgsql AS $$
+CREATE OR REPLACE FUNCTION pgherald._sequence(OUT delivered int, OUT more boolean) LANGUAGE plpgsql AS $$
 DECLARE
     most_rows  CONSTANT int := 2000;
     most_bytes CONSTANT int := 4194304;
     backlog    CONSTANT int := 5; -- batches, beyond which other channels overtake
     places     tid[]; -- staged rows are never updated, so they stay where they are
-    more       boolean;
     message    record;
 BEGIN
     PERFORM pg_advisory_xact_lock(1885825124, 6);
@@ -117,7 +116,9 @@ BEGIN
     FROM (SELECT ctid, sum(octet_length(payload)) OVER (ORDER BY id ROWS UNBOUNDED PRECEDING) AS bytes
           FROM pgherald._staged ORDER BY id LIMIT most_rows) oldest;
     IF places IS NULL THEN
-        RETURN false;
+        delivered := 0;
+        more := false;
+        RETURN;
     END IF;
     IF more THEN
         IF (SELECT count(*) > backlog * most_rows OR sum(size) > backlog * most_bytes
@@ -157,8 +158,8 @@ BEGIN
     LOOP
         PERFORM pg_notify(message.channel, message.payload);
     END LOOP;
-    PERFORM setval('pgherald._delivered', coalesce(pg_sequence_last_value('pgherald._delivered'), 0) + cardinality(places));
-    RETURN more;
+    delivered := cardinality(places);
+    PERFORM setval('pgherald._delivered', coalesce(pg_sequence_last_value('pgherald._delivered'), 0) + delivered);
 END $$;
 
 -- _prune_published deletes a batch of what has outlived its retention, and returns whether there is more.

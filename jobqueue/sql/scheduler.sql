@@ -103,7 +103,7 @@ BEGIN
 
     -- For a scheduler that cannot call _sequence itself: an older one, or one without the grant.
     IF (SELECT true FROM pgherald._staged ORDER BY id LIMIT 1) THEN
-        wake := CASE WHEN pgherald._sequence() THEN t ELSE wake END;
+        wake := CASE WHEN (pgherald._sequence()).more THEN t ELSE wake END;
     END IF;
 
     RETURN least(wake, (SELECT min(deadline) FROM pgherald._heartbeats WHERE deadline > t),
