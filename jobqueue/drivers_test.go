@@ -10,42 +10,34 @@ import (
 	"github.com/pgherald/pgherald/internal/testkit/cmdtest"
 )
 
-func TestExampleWorkers(t *testing.T) {
+func TestTheExampleWorker(t *testing.T) {
 	built := filepath.Join(t.TempDir(), "worker")
 	if output, err := exec.Command("go", "build", "-o", built, "./examples/go").CombinedOutput(); err != nil {
 		t.Fatalf("%v\n%s", err, output)
 	}
-	python := "/usr/bin/python3" // the one that the system's packages install for
-	if exec.Command(python, "-c", "import psycopg").Run() != nil {
-		python = "python3"
-	}
-	for language, command := range map[string][]string{
-		"go": {built}, "python": {python, "examples/python/worker.py"}, "node": {"node", "examples/node/worker.mjs"},
-	} {
-		for _, route := range []string{"postgres", "proxy"} {
-			t.Run(language+" on "+route, func(t *testing.T) {
-				f := newFixture(t)
-				f.exec("CREATE TABLE greetings (n serial, name text NOT NULL); SELECT pgherald.configure('retry_base', '20 ms')")
-				database := f.text("SELECT current_database()")
-				f.exec("ALTER DATABASE " + database + " SET default_transaction_isolation = serializable")
-				dsn := f.dsn
-				if serve := cmdtest.Serve(t, f.dsn, "--pool-size", "2"); route == "proxy" {
-					dsn = serve.DSN(database)
-				}
-				greet := func(name any) int64 {
-					return f.add(Spec{Kind: "greet", Key: "a", Args: map[string]any{"name": name}, MaxAttempts: 2})
-				}
-				waiting := greet("before")
-				for range 2 {
-					cmdtest.LaunchCommand(t, exec.Command(command[0], append(command[1:], dsn, "q")...))
-				}
-				f.await("completed", statusSQL, waiting)
-				broken := greet(nil)
-				greet("it's")
-				f.await("completed", statusSQL, greet("after"))
-				f.expect("(failed,2)", "SELECT (status, jsonb_array_length(errors)) FROM pgherald.jobs WHERE id = $1", broken)
-				f.expect("before it's after", "SELECT string_agg(name, ' ' ORDER BY n) FROM greetings")
-			})
-		}
+	for _, route := range []string{"postgres", "proxy"} {
+		t.Run(route, func(t *testing.T) {
+			f := newFixture(t)
+			f.exec("CREATE TABLE greetings (n serial, name text NOT NULL); SELECT pgherald.configure('retry_base', '20 ms')")
+			database := f.text("SELECT current_database()")
+			f.exec("ALTER DATABASE " + database + " SET default_transaction_isolation = serializable")
+			dsn := f.dsn
+			if serve := cmdtest.Serve(t, f.dsn, "--pool-size", "2"); route == "proxy" {
+				dsn = serve.DSN(database)
+			}
+			greet := func(name any) int64 {
+				return f.add(Spec{Kind: "greet", Key: "a", Args: map[string]any{"name": name}, MaxAttempts: 2})
+			}
+			waiting := greet("before")
+			for range 2 {
+				cmdtest.LaunchCommand(t, exec.Command(built, dsn, "q"))
+			}
+			f.await("completed", statusSQL, waiting)
+			broken := greet(nil)
+			greet("it's")
+			f.await("completed", statusSQL, greet("after"))
+			f.expect("(failed,2)", "SELECT (status, jsonb_array_length(errors)) FROM pgherald.jobs WHERE id = $1", broken)
+			f.expect("before it's after", "SELECT string_agg(name, ' ' ORDER BY n) FROM greetings")
+		})
 	}
 }

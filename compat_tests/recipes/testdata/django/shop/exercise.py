@@ -1,0 +1,13 @@
+from django.db import connection, transaction
+
+from shop.models import Order
+from shop.orders import place_order
+
+with transaction.atomic():
+    place_order()
+    transaction.set_rollback(True)
+placed = [place_order().pk for _ in range(20)]
+assert [order.pk for order in Order.objects.order_by("pk").iterator(chunk_size=3)] == placed
+with connection.cursor() as cursor:
+    cursor.execute("SELECT count(*) FROM pg_prepared_statements")
+    assert cursor.fetchone()[0] > 0

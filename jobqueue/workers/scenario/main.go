@@ -1,0 +1,142 @@
+// Scenario is the Go side of the scenarios in jobqueue/workers: scenario work|enqueue|tail DSN [ARGUMENT]
+package main
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"log"
+	"os"
+	"os/signal"
+	"strconv"
+	"syscall"
+	"time"
+
+	"github.com/jackc/pgx/v5"
+	"github.com/jackc/pgx/v5/pgxpool"
+
+	"github.com/pgherald/pgherald/jobqueue"
+	"github.com/pgherald/pgherald/jobqueue/channels"
+)
+
+func main() {
+	if err := run(os.Args[1], os.Args[2], os.Args[len(os.Args)-1]); err != nil {
+		log.Fatal(err)
+	}
+}
+
+func run(command, dsn, argument string) error {
+	ctx, stop := signal.NotifyContext(context.Background(), syscall.SIGTERM)
+	defer stop()
+	pool, err := pgxpool.New(ctx, dsn)
+	if err != nil {
+		return err
+	}
+	defer pool.Close()
+	return map[string]func(context.Context, *pgxpool.Pool, string) error{"work": work, "enqueue": enqueue, "tail": tail}[command](ctx, pool, argument)
+}
+
+type args struct {
+	Name     *string
+	Wait     bool
+	Failures int
+	How      string
+}
+
+func work(ctx context.Context, pool *pgxpool.Pool, milliseconds string) error {
+	lease, err := time.ParseDuration(milliseconds + "ms")
+	if err != nil {
+		return err
+	}
+	worker, err := jobqueue.NewWorker(pool, jobqueue.WorkerConfig{Queues: map[string]int{"q": 4}, Lease: lease, ShutdownTimeout: time.Second})
+	if err != nil {
+		return err
+	}
+	jobqueue.HandleTx(worker, "record", record)
+	jobqueue.Handle(worker, "linger", linger)
+	jobqueue.Handle(worker, "end", end)
+	return worker.Run(ctx)
+}
+
+func record(ctx context.Context, tx pgx.Tx, job *jobqueue.Job[args]) error {
+	job.Result = map[string]any{"name": job.Args.Name}
+	if job.Args.How == "bad result" {
+		job.Result = "\x00"
+	}
+	_, err := tx.Exec(ctx, "INSERT INTO effects (name, attempt) VALUES ($1, $2)", job.Args.Name, job.Attempt)
+	if err == nil && job.Args.Wait {
+		_, err = tx.Exec(ctx, "SELECT pg_advisory_xact_lock_shared(1)")
+	}
+	if err == nil && job.Attempt <= job.Args.Failures {
+		err = errors.New("it's\x00broken")
+	}
+	return err
+}
+
+func linger(ctx context.Context, job *jobqueue.Job[args]) error {
+	if err := job.Progress(ctx, map[string]int{"attempt": job.Attempt}); err != nil {
+		return err
+	}
+	<-ctx.Done()
+	fmt.Println("interrupted", job.ID)
+	return ctx.Err()
+}
+
+func end(_ context.Context, job *jobqueue.Job[args]) error {
+	switch how := job.Args.How; {
+	case how == "give up":
+		return jobqueue.GiveUp(errors.New("no use"))
+	case how == "release" && job.Attempt == 1:
+		return jobqueue.Release(20 * time.Millisecond)
+	case how == "bad result":
+		job.Result = "\x00"
+	default:
+		job.Result = job.Key
+	}
+	return nil
+}
+
+func enqueue(ctx context.Context, pool *pgxpool.Pool, _ string) error {
+	conn, err := pool.Acquire(ctx)
+	if err != nil {
+		return err
+	}
+	defer conn.Release()
+	for _, end := range []string{"ROLLBACK", "COMMIT"} {
+		if _, err := conn.Exec(ctx, "BEGIN"); err != nil {
+			return err
+		}
+		id, err := jobqueue.Enqueue(ctx, conn, jobqueue.Spec{Queue: "q", Kind: "k", Args: []string{end}, Key: "é'",
+			Priority: -1, MaxAttempts: 3, RunAt: time.Date(2100, 1, 2, 3, 4, 5, 0, time.UTC), UniqueKey: "u"})
+		if err := errors.Join(err, channels.Publish(ctx, conn, "a", end), channels.Notify(ctx, conn, "b", end)); err != nil {
+			return err
+		}
+		fmt.Println("enqueued", id)
+		if _, err := conn.Exec(ctx, end); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func tail(ctx context.Context, pool *pgxpool.Pool, start string) (err error) {
+	after := channels.Oldest
+	if start != "oldest" {
+		if after, err = strconv.ParseInt(start, 10, 64); err != nil {
+			return err
+		}
+	}
+	for message, err := range channels.New(pool).Subscribe(ctx, `A "b`, after) {
+		switch {
+		case err == nil:
+			fmt.Printf("message %d %.10s %d\n", message.Position, message.Payload, len(message.Payload))
+		case errors.Is(err, channels.ErrPruned):
+			fmt.Println("pruned")
+		case errors.Is(err, channels.ErrAhead):
+			fmt.Println("ahead")
+		case ctx.Err() == nil:
+			return err
+		}
+	}
+	return nil
+}

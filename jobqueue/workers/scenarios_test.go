@@ -1,0 +1,274 @@
+//go:build drivers
+
+package workers
+
+import (
+	"context"
+	"fmt"
+	"maps"
+	"os/exec"
+	"regexp"
+	"slices"
+	"strings"
+	"sync"
+	"syscall"
+	"testing"
+
+	"github.com/jackc/pgx/v5"
+
+	"github.com/pgherald/pgherald/internal/testkit/cmdtest"
+	"github.com/pgherald/pgherald/internal/testkit/pgtest"
+	"github.com/pgherald/pgherald/jobqueue"
+)
+
+func TestMain(m *testing.M) { pgtest.Main(m) }
+
+var scenarios = map[string]func(*scene){
+	"order by key":        (*scene).orderByKey,
+	"retry":               (*scene).retry,
+	"killed worker":       (*scene).killedWorker,
+	"killed connection":   (*scene).killedConnection,
+	"shutdown in mid-job": (*scene).shutdown,
+	"resuming a channel":  (*scene).resume,
+	"enqueue":             (*scene).enqueue,
+}
+
+func TestWorkersInEveryLanguage(t *testing.T) {
+	for language, install := range installers {
+		t.Run(language, func(t *testing.T) {
+			t.Parallel()
+			program := install(installation{t, t.TempDir()})
+			// The scenarios mostly wait, so they run together whatever the number of processors.
+			var all sync.WaitGroup
+			for _, name := range slices.Sorted(maps.Keys(scenarios)) {
+				all.Go(func() { t.Run(name, func(t *testing.T) { scenarios[name](newScene(t, program)) }) })
+			}
+			all.Wait()
+		})
+	}
+}
+
+// scene is a database of its own, with serve as its proxy and its scheduler.
+type scene struct {
+	*testing.T
+	program                   []string
+	database, direct, proxied string
+	conn                      *pgx.Conn
+}
+
+func newScene(t *testing.T, program []string) *scene {
+	server := pgtest.Shared(t)
+	s := &scene{T: t, program: program, database: pgtest.Database(t, server)}
+	s.direct = server.DSN(s.database)
+	s.conn = pgtest.Connect(t, s.direct)
+	if _, _, err := jobqueue.Migrate(t.Context(), s.conn); err != nil {
+		t.Fatal(err)
+	}
+	s.exec("CREATE TABLE effects (n serial, name text NOT NULL, attempt int); SELECT pgherald.configure('retry_base', '20 ms')")
+	s.exec("ALTER DATABASE " + s.database + " SET default_transaction_isolation = serializable")
+	s.proxied = cmdtest.Serve(t, s.direct, "--pool-size", "6").DSN(s.database)
+	s.direct += "&application_name=scenario"
+	return s
+}
+
+// The leases, in milliseconds. With the long one no scenario can pass by a takeover.
+const shortLease, longLease = "1500", "3600000"
+
+func (s *scene) start(args ...string) *cmdtest.Process {
+	return cmdtest.LaunchCommand(s, exec.CommandContext(context.Background(), s.program[0], slices.Concat(s.program[1:], args)...))
+}
+
+func (s *scene) exec(sql string, args ...any) {
+	s.Helper()
+	if _, err := s.conn.Exec(s.Context(), sql, args...); err != nil {
+		s.Fatalf("%s: %v", sql, err)
+	}
+}
+
+func (s *scene) text(sql string, args ...any) (value string) {
+	s.Helper()
+	if err := s.conn.QueryRow(s.Context(), "SELECT coalesce(("+sql+")::text, 'NULL')", args...).Scan(&value); err != nil {
+		s.Fatalf("%s: %v", sql, err)
+	}
+	return value
+}
+
+func (s *scene) expect(want, sql string, args ...any) {
+	s.Helper()
+	if got := s.text(sql, args...); got != want {
+		s.Fatalf("%s\n got %s\nwant %s", sql, got, want)
+	}
+}
+
+func (s *scene) await(want, sql string, args ...any) {
+	s.Helper()
+	pgtest.Eventually(s, fmt.Sprint(sql, args, " gives ", want), func() bool { return s.text(sql, args...) == want })
+}
+
+func (s *scene) exitsWell(err error) {
+	s.Helper()
+	if err != nil {
+		s.Fatalf("the program ended with %v", err)
+	}
+}
+
+func (s *scene) add(kind, args string) (id string) {
+	return s.text("SELECT pgherald.enqueue('q', $1, $2, max_attempts => 3)", kind, args)
+}
+
+const (
+	// state is a job's status, its attempt and how many of its attempts have failed.
+	state   = "SELECT (status, attempt, jsonb_array_length(errors)) FROM pgherald.jobs WHERE id = $1::text::bigint"
+	effects = "SELECT string_agg(name || attempt, ' ' ORDER BY n) FROM effects"
+	// A job with "wait" stops in its transaction while the scene holds the lock.
+	hold, letGo = "SELECT pg_advisory_lock(1)", "SELECT pg_advisory_unlock(1)"
+	waiting     = `SELECT count(*) FROM pg_locks l JOIN pg_database d ON d.oid = l.database
+		WHERE datname = current_database() AND (locktype, classid, objid) = ('advisory', 0, 1) AND NOT granted`
+	killConnections = `SELECT count(pg_terminate_backend(pid, 10000)) > 0 FROM pg_stat_activity
+		WHERE datname = current_database() AND application_name = 'scenario'`
+)
+
+func (s *scene) orderByKey() {
+	s.exec(hold)
+	s.exec(`SELECT pgherald.enqueue('q', 'record', jsonb_build_object('name', n::text, 'wait', n < 12, 'failures', (n % 7 = 0)::int), key => (n % 12)::text)
+		FROM generate_series(0, 71) n`)
+	s.start("work", s.direct, longLease)
+	s.await("4", waiting)
+	s.expect("4", "SELECT count(*) FROM pgherald.jobs WHERE status = 'in_progress' AND worker <> ''")
+	s.exec(letGo)
+	s.start("work", s.proxied, longLease)
+	s.await("72", "SELECT count(*) FROM pgherald.jobs WHERE status = 'completed' AND result->>'name' = args->>'name'")
+	s.expect("(72,0)", `SELECT (count(*), count(*) FILTER (WHERE step <> 12)) FROM (
+		SELECT name::int - lag(name::int) OVER (PARTITION BY name::int % 12 ORDER BY n) AS step FROM effects) steps`)
+}
+
+func (s *scene) retry() {
+	s.start("work", s.proxied, longLease)
+	for _, job := range []struct{ kind, args, state, error string }{
+		{"record", `{"name": "a", "failures": 2}`, "(completed,3,2)", "broken"},
+		{"record", `{"name": "b", "failures": 3}`, "(failed,3,3)", "it's"},
+		{"record", `{"name": null}`, "(failed,3,3)", "not-null"},
+		{"end", `{"how": "give up"}`, "(failed,1,1)", "no use"},
+		{"end", `{"how": "release"}`, "(completed,2,0)", ""},
+		{"end", `{"how": "bad result"}`, "(failed,1,1)", "result cannot be stored"},
+		{"record", `{"name": "c", "how": "bad result"}`, "(failed,1,1)", "result cannot be stored"},
+		{"unknown", `{}`, "(failed,3,3)", "no handler"},
+	} {
+		id := s.add(job.kind, job.args)
+		s.await(job.state, state, id)
+		s.expect("true", "SELECT strpos(coalesce(errors->0->>'error', ''), $2) > 0 FROM pgherald.jobs WHERE id = $1::text::bigint", id, job.error)
+	}
+	s.expect("a3", effects)
+	s.exec(`SELECT pgherald.enqueue('q', 'end', '{"how": "well"}', key => 'é')`)
+	s.await(`"é"`, "SELECT result FROM pgherald.jobs WHERE key = 'é'")
+}
+
+func (s *scene) killedWorker() {
+	s.exec(hold)
+	id := s.add("record", `{"name": "a", "wait": true}`)
+	worker := s.start("work", s.proxied, shortLease)
+	s.await("true", "SELECT clock_timestamp() > started_at + interval '2 seconds' FROM pgherald.jobs")
+	s.expect("(in_progress,1,0)", state, id) // heartbeats have outlasted the lease
+	worker.Kill()
+	s.exec(letGo)
+	worker = s.start("work", s.proxied, shortLease)
+	s.await("(completed,2,1)", state, id)
+	s.expect("a2", effects)
+
+	// A heartbeat also finds that a job has been cancelled.
+	id = s.add("linger", "{}")
+	s.await(`{"attempt": 1}`, "SELECT progress FROM pgherald.jobs WHERE kind = 'linger'")
+	s.exec("SELECT pgherald.cancel($1::text::bigint)", id)
+	worker.AwaitLog("interrupted " + id)
+}
+
+func (s *scene) killedConnection() {
+	s.start("work", s.direct, longLease)
+	s.exec(hold)
+	id := s.add("record", `{"name": "a", "wait": true}`)
+	s.await("1", waiting)
+	s.expect("true", killConnections)
+	s.exec(letGo)
+	s.await("completed", "SELECT status FROM pgherald.jobs")
+	s.expect("true", "SELECT attempt > 1 AND attempt = (SELECT attempt FROM effects) FROM pgherald.jobs WHERE id = $1::text::bigint", id)
+
+	// Nobody hears this job's ring.
+	s.exec("BEGIN")
+	id = s.add("end", `{"how": "well"}`)
+	s.expect("true", killConnections)
+	s.exec("COMMIT")
+	s.await("(completed,1,0)", state, id)
+}
+
+func (s *scene) shutdown() {
+	worker := s.start("work", s.proxied, longLease)
+	s.exec(hold)
+	finishing, lingering := s.add("record", `{"name": "a", "wait": true}`), s.add("linger", "{}")
+	s.await("1", waiting)
+	s.await(`{"attempt": 1}`, "SELECT progress FROM pgherald.jobs WHERE kind = 'linger'")
+	worker.Signal(syscall.SIGTERM)
+	s.exec(letGo)
+	s.exitsWell(worker.Wait())
+	s.expect("(completed,1,0)", state, finishing)
+	s.expect("(pending,1,0)", state, lingering)
+	s.expect("a1", effects)
+}
+
+var messageLine = regexp.MustCompile(`(?m)^message .*`)
+
+func (s *scene) resume() {
+	publish := func(payloads string) { s.exec(`SELECT pgherald.publish('A "b', p) FROM unnest(ARRAY[` + payloads + `]) p`) }
+	publish("'one', 'two'")
+	s.await("2", `SELECT pgherald.last_position('A "b')`)
+	tails := []*cmdtest.Process{s.start("tail", s.direct, "1"), s.start("tail", s.proxied, "1")}
+	allHave := func(line string) {
+		for _, tail := range tails {
+			tail.AwaitLog(line)
+		}
+	}
+	allHave("message 2 ")
+	s.exec(`NOTIFY "A ""b", 'no position'; NOTIFY "A ""b", '2 seen'; NOTIFY "A ""b", '99'`)
+	publish("repeat('x', 1048576), '', '4 x'")
+	allHave("message 5 ")
+	tails[0].Signal(syscall.SIGSTOP)
+	s.expect("true", killConnections)
+	s.exec("SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE datname = current_database() AND application_name = 'pgherald listener'")
+	publish("'missed'")
+	s.await("6", `SELECT pgherald.last_position('A "b')`)
+	tails[0].Signal(syscall.SIGCONT)
+	allHave("message 6 ")
+	for _, tail := range tails {
+		s.exitsWell(tail.Stop())
+		want := "message 2 two 3|message 3 xxxxxxxxxx 1048576|message 4  0|message 5 4 x 3|message 6 missed 6"
+		if got := strings.Join(messageLine.FindAllString(tail.Log(), -1), "|"); got != want {
+			s.Errorf("got  %s\nwant %s", got, want)
+		}
+	}
+
+	s.exec("BEGIN; SELECT pgherald.configure('keep_published', '0'); SELECT pgherald._prune(); SELECT pgherald.configure('keep_published', NULL); COMMIT")
+	publish("'kept'")
+	for after, want := range map[string]string{"5": "pruned", "9": "ahead", "oldest": "message 7 kept"} {
+		s.start("tail", s.proxied, after).AwaitLog(want)
+	}
+}
+
+func (s *scene) enqueue() {
+	s.exec("LISTEN b")
+	program := s.start("enqueue", s.proxied)
+	s.exitsWell(program.Wait())
+	program.AwaitLog("enqueued " + s.text(`SELECT id FROM pgherald.jobs
+		WHERE (args, key, priority, max_attempts, run_at, unique_key) = ('["COMMIT"]', 'é''', -1, 3, '2100-01-02T03:04:05Z', 'u')`))
+	s.expect("1", "SELECT count(*) FROM pgherald.jobs")
+	s.await("COMMIT", "SELECT string_agg(payload, ' ') FROM pgherald.history('a')")
+	ctx, cancel := context.WithTimeout(s.Context(), pgtest.Patience)
+	defer cancel()
+	if n, err := s.conn.WaitForNotification(ctx); err != nil || n.Payload != "COMMIT" {
+		s.Errorf("got %+v and %v", n, err)
+	}
+
+	bare := s.start("work", pgtest.Shared(s).DSN("postgres"), longLease)
+	bare.AwaitLog("pgherald migrate")
+	if bare.Wait() == nil {
+		s.Error("a worker without the schema exited with 0")
+	}
+}
