@@ -1,7 +1,7 @@
 version: "2"
 
 run:
-  build-tags: [drivers]
+  build-tags: [drivers, recipes]
   allow-parallel-runners: true
 
 linters:

@@ -6,7 +6,7 @@ SOAKTIME ?= 10m
 # Runs a command with PGHERALD_PG_BIN naming a Postgres installation.
 WITH_POSTGRES = PGHERALD_PG_BIN=$$(.ci/install postgres) && export PGHERALD_PG_BIN &&
 
-.PHONY: build run test lint test-drivers soak fuzz bench dist
+.PHONY: build run test lint test-drivers test-recipes soak fuzz bench dist
 
 build:
 	CGO_ENABLED=0 go build -o bin/pgherald ./cmd/pgherald
@@ -24,6 +24,9 @@ lint:
 
 test-drivers:
 	$(WITH_POSTGRES) .ci/test-drivers
+
+test-recipes:
+	$(WITH_POSTGRES) tools=$$(.ci/install recipes) && PATH=$$tools:$$PATH go test -count=1 -tags recipes ./compat_tests/recipes
 
 soak:
 	$(WITH_POSTGRES) PGHERALD_SOAK=$(SOAKTIME) go test -count=1 -timeout 0 -v ./compat_tests/soak
