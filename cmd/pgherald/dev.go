@@ -24,7 +24,7 @@ const anyLoopbackPort = "127.0.0.1:0"
 
 type devCommand struct {
 	Listen     []string `placeholder:"ADDR" help:"A loopback address. By default 127.0.0.1:6432, or a free port if that is taken."`
-	HTTPListen string   `default:"127.0.0.1:0" placeholder:"ADDR" help:"Where the status page is served. By default, a free port."`
+	HTTPListen string   `default:"127.0.0.1:0" placeholder:"ADDR" help:"Where the web console is served. By default, a free port."`
 }
 
 func (c *devCommand) Run(ctx context.Context, log *slog.Logger, invoked *invocation) (err error) {
@@ -66,7 +66,7 @@ func (c *devCommand) Run(ctx context.Context, log *slog.Logger, invoked *invocat
 	if err != nil {
 		return err
 	}
-	s.onReady = func() { printWhatToTry(s, postgres) }
+	s.dev, s.onReady = true, func() { printWhatToTry(s, postgres) }
 	return s.run(ctx)
 }
 
@@ -101,7 +101,7 @@ pgherald is running in front of a throwaway Postgres. Try:
     %[1]s -c "SELECT pgherald.enqueue('mail', 'welcome');"
 
   DSN            postgres://postgres@%[2]s/postgres?sslmode=disable
-  Status page    http://%[3]s/
+  Web console    http://%[3]s/
   Admin console  %[1]s pgherald
   Postgres       %[4]s
 

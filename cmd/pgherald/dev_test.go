@@ -30,8 +30,10 @@ func TestDevPrintsCommandsThatWorkAndLeavesNothing(t *testing.T) {
 			wantText(t, string(output), `Asynchronous notification "a" with payload "hi"`, "enqueue")
 			wantText(t, p.Log(), "http://"+p.HTTPAddr+"/")
 			if status, _ := httpGet(t, p, "/"); status != http.StatusOK {
-				t.Errorf("the status page: %d", status)
+				t.Errorf("the web console: %d", status)
 			}
+			_, jobs := httpGet(t, p, "/api/databases/postgres/jobs")
+			wantText(t, jobs, `"kind":"welcome"`)
 
 			data := queryValue[string](t, pgtest.Connect(t, p.DSN("postgres")), "SHOW data_directory")
 			p.Signal(signal)

@@ -3,15 +3,10 @@
 package main
 
 import (
-	"bytes"
-	"cmp"
-	"image/png"
-	"net/url"
+	"context"
+	"encoding/json"
 	"os"
 	"os/exec"
-	"path/filepath"
-	"regexp"
-	"strings"
 	"testing"
 
 	"github.com/jackc/pgx/v5"
@@ -20,61 +15,59 @@ import (
 	"github.com/pgherald/pgherald/internal/testkit/pgtest"
 )
 
-// renderPage gives the page a few seconds of virtual time, and returns its document and what it logged.
-func renderPage(t *testing.T, address, screenshot string) (document, console string) {
-	t.Helper()
-	args := []string{
-		"--headless", "--disable-gpu", "--disable-quic", "--no-first-run", "--disable-background-networking", "--disable-component-update", "--disable-sync",
-		"--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1", "--user-data-dir=" + t.TempDir(), "--enable-logging=stderr",
-		"--window-size=1280,1200", "--virtual-time-budget=4500", "--dump-dom", "--screenshot=" + screenshot,
-	}
-	if os.Geteuid() == 0 {
-		args = append(args, "--no-sandbox") // Chromium refuses to start as root with its sandbox
-	}
-	var stdout, stderr strings.Builder
-	chromium := exec.CommandContext(patiently(t), "chromium", append(args, address)...)
-	chromium.Stdout, chromium.Stderr = &stdout, &stderr
-	if err := chromium.Run(); err != nil {
-		t.Fatalf("chromium: %v\n%s", err, &stderr)
-	}
-	return stdout.String(), strings.Join(regexp.MustCompile(`.*:CONSOLE.*`).FindAllString(stderr.String(), -1), "\n")
-}
-
-// PGHERALD_SCREENSHOT names a file in which to keep the picture.
-func TestTheStatusPageInChromium(t *testing.T) {
-	const markup = `<img src=x onerror="document.title='run'">`
+// The steps are in internal/ops/web/browser. PGHERALD_SCREENSHOTS names a directory for a picture of each view.
+func TestTheWebConsoleInChromium(t *testing.T) {
+	t.Parallel()
+	const markup = `<img src=x onerror="alert(1)">`
 	database, dsn := databaseWithJobs(t)
-	p := cmdtest.Serve(t, dsn, "--http-listen", "127.0.0.1:0", "--http-password", "sesame",
+	p := cmdtest.Serve(t, dsn, "--http-listen", anyLoopbackPort, "--http-password", "sesame", "--http-admin",
 		"--config", configFile(t, "[[relay]]\ntable = 'outbox'\nto = 'jobs:events'\nmode = 'poll'"))
+	readOnly := cmdtest.Serve(t, dsn, "--http-listen", anyLoopbackPort)
+	wantRow(t, pgtest.Connect(t, p.DSN("pgherald")), "SHOW RELAYS", "name=outbox state=relaying")
 
-	slow := pgtest.Connect(t, p.DSN(database)+"&application_name="+url.PathEscape("<b>slow</b>"))
-	mustExec(t, slow, "LISTEN "+pgx.Identifier{markup}.Sanitize())
-	mustExec(t, slow, "BEGIN; SELECT 1")
-	mustExec(t, pgtest.Connect(t, p.DSN(database)), "SELECT pgherald.enqueue('mail', 'a'), pg_notify($$"+markup+"$$, repeat('x', 5000))")
-	console := pgtest.Connect(t, p.DSN("pgherald"))
-	wantRow(t, console, "SHOW CHANNELS", "notifications=1")
-	wantRow(t, console, "SHOW QUEUES", "queue=mail ready=1")
-	wantRow(t, console, "SHOW RELAYS", "name=outbox state=relaying")
+	db, quoted := pgtest.Connect(t, dsn), "$$"+markup+"$$"
+	ids := map[string]int64{}
+	enqueue := func(name, arguments string) {
+		ids[name] = queryValue[int64](t, db, "SELECT pgherald.enqueue("+arguments+")")
+	}
+	enqueue("failed", `'mail', 'welcome', jsonb_build_object('user', 9007199254740993, 'name', `+quoted+`), max_attempts => 1`)
+	mustExec(t, db, `SELECT pgherald.enqueue('mail', CASE WHEN i <= 20 THEN 'receipt' ELSE 'digest' END, jsonb_build_object('order', i), 'customer-' || i, max_attempts => 1)
+		FROM generate_series(1, 59) i`)
+	mustExec(t, db, `SELECT pgherald.fail(id, attempt, E'550 the mailbox is full\n\tat send (mail.js:41) ' || `+quoted+`) FROM pgherald.claim('mail', 60, '1 hour')`)
+	enqueue("completed", `'reports', 'render'`)
+	mustExec(t, db, `SELECT pgherald.complete(id, attempt, '{"pages": 12}') FROM pgherald.claim('reports', 1, '1 hour')`)
+	enqueue("running", `'reports', 'export', key => 'shop-7'`)
+	mustExec(t, db, `SELECT pgherald.progress(id, attempt, '{"percent": 40}') FROM pgherald.claim('reports', 1, '1 hour', 'worker-1')`)
+	enqueue("waiting", `'reports', 'upload', key => 'shop-7', after => ARRAY[currval('pgherald._job_ids')]`)
+	mustExec(t, db, `SELECT pgherald.limit_queue('reports', 2), pgherald.schedule(`+quoted+`, '0 3 1 1 *', 'yearly', 'rebuild');
+		INSERT INTO outbox (aggregate_id, payload) VALUES ('a', '{}')`)
+	pgtest.Eventually(t, "the row is set aside", func() bool { return queryValue[bool](t, db, "SELECT EXISTS (TABLE pgherald.relay_set_aside)") })
+	mustExec(t, db, "UPDATE pgherald.relay_set_aside SET event_id = "+quoted)
 
-	screenshot := cmp.Or(os.Getenv("PGHERALD_SCREENSHOT"), filepath.Join(t.TempDir(), "page.png"))
-	document, logged := renderPage(t, "http://admin:sesame@"+p.HTTPAddr+"/", screenshot)
-	if logged != "" {
-		t.Errorf("the page logged:\n%s", logged)
-	}
-	wantText(t, document, "<title>pgherald</title>", `<ul id="problems" role="alert"></ul>`, `<dd id="clients">`, `<dd id="listeners">1</dd>`)
-	for id, cell := range map[string]string{"pools": database, "channels": markup, "slow": "<b>slow</b>", "queues": "mail", "relays": "jobs:events"} {
-		table := regexp.MustCompile(`<table id="` + id + `">.*?</table>`).FindString(document)
-		// Markup that had become an element would be serialized without escapes.
-		wantText(t, table, ">"+strings.NewReplacer("<", "&lt;", ">", "&gt;").Replace(cell)+"</td>")
-	}
-	if lines := regexp.MustCompile(`<polyline [^>]*points="\S+ \S+ \S`).FindAllString(document, -1); len(lines) < 6 {
-		t.Errorf("%d plotted lines have three points or more", len(lines))
-	}
-	picture, err := os.ReadFile(screenshot)
-	if err == nil {
-		_, err = png.Decode(bytes.NewReader(picture))
-	}
+	listener := pgtest.Connect(t, p.DSN(database))
+	mustExec(t, listener, "SET application_name = "+quoted+"; LISTEN orders; LISTEN "+pgx.Identifier{markup}.Sanitize())
+	mustExec(t, listener, "BEGIN; SELECT 1")
+	mustExec(t, pgtest.Connect(t, p.DSN(database)+"&application_name=migrator"), "SELECT pg_advisory_lock(1), pg_notify('orders', repeat('x', 5000))")
+
+	browser, err := exec.LookPath("chromium")
 	if err != nil {
-		t.Error(err)
+		t.Fatal(err)
+	}
+	settings, _ := json.Marshal(map[string]any{
+		"admin": "http://ops:sesame@" + p.HTTPAddr + "/", "readOnly": "http://" + readOnly.HTTPAddr + "/", "database": database,
+		"markup": markup, "ids": ids, "executablePath": browser, "screenshots": os.Getenv("PGHERALD_SCREENSHOTS"),
+	})
+	ctx, cancel := context.WithTimeout(t.Context(), 4*pgtest.Patience)
+	defer cancel()
+	node := exec.CommandContext(ctx, "node", "--test-reporter=spec", "../../internal/ops/web/browser/console.test.js")
+	node.Env = append(os.Environ(), "CONSOLE_TEST="+string(settings))
+	output, err := node.CombinedOutput()
+	if t.Log(string(output)); err != nil {
+		t.Fatal(err)
+	}
+
+	const summary = "SELECT string_agg(line, ', ' ORDER BY line) FROM (SELECT concat_ws(' ', kind, status, count(*)) FROM pgherald.jobs GROUP BY kind, status) s(line)"
+	if got, want := queryValue[string](t, db, summary), "digest failed 39, export in_progress 1, receipt cancelled 20"; got != want {
+		t.Errorf("the jobs are now %s, want %s", got, want)
 	}
 }

@@ -46,8 +46,9 @@ type serveCommand struct {
 	MaxTotalLag         config.Bytes  `group:"Limits" reload:"" default:"256MiB" min:"16KiB" help:"The most notifications queued for all clients."`
 	OnLoss              string        `group:"Limits" reload:"" default:"close" enum:"close,warn" help:"What happens to a client that has lost notifications: ${enum}."`
 
-	HTTPListen   string `group:"Monitoring" placeholder:"ADDR" help:"Serve the status page, /metrics, /healthz and /readyz here."`
-	HTTPPassword string `group:"Monitoring" reload:"" secret:"" placeholder:"TEXT" help:"The password of the status page and /metrics. Without one they are served on loopback only."`
+	HTTPListen   string `group:"Monitoring" placeholder:"ADDR" help:"Serve the web console, /metrics, /healthz and /readyz here."`
+	HTTPPassword string `group:"Monitoring" reload:"" secret:"" placeholder:"TEXT" help:"The password of the web console and /metrics. Without one they are served on loopback only."`
+	HTTPAdmin    bool   `group:"Monitoring" reload:"" help:"Let the web console show jobs' contents and change jobs and queues. Needs --http-password."`
 
 	hubFlags
 

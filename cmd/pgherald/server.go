@@ -20,7 +20,6 @@ import (
 	"github.com/pgherald/pgherald/internal/config"
 	"github.com/pgherald/pgherald/internal/ops/admin"
 	"github.com/pgherald/pgherald/internal/ops/monitor"
-	"github.com/pgherald/pgherald/internal/ops/web"
 	"github.com/pgherald/pgherald/internal/scheduler"
 	"github.com/pgherald/pgherald/internal/socket/sockets"
 	"github.com/pgherald/pgherald/internal/upstream"
@@ -38,6 +37,7 @@ type server struct {
 	fixed   *serveCommand // as at start, for the settings that a reload cannot change
 	current atomic.Pointer[settingsInForce]
 	onReady func() // may be nil
+	dev     bool   // asks for no password anywhere, and listens on loopback only
 
 	reloading sync.Mutex
 
@@ -182,9 +182,8 @@ func (s *server) run(stop context.Context) error {
 	start(func(ctx context.Context) error { return s.upstream.Watch(ctx, s.followPrimary) })
 	start(s.warnOfFaults)
 	if s.ports.http != nil {
-		site := &web.Site{Monitor: s.monitor, Log: s.log, Password: func() string { return s.current.Load().HTTPPassword }}
 		start(s.monitor.Probe)
-		start(func(ctx context.Context) error { return site.Run(ctx, s.ports.http) })
+		start(func(ctx context.Context) error { return s.newSite().Run(ctx, s.ports.http) })
 	}
 
 	s.log.Info("ready", append(s.ports.attributes(), "upstream", s.upstream.Primary(), "version", version())...)

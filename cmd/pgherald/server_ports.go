@@ -48,7 +48,7 @@ func resolvePorts(c *serveCommand) (p ports, err error) {
 			return p, fmt.Errorf("--grpc-listen: %w", err)
 		}
 	}
-	return p, c.checkTrust(p.clientAddrs)
+	return p, errors.Join(c.checkTrust(p.clientAddrs), c.checkHTTPAdmin())
 }
 
 // open takes the clients' ports last: on a shared port, a process that fails afterwards would reset connections.

@@ -1,6 +1,7 @@
 package main
 
 import (
+	"errors"
 	"net/url"
 	"regexp"
 	"slices"
@@ -40,7 +41,7 @@ func (s *server) applyFreshSettings() (needRestart []string, err error) {
 	if err != nil {
 		return nil, err
 	}
-	if err := c.checkTrust(s.ports.clientAddrs); err != nil {
+	if err := errors.Join(c.checkTrust(s.ports.clientAddrs), c.checkHTTPAdmin()); err != nil {
 		return nil, err
 	}
 	// The user file is the last thing that can be wrong: the proxy accepts whatever the flags do.

@@ -1,5 +1,5 @@
 // Package monitor gathers the figures of a running server's parts, for the admin
-// console, the metrics and the status page.
+// console, the metrics and the web console.
 package monitor
 
 import (

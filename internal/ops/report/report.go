@@ -1,5 +1,5 @@
 // Package report holds the figures that a running proxy gives to the admin
-// console, the metrics and the status page.
+// console, the metrics and the web console.
 package report
 
 import "time"

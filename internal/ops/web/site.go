@@ -1,10 +1,13 @@
-// Package web serves the health checks, the metrics and the status page.
+// Package web serves the health checks, the metrics, and the web console with its API.
 //
 // The health checks tell nothing but their verdict, and are open to all. The
 // metrics and the page show names of databases, roles and channels. With a
 // password they require it. Without one they require a peer on loopback and a
 // loopback name in the Host header, which keeps out a web page that points its
 // own name at 127.0.0.1.
+//
+// Jobs' contents and all changes also need Site.Admin. A browser sends a password
+// that it has stored with any site's request, so changes from another site are refused.
 package web
 
 import (
@@ -19,9 +22,11 @@ import (
 	"net"
 	"net/http"
 	"net/url"
+	"sync"
 	"time"
 
 	"golang.org/x/net/netutil"
+	"golang.org/x/sync/semaphore"
 
 	"github.com/pgherald/pgherald/internal/ops/monitor"
 )
@@ -34,11 +39,18 @@ const (
 //go:embed page
 var page embed.FS
 
-// Site is read-only. Set every field before use.
+// Site needs every exported field set before use.
 type Site struct {
 	Monitor  *monitor.Monitor
 	Log      *slog.Logger
 	Password func() string // "" if there is none
+	// Admin allows jobs' contents and changes.
+	Admin func() bool
+	// JobDatabase says whether the service role may call the job schema of a database.
+	JobDatabase func(name string) bool
+
+	history     history
+	connections *semaphore.Weighted // to Postgres
 }
 
 // Run serves until ctx ends, and closes the listener.
@@ -52,11 +64,19 @@ func (s *Site) Run(ctx context.Context, listener net.Listener) error {
 	routes.HandleFunc("GET /healthz", func(w http.ResponseWriter, _ *http.Request) { _, _ = fmt.Fprintln(w, "ok") })
 	routes.HandleFunc("GET /readyz", s.serveReadiness)
 	routes.Handle("GET /metrics", s.guard(metricsHandler(s.Monitor, errorLog)))
-	routes.Handle("GET /page.json", s.guard(http.HandlerFunc(s.serveStatus)))
 	routes.Handle("GET /", s.guard(http.FileServerFS(files)))
+	s.addAPI(routes)
+	s.connections = semaphore.NewWeighted(maxDatabaseConnections)
+
+	var recorders sync.WaitGroup
+	defer recorders.Wait()
+	ctx, stop := context.WithCancel(ctx)
+	defer stop()
+	recorders.Go(func() { s.history.recordSamples(ctx, s.Monitor) })
+	recorders.Go(func() { s.history.recordQueues(ctx, s.Monitor) })
 
 	server := &http.Server{
-		Handler: routes, ErrorLog: errorLog, MaxHeaderBytes: 32 << 10,
+		Handler: http.NewCrossOriginProtection().Handler(routes), ErrorLog: errorLog, MaxHeaderBytes: 32 << 10,
 		ReadTimeout: 10 * time.Second, WriteTimeout: requestTimeout, IdleTimeout: requestTimeout,
 		BaseContext: func(net.Listener) context.Context { return ctx },
 	}

@@ -8,6 +8,11 @@ import (
 	"strconv"
 	"strings"
 	"testing"
+	"time"
+
+	"github.com/pgherald/pgherald/internal/ops/report"
+	"github.com/pgherald/pgherald/internal/scheduler"
+	"github.com/pgherald/pgherald/jobqueue/outbox"
 )
 
 func TestWithoutAPasswordOnlyLoopbackIsServed(t *testing.T) {
@@ -64,5 +69,38 @@ func TestEveryMetricIsDocumented(t *testing.T) {
 		if name := regexp.MustCompile(`"pgherald_(\w+)"`).FindStringSubmatch(m.description.String())[1]; !strings.Contains(string(manual), "`"+name+"`") {
 			t.Errorf("%s is not in docs/operations.md", name)
 		}
+	}
+}
+
+func TestHistoryKeepsTheLastQuarterOfAnHour(t *testing.T) {
+	var h history
+	began := time.Now()
+	for age := time.Duration(0); age <= time.Hour; age += sampleInterval {
+		h.add(sample{Time: began.Add(age)})
+	}
+	if kept := h.all(); kept[0].Time.Sub(began) != 45*time.Minute || len(kept) != 181 {
+		t.Errorf("kept %d samples, from %v", len(kept), kept[0].Time.Sub(began))
+	}
+}
+
+func TestWhatNeedsAttention(t *testing.T) {
+	kinds := func(scale int) (found []string) {
+		// At scale 0 each figure is just short of mattering.
+		of := func(limit time.Duration) time.Duration { return limit - 1 + time.Duration(scale) }
+		o := overview{History: []sample{{Losses: 7}}, Now: sample{Losses: 7 + uint64(scale), Pinned: scale}}
+		o.addQueues([]scheduler.Stats{{OldestTransaction: of(oldTransaction), Queues: []scheduler.QueueStats{
+			{Failed: int64(scale), OldestReady: of(oldReadyJob)}, {Paused: true, Pending: int64(scale)},
+		}}})
+		o.addPools(report.Proxy{Pools: []report.Pool{{ClientsWaiting: 1, MaxWait: of(longWait)}}})
+		o.addClients()
+		o.addRelay(outbox.Stats{Lag: of(longRelayLag), SetAside: int64(scale)})
+		for _, c := range o.Attention {
+			found = append(found, c.Kind)
+		}
+		return found
+	}
+	const want = "old_transaction failed_jobs slow_queue paused_queue waiting_clients losses pinned_clients relay set_aside"
+	if quiet, busy := kinds(0), strings.Join(kinds(1), " "); quiet != nil || busy != want {
+		t.Errorf("below the limits: %v; at them: %s", quiet, busy)
 	}
 }

@@ -1,184 +1,138 @@
-// @ts-check
-// Names come from clients, so they reach the document as text nodes only.
+// The frame: which view the address names, and when it is fetched again.
+
+import { asFailure, Failure, get } from "./api.js";
+import { channelsView, clientsView } from "./clients.js";
+import { byId, h, patch } from "./dom.js";
+import { jobView } from "./job.js";
+import { jobsView } from "./jobs.js";
+import { overviewView } from "./overview.js";
+import { button, heading, notice } from "./parts.js";
+import { queuesView } from "./queues.js";
+import { schedulesView, setAsideView } from "./records.js";
+import { address, currentRoute } from "./route.js";
 
 /**
- * @typedef {{rows: (string|number)[][], total: number}} Table
- * @typedef {{version: string, upstream: string, problems: string[]|null, time: number,
- *   figures: Record<string, number>, tables: Record<string, Table>}} Status
- * @typedef {{time: number, figures: Record<string, number>}} Sample
- * @typedef {(value: number) => string} Format
- * @typedef {{title: string, format: Format, series: Record<string, string>,
- *   table?: {name: string, columns: Record<string, Format|null>, empty: string}}} Panel
+ * @typedef {import("./route.js").Route} Route
+ * @typedef {import("./route.js").View} View
  */
 
-const pollMilliseconds = 1000;
-const longestSpanMilliseconds = 5 * 60 * 1000;
+const leastPause = 2000;
 
-/** @type {Format} */
-const count = (value) => value.toLocaleString("en", { maximumFractionDigits: value < 10 ? 1 : 0 });
-/** @type {Format} */
-const seconds = (value) => `${value.toLocaleString("en", { maximumFractionDigits: 2 })} s`;
-/** @type {Format} */
-const percent = (value) => `${count(value * 100)}%`;
-/** @type {Format} */
-function bytes(value) {
-  const power = Math.min(3, Math.floor(Math.log2(Math.max(1, value)) / 10));
-  return `${count(value / 1024 ** power)} ${["B", "KiB", "MiB", "GiB"][power]}`;
+/** @type {{databases: string[], admin: boolean}} */
+let server = { databases: [], admin: false };
+
+/** @type {Map<string, {title: string, load: View, inDatabase?: boolean}>} */
+const views = new Map([
+  ["", { title: "Overview", load: overviewView }],
+  ["queues", { title: "Queues", load: (route) => queuesView(route, server.admin), inDatabase: true }],
+  ["jobs", { title: "Jobs", load: (route) => (route.id ? jobView(route) : jobsView(route)), inDatabase: true }],
+  ["schedules", { title: "Schedules", load: schedulesView, inDatabase: true }],
+  ["set-aside", { title: "Set aside", load: setAsideView, inDatabase: true }],
+  ["clients", { title: "Clients", load: clientsView }],
+  ["channels", { title: "Channels", load: channelsView }],
+]);
+
+let database = ""; // the last one shown
+let latest = 0; // numbers the loads, so that a slow one cannot overwrite a later one
+/** @type {number|undefined} */
+let timer;
+/** @type {(() => import("./dom.js").Child[])|undefined} missing until the current address has loaded */
+let draw;
+
+/** @type {(route: Route) => void} */
+function drawFrame(route) {
+  const view = views.get(route.view);
+  database = route.database || database;
+  document.title = [route.id && `#${route.id}`, view?.title, route.database, "pgherald"].filter(Boolean).join(" · ");
+  patch(
+    byId("views"),
+    [...views].map(([name, { title, inDatabase }]) =>
+      h("a", { href: address([name, inDatabase ? database : ""]), "aria-current": name === route.view && "page" }, title),
+    ),
+  );
+  /** @type {(event: Event) => void} */
+  const onchange = (event) => {
+    location.hash = address([route.view, /** @type {HTMLSelectElement} */ (event.target).value]);
+  };
+  const options = [...new Set([...server.databases, database])].map((name) =>
+    h("option", { value: name, selected: name === database }, name),
+  );
+  patch(byId("database"), [
+    Boolean(view?.inDatabase && database) && h("label", {}, "Database", h("select", { onchange, value: database }, options)),
+  ]);
 }
 
-/** @type {[string, string, Format][]} */
-const headline = [
-  ["Clients", "clients", count],
-  ["Listeners", "listeners", count],
-  ["Pooled backends", "backends", count],
-  ["Losses since start", "losses", count],
-  ["Postgres's NOTIFY queue", "queueUsage", percent],
-];
-
-/** @type {Panel[]} */
-const panels = [
-  {
-    title: "Pools", format: count, series: { active: "active backends", idle: "idle backends", waiting: "waiting clients" },
-    table: {
-      name: "pools", empty: "No pool is open.",
-      columns: { database: null, role: null, mode: null, clients: count, waiting: count, active: count, idle: count, size: count },
-    },
-  },
-  { title: "Transactions per second", format: count, series: { transactionsRate: "all databases" } },
-  {
-    title: "Notifications per second", format: count, series: { deliveredRate: "delivered", receivedRate: "received" },
-    table: { name: "channels", empty: "Nobody listens.", columns: { database: null, channel: null, listeners: count, notifications: count } },
-  },
-  {
-    title: "Slow listeners", format: bytes, series: { queued: "queued for all", maxLag: "for the slowest" },
-    table: { name: "slow", empty: "Every listener is up to date.", columns: { database: null, role: null, application: null, address: null, lag: bytes } },
-  },
-  {
-    title: "Job queues", format: count, series: { ready: "ready", inProgress: "in progress" },
-    table: {
-      name: "queues", empty: "No queue has jobs.",
-      columns: { database: null, queue: null, pending: count, ready: count, "in progress": count, failed: count },
-    },
-  },
-  {
-    title: "Relay lag", format: seconds, series: { relayLag: "the slowest relay" },
-    table: { name: "relays", empty: "No relay is configured.", columns: { relay: null, table: null, to: null, state: null, relayed: count, lag: seconds } },
-  },
-];
-
-/** @type {Sample[]} */
-const samples = [];
-
-/**
- * @param {string} tag with the prefix "svg:" for an element of a plot
- * @param {Record<string, string|number>} attributes
- * @param {(Node|string)[]} children
- * @returns {Element}
- */
-function element(tag, attributes, ...children) {
-  const made = tag.startsWith("svg:") ? document.createElementNS("http://www.w3.org/2000/svg", tag.slice(4)) : document.createElement(tag);
-  for (const [name, value] of Object.entries(attributes)) made.setAttribute(name, String(value));
-  made.append(...children);
-  return made;
-}
-
-/** @type {(id: string, children: (Node|string)[]) => void} */
-function fill(id, children) {
-  const parent = /** @type {HTMLElement} */ (document.getElementById(id));
-  // Replacing text that is being selected would make names impossible to copy.
-  const selection = document.getSelection();
-  if (selection?.isCollapsed === false && parent.contains(selection.anchorNode)) return;
-  parent.replaceChildren(...children);
-}
-
-/** @type {(status: Status) => Sample} */
-function record({ time, figures }) {
-  const previous = samples.at(-1);
-  figures.backends = (figures.active ?? 0) + (figures.idle ?? 0);
-  if (previous && time > previous.time) {
-    for (const counter of ["transactions", "received", "delivered"]) {
-      // A counter falls when the server restarts.
-      const growth = Math.max(0, (figures[counter] ?? 0) - (previous.figures[counter] ?? 0));
-      figures[`${counter}Rate`] = (growth * 1000) / (time - previous.time);
+/** @type {View} */
+async function load(route) {
+  const view = views.get(route.view);
+  if (!view) throw new Failure("There is no such view", "Choose one above.");
+  if (!view.inDatabase) return view.load(route);
+  const turn = latest;
+  server = await get("databases");
+  if (!route.database) {
+    route.database = database || server.databases[0];
+    if (!route.database) {
+      throw new Failure(
+        "No database has the job schema",
+        "Install it with pgherald migrate. A database appears here once a client has used it.",
+      );
     }
+    if (turn === latest) location.replace(address([route.view, route.database], route.query));
   }
-  const sample = { time, figures };
-  samples.push(sample);
-  while (samples[0].time < time - longestSpanMilliseconds) samples.shift();
-  return sample;
+  return view.load(route);
 }
 
-/** @type {(peak: number, format: Format) => number} the top of an axis whose half is a round number too */
-function axisTop(peak, format) {
-  if (format === bytes) return 2 ** Math.ceil(Math.log2(Math.max(1024, peak)));
-  const magnitude = 10 ** Math.floor(Math.log10(Math.max(1, peak)));
-  return magnitude * ([2, 4, 6, 8].find((step) => step * magnitude >= peak) ?? 10);
+/** @type {(route: Route, failure: Failure) => void} */
+function showFailure(route, { message, hint }) {
+  const sentence = message.replace(/^(?!pgherald)./, (letter) => letter.toUpperCase());
+  if (draw) patch(byId("stale"), [`${sentence}, so this view is out of date. ${hint}`]);
+  else patch(byId("view"), [heading(views.get(route.view)?.title ?? "Not found", button("Try again", update)), notice(sentence, hint)]);
 }
 
-/** @type {(panel: Panel, now: number) => Element} */
-function plot(panel, now) {
-  const [width, left, top, bottom] = [600, 62, 8, 108];
-  const keys = Object.keys(panel.series);
-  const span = Math.min(longestSpanMilliseconds, Math.max(30_000, now - samples[0].time));
-  const ceiling = axisTop(Math.max(...samples.flatMap((sample) => keys.map((key) => sample.figures[key] ?? 0))), panel.format);
-  /** @type {(value: number) => number} */
-  const y = (value) => bottom - (value / ceiling) * (bottom - top);
-  /** @type {(time: number) => number} */
-  const x = (time) => width - ((now - time) / span) * (width - left);
-  return element("svg:svg", { viewBox: `0 0 ${width} ${bottom + 18}`, role: "img", "aria-label": panel.title },
-    ...[0, ceiling / 2, ceiling].flatMap((value) => [
-      element("svg:line", { x1: left, x2: width, y1: y(value), y2: y(value) }),
-      element("svg:text", { x: left - 6, y: y(value) + 4, "text-anchor": "end" }, panel.format(value)),
-    ]),
-    element("svg:text", { x: left, y: bottom + 15 }, `${Math.round(span / 1000)} s ago`),
-    element("svg:text", { x: width, y: bottom + 15, "text-anchor": "end" }, "now"),
-    ...keys.map((key, index) => element("svg:polyline", {
-      class: `series-${index}`,
-      points: samples.map((sample) => `${x(sample.time).toFixed(1)},${y(sample.figures[key] ?? 0).toFixed(1)}`).join(" "),
-    })).reverse());
-}
-
-/** @type {(layout: NonNullable<Panel["table"]>, content: Table|undefined) => Element} */
-function table(layout, content) {
-  if (!content) return element("p", { class: "note" }, layout.empty);
-  const formats = Object.values(layout.columns);
-  /** @type {(tag: string, cells: (string|number)[]) => Element} */
-  const row = (tag, cells) => element("tr", {}, ...cells.map((cell, index) => {
-    const format = formats[index];
-    return element(tag, format ? { class: "number" } : { title: cell }, format && typeof cell === "number" ? format(cell) : String(cell));
-  }));
-  const hidden = content.total - content.rows.length;
-  return element("div", { class: "table" },
-    element("table", { id: layout.name }, row("th", Object.keys(layout.columns)), ...content.rows.map((cells) => row("td", cells))),
-    hidden > 0 ? element("p", { class: "note" }, `The admin console shows ${count(hidden)} more.`) : "");
-}
-
-/** @type {(status: Status) => void} */
-function render(status) {
-  const { time, figures } = record(status);
-  fill("server", [`${status.version}, in front of ${status.upstream}`]);
-  fill("problems", (status.problems ?? []).map((problem) => element("li", {}, problem)));
-  fill("headline", headline.map(([label, key, format]) =>
-    element("div", {}, element("dt", {}, label), element("dd", { id: key }, format(figures[key] ?? 0)))));
-  fill("panels", panels.map((panel) => element("section", {},
-    element("h2", {}, panel.title),
-    element("p", { class: "legend" }, ...Object.entries(panel.series).map(([key, label], index) =>
-      element("span", { class: `series-${index}` }, `${label}: ${panel.format(figures[key] ?? 0)}`))),
-    plot(panel, time),
-    panel.table ? table(panel.table, status.tables[panel.table.name]) : "")));
-}
-
-/** @returns {Promise<void>} */
-async function poll() {
+/** @type {() => Promise<void>} */
+async function update() {
+  clearTimeout(timer);
+  const [route, turn, began] = [currentRoute(), ++latest, performance.now()];
   try {
-    // fetch refuses a URL with a password in it, which the document's own may have.
-    const response = await fetch(new URL("page.json", location.origin + location.pathname), { signal: AbortSignal.timeout(15_000) });
-    if (!response.ok) throw new Error(await response.text());
-    render(await response.json());
+    const loaded = await load(route);
+    if (turn !== latest) return;
+    draw = loaded;
+    patch(byId("stale"), []);
+    patch(byId("view"), draw());
   } catch (error) {
-    fill("problems", [element("li", {}, `pgherald does not answer, so these figures are old (${error}).`)]);
+    if (turn !== latest) return;
+    showFailure(route, asFailure(error));
   }
-  setTimeout(poll, pollMilliseconds);
+  byId("view").removeAttribute("aria-busy");
+  drawFrame(route);
+  // A view that is slow to load is asked for less often, and one that nobody sees not at all.
+  const pause = Math.min(30_000, Math.max(leastPause, 10 * (performance.now() - began)));
+  timer = setTimeout(() => document.hidden || update(), pause);
 }
 
-poll();
+/** @type {string|undefined} */
+let place;
+
+/** @type {() => Promise<void>} */
+function navigate() {
+  const route = currentRoute();
+  const next = address([route.view, route.database, route.id], { before: route.query.before });
+  draw = undefined;
+  drawFrame(route);
+  patch(byId("stale"), []);
+  byId("view").setAttribute("aria-busy", "true");
+  // A new filter keeps the form, and the focus in it.
+  if (next !== place) {
+    byId("view").replaceChildren(heading(views.get(route.view)?.title ?? ""), notice("Loading…"));
+    if (place !== undefined && !byId("database").contains(document.activeElement)) byId("view").focus({ preventScroll: true });
+    scrollTo(0, 0);
+  }
+  place = next;
+  return update();
+}
+
+addEventListener("hashchange", navigate);
+addEventListener("refresh", update);
+addEventListener("redraw", () => draw && patch(byId("view"), draw()));
+document.addEventListener("visibilitychange", () => document.hidden || update());
+await navigate();
