@@ -23,11 +23,13 @@ func poolOfFour() proxy.Settings {
 
 func TestCases(t *testing.T) {
 	t.Parallel()
-	playCases(t, func(t *testing.T, upstream string) string { return rig.Start(t, upstream, poolOfFour()).Addr }, *caseFiles)
+	playCases(t, func(t *testing.T, stage *conversation.Stage) string {
+		return rig.Start(t, dsn(stage.Postgres, "postgres"), poolOfFour()).Addr
+	}, *caseFiles)
 }
 
 // playCases gives each case a server of its own, so that one that fails does so alone too.
-func playCases(t *testing.T, start func(t *testing.T, upstream string) (addr string), patterns ...string) {
+func playCases(t *testing.T, start func(*testing.T, *conversation.Stage) (addr string), patterns ...string) {
 	cases, err := conversation.Load(patterns...)
 	if err != nil {
 		t.Fatal(err)
@@ -46,7 +48,9 @@ func playCases(t *testing.T, start func(t *testing.T, upstream string) (addr str
 				t.Fatalf("on Postgres, %v", err)
 			}
 			admin.emptyDatabase()
-			if err := stage.Compare(c, start(t, dsn(stage.Postgres, "postgres")), want); err != nil {
+			stage := stage
+			addr := start(t, &stage)
+			if err := stage.Compare(c, addr, want); err != nil {
 				t.Error(err)
 			}
 		})

@@ -9,6 +9,7 @@ import (
 
 	"golang.org/x/sync/errgroup"
 
+	"github.com/pgherald/pgherald/compat_tests/internal/conversation"
 	"github.com/pgherald/pgherald/fanout"
 	"github.com/pgherald/pgherald/internal/auth"
 	"github.com/pgherald/pgherald/internal/upstream"
@@ -23,7 +24,7 @@ func TestCasesThroughAGateway(t *testing.T) {
 }
 
 // startGateway runs a hub and a gateway inside the test's process, and returns the gateway's address.
-func startGateway(t *testing.T, dsn string) string {
+func startGateway(t *testing.T, stage *conversation.Stage) string {
 	t.Helper()
 	must := func(err error) {
 		t.Helper()
@@ -36,7 +37,7 @@ func startGateway(t *testing.T, dsn string) string {
 	must(err)
 	clientSocket, err := net.Listen("tcp", "127.0.0.1:0")
 	must(err)
-	postgres, err := upstream.New(dsn)
+	postgres, err := upstream.New(dsn(stage.Postgres, "postgres"))
 	must(err)
 	authenticator, err := auth.New(auth.Config{Upstream: postgres, Log: log, Mode: auth.Trust})
 	must(err)

@@ -9,6 +9,7 @@ import (
 
 	"github.com/jackc/pgproto3/v2"
 
+	"github.com/pgherald/pgherald/compat_tests/internal/conversation"
 	"github.com/pgherald/pgherald/compat_tests/internal/rawclient"
 	"github.com/pgherald/pgherald/compat_tests/internal/rig"
 	"github.com/pgherald/pgherald/internal/testkit/pgtest"
@@ -192,8 +193,8 @@ func TestBusyClientsSeeOnlyTheirOwnState(t *testing.T) {
 
 func TestCasesInSessionMode(t *testing.T) {
 	t.Parallel()
-	playCases(t, func(t *testing.T, upstream string) string {
-		return rig.Start(t, upstream, proxy.Settings{Pool: proxy.PoolSettings{Mode: "session"}}).Addr
+	playCases(t, func(t *testing.T, stage *conversation.Stage) string {
+		return rig.Start(t, dsn(stage.Postgres, "postgres"), proxy.Settings{Pool: proxy.PoolSettings{Mode: "session"}}).Addr
 	}, "testdata/listen.cases", "testdata/session.cases", "testdata/session_mode/*.cases")
 }
 

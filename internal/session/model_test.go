@@ -252,3 +252,19 @@ func FuzzBackendBytes(f *testing.F) {
 		}
 	})
 }
+
+func TestARefusedBindIsNotRemembered(t *testing.T) {
+	w := newWorld(first)
+	w.toSession = slices.Concat(query("BEGIN"), wire.Append(nil, 'P', "s", end, "LISTEN x", end, zero), syncMessage)
+	w.run()
+	s := w.session
+	for i := range 200_000 {
+		s.FromClient(append(wire.Append(nil, 'B', fmt.Sprint("p", i), end, "s", end, zero, zero, zero), syncMessage...))
+		s.FromBackend(wire.Append(wire.Append(nil, 'E', "SERROR", end, "C08P01", end, end), 'Z', "T"))
+		s.Out.Reset()
+		s.backend.Out.Reset()
+	}
+	if count := s.statements.Portals(); count > 0 || s.phase != relaying {
+		t.Errorf("%d portals are remembered in phase %d", count, s.phase)
+	}
+}

@@ -18,6 +18,8 @@ type Stage struct {
 	Postgres string // its address
 	Database string
 	Patience time.Duration // for a reply that is due
+	// BeforeStep, if set, runs ahead of each step of a client while a case is compared.
+	BeforeStep func() error
 }
 
 // Record plays a case on Postgres.
@@ -81,6 +83,11 @@ func (p *play) step(s step) error {
 		return nil
 	case "overlap":
 		return p.watchOverlap(strings.Fields(s.text))
+	}
+	if p.comparing && p.BeforeStep != nil {
+		if err := p.BeforeStep(); err != nil {
+			return err
+		}
 	}
 	for _, name := range s.members() {
 		if err := p.act(name, s); err != nil {

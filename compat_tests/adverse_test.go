@@ -1,0 +1,133 @@
+package compat_test
+
+import (
+	"bytes"
+	"flag"
+	"fmt"
+	"math/rand/v2"
+	"regexp"
+	"slices"
+	"strings"
+	"sync"
+	"testing"
+
+	"github.com/pgherald/pgherald/compat_tests/internal/conversation"
+	"github.com/pgherald/pgherald/compat_tests/internal/rig"
+	"github.com/pgherald/pgherald/internal/testkit/pgtest"
+	"github.com/pgherald/pgherald/wire"
+)
+
+var adverseCases = flag.String("adverse-cases", "testdata/settings.cases,testdata/functions.cases,testdata/listen.cases",
+	"the files of cases to play with an intruder and a saboteur")
+
+// unaskedState lists what a client has that it has not asked for.
+const unaskedState = `SELECT name FROM pg_settings WHERE source = 'session' AND name !~ '^(application_name|transaction_)'
+	UNION ALL SELECT current_setting('app.tenant', true) WHERE current_setting('app.tenant', true) <> ''
+	UNION ALL SELECT current_user WHERE current_user <> 'postgres' OR session_user <> 'postgres'
+	UNION ALL SELECT relname FROM pg_class WHERE relnamespace = pg_my_temp_schema()
+	UNION ALL SELECT 'lock' FROM pg_locks WHERE locktype = 'advisory' AND pid = pg_backend_pid()
+	UNION ALL SELECT name FROM pg_cursors`
+
+// intruder returns a function that takes the backend that was last given back, looks for what another client has left
+// on it, and keeps it until the next call. So each transaction of a conversation gets a backend that has changed hands.
+func intruder(t *testing.T, addr, database string) func() error {
+	clients := []client{connect(t, addr, database, "application_name", "intruder"), connect(t, addr, database, "application_name", "intruder")}
+	return func() error {
+		slices.Reverse(clients)
+		seen := clients[0].Query("BEGIN; " + unaskedState + "; COMMIT; BEGIN")
+		if seen.Err() != nil || len(seen.Only("DA")) > 0 {
+			return fmt.Errorf("the intruder got %v", seen)
+		}
+		return clients[1].Query("COMMIT").Err()
+	}
+}
+
+// Only the proxy writes these: the read-back, and the statements of a guard.
+var (
+	ownQuery = regexp.MustCompile(`^(SHOW "|SHOW statement_timeout;SHOW lock_timeout)`)
+	ownParse = regexp.MustCompile(`^\x00(SET "\w+" TO E')`)
+)
+
+// saboteur fails the proxy's own statements at random, but so few in one step that it need not give up.
+type saboteur struct {
+	mu      sync.Mutex
+	random  *rand.Rand
+	allowed int
+}
+
+func (s *saboteur) allow() {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.allowed = 2
+}
+
+func (s *saboteur) filter(frame []byte) []byte {
+	const failure = "DO $$BEGIN RAISE query_canceled; END$$"
+	body := frame[wire.HeaderSize:]
+	isQuery, isParse := frame[0] == 'Q' && ownQuery.Match(body), frame[0] == 'P' && ownParse.Match(body)
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if !isQuery && !isParse || s.allowed == 0 || s.random.IntN(5) > 0 {
+		return frame
+	}
+	if s.allowed--; isQuery {
+		return wire.Append(nil, 'Q', failure, "\x00")
+	}
+	return wire.Append(nil, 'P', "\x00", failure, "\x00\x00\x00")
+}
+
+// startAdverse runs a proxy with an intruder and a saboteur.
+func startAdverse(t *testing.T, stage *conversation.Stage) string {
+	settings, enemy := poolOfFour(), &saboteur{random: rand.New(rand.NewPCG(*firstSeed, 1))}
+	settings.Pool.Size += 2
+	addr := rig.Start(t, dsn(rig.NewRelay(t, postgres(t), enemy.filter, nil), "postgres"), settings).Addr
+	intrude := intruder(t, addr, stage.Database)
+	stage.BeforeStep = func() error {
+		defer enemy.allow()
+		return intrude()
+	}
+	return addr
+}
+
+func TestCasesUnderAdversity(t *testing.T) {
+	t.Parallel()
+	playCases(t, startAdverse, strings.Split(*adverseCases, ",")...)
+}
+
+func TestRandomConversationsUnderAdversity(t *testing.T) {
+	t.Parallel()
+	stage := conversation.Stage{Postgres: postgres(t), Database: pgtest.Database(t, pgtest.Shared(t)), Patience: *patience}
+	pgtest.Exec(t, dsn(stage.Postgres, stage.Database), conversation.RandomSchema)
+	addr := startAdverse(t, &stage)
+	for seed := *firstSeed + *runs; seed < *firstSeed+*runs+*runs/4; seed++ {
+		c := conversation.Random(seed, strings.Split(*topics, ","))
+		if err := playBoth(stage, c, addr); err != nil {
+			t.Fatalf("\n%s\n%v", c, err)
+		}
+	}
+}
+
+// Some of the proxy's own statements cannot be tried again. A client that loses a LISTEN by that is told.
+func TestAListenIsNeverLostSilently(t *testing.T) {
+	t.Parallel()
+	for _, own := range []string{"pg_catalog.pg_listening_channels()", ";NOTIFY pgherald_", "UNLISTEN *"} {
+		t.Run(own, func(t *testing.T) {
+			s := newSceneVia(t, rig.NewRelay(t, postgres(t), func(frame []byte) []byte {
+				if frame[0] == 'Q' && bytes.Contains(frame, []byte(own)) {
+					return wire.Append(nil, 'Q', "SELECT 1/0\x00")
+				}
+				return frame
+			}, nil), poolOf(1))
+			listener := s.connect()
+			if reply := listener.Query("DO $$BEGIN LISTEN x; END$$"); reply.Err() == nil {
+				s.direct.run("NOTIFY x, 'heard'")
+				listener.hears("heard")
+			} else if reply.Only("E")[0].Severity == "FATAL" == (own == "UNLISTEN *") {
+				t.Errorf("got %v", reply)
+			}
+			if seen := s.connect().run("NOTIFY x").Only("A"); len(seen) > 0 {
+				t.Errorf("another client got %v", seen)
+			}
+		})
+	}
+}
