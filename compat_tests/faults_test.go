@@ -16,6 +16,7 @@ import (
 	"github.com/pgherald/pgherald/compat_tests/internal/rig"
 	"github.com/pgherald/pgherald/internal/localpg"
 	"github.com/pgherald/pgherald/internal/testkit/pgtest"
+	"github.com/pgherald/pgherald/proxy"
 )
 
 func TestBlackHoledListenerConnectionIsNoticed(t *testing.T) {
@@ -236,6 +237,11 @@ func TestPostgresGoesAwayAndComesBack(t *testing.T) {
 	t.Parallel()
 	pg := pgtest.Start(t, localpg.Options{})
 	server := rig.Start(t, pg.DSN("postgres"), poolOf(4))
+	reload := func(settings proxy.Settings) {
+		if err := server.Reload(settings); err != nil {
+			t.Fatal(err)
+		}
+	}
 	for _, goAway := range []func(){pg.Stop, pg.Crash} {
 		idle, unlucky, busy, listener := connect(t, server.Addr, "postgres"), connect(t, server.Addr, "postgres"),
 			connect(t, server.Addr, "postgres"), connect(t, server.Addr, "postgres")
@@ -244,6 +250,7 @@ func TestPostgresGoesAwayAndComesBack(t *testing.T) {
 		listener.run("LISTEN ch")
 
 		goAway()
+		reload(proxy.Settings{LoginTimeout: 2 * time.Second, Pool: proxy.PoolSettings{Size: 4, WaitTimeout: 500 * time.Millisecond}})
 		requireReport(t, busy.Rest().Without("N"), "FATAL", "")
 		requireReport(t, listener.Rest(), "FATAL", "", "notifications")
 		requireReport(t, dial(t, server.Addr).login("postgres"), "FATAL", "08", "refused")
@@ -258,6 +265,7 @@ func TestPostgresGoesAwayAndComesBack(t *testing.T) {
 		if err := pg.Restart(t.Context()); err != nil {
 			t.Fatal(err)
 		}
+		reload(poolOf(4))
 		idle.expect("SHOW app.tenant", "kept")
 		fresh := connect(t, server.Addr, "postgres")
 		fresh.run("LISTEN ch")

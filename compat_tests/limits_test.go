@@ -175,7 +175,7 @@ func TestRunningOutOfDescriptors(t *testing.T) {
 	for range limit + 10 {
 		crowd = append(crowd, dial(t, server.Addr))
 	}
-	server.AwaitLog("too many open files")
+	server.AwaitLog("new connections wait for a descriptor")
 	if heard := established.run("NOTIFY ch").Only("A"); len(heard) != 1 {
 		t.Errorf("without descriptors, an established listener got %v", heard)
 	}

@@ -44,10 +44,10 @@ func (p *rolePool) Open(ctx context.Context, place *pool.Backend, _ pool.Owner) 
 	d := p.database
 	defer func() {
 		if err != nil && ctx.Err() == nil {
-			d.server.log.Warn("cannot open a backend", "database", d.name, "user", p.user, "error", err)
+			p.logFault(err)
 		}
 	}()
-	login := upstream.Login{Database: d.name, User: p.user, Secret: p.identity.Load().Secret, Wrap: netloop.Wrap}
+	login := upstream.Login{Database: d.name, User: p.user, Secret: p.identity.Load().Secret, Pooled: true, Wrap: netloop.Wrap}
 	b := &backend{pool: p, place: place, connected: time.Now(), ended: make(chan struct{})}
 	if b.conn, err = d.server.options.Upstream.Connect(ctx, login); err != nil {
 		return nil, err
@@ -57,9 +57,10 @@ func (p *rolePool) Open(ctx context.Context, place *pool.Backend, _ pool.Owner) 
 	}), tlsVersion(b.conn.Conn)
 	if b.socket, err = d.server.sockets.Adopt(b.conn.Conn, b); err != nil {
 		_ = b.conn.Close()
-		return nil, wire.Errorf("53000", "pgherald cannot open a backend: %v", err)
+		return nil, wire.Errorf("08006", "pgherald cannot open a backend: %v", err)
 	}
 	b.socket.Start()
+	b.conn.OnCut(func() { b.cut(upstream.ErrMoved) })
 	return b, nil
 }
 
@@ -75,6 +76,7 @@ func (b *backend) release(fate session.Fate, g *pool.Grants) {
 
 // Close runs on a goroutine of the pool's.
 func (b *backend) Close() {
+	defer b.conn.Forget()
 	if b.fate == session.Abort {
 		// Closed first, so that what is queued behind the cancelled query cannot be answered either.
 		b.socket.Close()

@@ -47,14 +47,16 @@ type client struct {
 
 	place pool.Client
 
-	mu         sync.Mutex // guards the rest, but for key.slot and key.secret, which never change
-	key        key
-	stage      stage
-	session    *session.Session
-	backend    *backend
-	subscriber *fanout.Subscriber // the latest, for abandon
-	broken     bool               // a write has failed
-	paused     bool
+	mu                sync.Mutex // guards the rest, but for key.slot and key.secret, which never change
+	key               key
+	stage             stage
+	session           *session.Session
+	backend           *backend
+	subscriber        *fanout.Subscriber // the latest, for abandon
+	broken            bool               // a write has failed
+	paused            bool
+	draining          bool // it is closed as soon as it holds nothing
+	queries, notifies uint64
 	// timer is the login's timeout, and later the one for staying idle beyond idleUntil.
 	timer     *time.Timer
 	idleUntil time.Time
@@ -98,6 +100,10 @@ func (c *client) unlock() {
 		c.abandon(fault)
 	}
 	if c.stage < finished {
+		if c.draining && c.stage == serving && !c.session.Summary().Busy && c.session.Pinned() == "" {
+			c.draining = false
+			c.session.CloseWhenIdle(shutdown, errShutdown)
+		}
 		if c.flush(); c.broken && c.stage < disconnected {
 			c.session.Close(session.ClientLeft, nil)
 			c.flush()
@@ -153,6 +159,7 @@ func (c *client) flushClient() {
 	}
 	s.Out.Reset()
 	if s.Counts != (session.Counts{}) && (s.Counts.Transactions > 0 || s.Backend() == nil) {
+		c.queries, c.notifies = c.queries+uint64(s.Counts.Queries), c.notifies+uint64(s.Counts.Notifies)
 		counters.queries.Add(uint64(s.Counts.Queries))
 		counters.transactions.Add(uint64(s.Counts.Transactions))
 		s.Counts = session.Counts{}
@@ -236,7 +243,7 @@ func (c *client) close(reason session.Reason, err error) {
 }
 
 func (c *client) drain() {
-	closeWhenIdle := func() { c.do(func() { c.session.CloseWhenIdle(shutdown, errShutdown) }) }
+	closeWhenIdle := func() { c.do(func() { c.draining = true }) }
 	if grace := drainGrace - time.Since(c.connected); grace > 0 {
 		time.AfterFunc(grace, closeWhenIdle)
 	} else {

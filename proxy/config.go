@@ -13,6 +13,19 @@ type Settings struct {
 	// Databases and Roles override the non-zero fields of Pool; a role's override wins.
 	Databases, Roles map[string]PoolSettings
 
+	// Aliases maps a name that clients give to the database in Postgres. An alias has its own pools and overrides.
+	Aliases map[string]string
+	// ConsoleAlias is a second name for the admin console.
+	ConsoleAlias string
+	// MaxServerConnections bounds all connections to Postgres, the service role's
+	// included. It is at least 10. Default: what max_connections allows, less a tenth.
+	MaxServerConnections int
+
+	// LogConnections logs each login, and LogDisconnections also the ordinary ends of connections.
+	LogConnections, LogDisconnections bool
+	// ApplicationNameAddHost appends the client's address to the application_name that it starts with.
+	ApplicationNameAddHost bool
+
 	// TLS is offered to clients. Nil declines it.
 	TLS *tls.Config
 	// RequireTLS refuses TCP clients that do not use it.
@@ -40,6 +53,14 @@ type PoolSettings struct {
 	Mode string
 	// Size bounds the pool's backends. Default 20.
 	Size int
+	// MinSize is how many backends stay open while the pool has clients. Default: none, for which an override says -1.
+	MinSize int
+	// ReserveSize is added to Size while a client has waited for ReserveTimeout. Default: none, for which an override says -1.
+	ReserveSize int
+	// ReserveTimeout defaults to 5 s.
+	ReserveTimeout time.Duration
+	// MaxRoleBackends bounds the backends of all pools of a role. Default: no bound. Ignored in Databases.
+	MaxRoleBackends int
 	// MaxDatabaseBackends bounds the backends of all pools of a database. Default: no bound. Ignored in Roles.
 	MaxDatabaseBackends int
 	// WaitTimeout is how long a client waits for a backend before it gets an error. Default 30 s.

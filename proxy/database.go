@@ -17,9 +17,12 @@ type database struct {
 	counters counters
 	catalog  *catalog.Reader
 
-	mu    sync.Mutex           // may be taken under a client's lock, which the server's may not
-	pools map[string]*rolePool // by role; changed with both locks held
+	mu    sync.Mutex            // may be taken under a client's lock, which the server's may not
+	pools map[poolKey]*rolePool // changed with both locks held
 }
+
+// poolKey has the name that clients give the database.
+type poolKey struct{ alias, user string }
 
 type counters struct {
 	transactions, queries, received, sent atomic.Uint64
@@ -32,27 +35,31 @@ func (d *database) allPools() []*rolePool {
 }
 
 // join returns the pool of a client that has authenticated, which must leave it again.
-func (s *Server) join(name, user string, identity auth.Identity) *rolePool {
+func (s *Server) join(who *identity, proof auth.Identity) *rolePool {
+	name, key := who.database, poolKey{who.alias, who.user}
 	s.mu.Lock()
 	d := s.databases[name]
 	first := d == nil
 	if first {
-		d = &database{server: s, name: name, pools: map[string]*rolePool{}}
+		d = &database{server: s, name: name, pools: map[poolKey]*rolePool{}}
 		d.catalog = s.newCatalog(name)
 		s.databases[name] = d
 	}
-	p := d.pools[user]
+	p := d.pools[key]
 	if p == nil {
-		p = &rolePool{database: d, user: user}
-		p.identity.Store(&identity)
-		p.Pool = s.pools.Add(name, user, p, s.settings.Load().of(name, user).forPool(), s.isPaused(name))
+		p = &rolePool{database: d, poolKey: key}
+		p.identity.Store(&proof)
+		p.Pool = s.pools.Add(key.alias, key.user, p, s.settings.Load().of(key.alias, key.user).forPool(), s.isPaused(key.alias))
 		d.mu.Lock()
-		d.pools[user] = p
+		d.pools[key] = p
 		d.mu.Unlock()
 	}
 	p.Join()
 	s.mu.Unlock()
-	p.noteLogin(identity)
+	p.noteLogin(proof)
+	if first {
+		s.applyBudget() // max_connections may have become known since the last tick
+	}
 	if first && s.options.DatabaseUsed != nil {
 		s.options.DatabaseUsed(name)
 	}
@@ -61,12 +68,13 @@ func (s *Server) join(name, user string, identity auth.Identity) *rolePool {
 
 // tend closes backends that are too old, and forgets pools and databases that nothing uses.
 func (s *Server) tend() {
+	s.applyBudget()
 	s.pools.Tend()
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	for name, d := range s.databases {
 		d.mu.Lock()
-		maps.DeleteFunc(d.pools, func(_ string, p *rolePool) bool { return p.RemoveIfUnused() })
+		maps.DeleteFunc(d.pools, func(_ poolKey, p *rolePool) bool { return p.RemoveIfUnused() })
 		d.mu.Unlock()
 		if !slices.ContainsFunc(d.allPools(), func(p *rolePool) bool { return len(p.Conns()) > 0 }) {
 			d.catalog.Rest()
@@ -83,14 +91,12 @@ func (s *Server) allDatabases() []*database {
 	return slices.Collect(maps.Values(s.databases))
 }
 
-// poolsOf lists the pools of a database, or of all if it is empty.
+// poolsOf lists the pools of a database, as clients name it, or of all if it is empty.
 func (s *Server) poolsOf(database string) (pools []*rolePool) {
 	for _, d := range s.allDatabases() {
-		if database == "" || d.name == database {
-			pools = append(pools, d.allPools()...)
-		}
+		pools = append(pools, d.allPools()...)
 	}
-	return pools
+	return slices.DeleteFunc(pools, func(p *rolePool) bool { return database != "" && p.alias != database })
 }
 
 // retireUnusedPools closes the backends of the pools that have no client.

@@ -7,8 +7,12 @@ import (
 	"fmt"
 	"io"
 	"net"
+	"slices"
+	"strings"
+	"syscall"
 	"time"
 
+	"github.com/pgherald/pgherald/internal/auth"
 	"github.com/pgherald/pgherald/internal/session"
 	"github.com/pgherald/pgherald/internal/session/settings"
 	"github.com/pgherald/pgherald/internal/socket/netloop"
@@ -25,7 +29,8 @@ const (
 
 // identity is what is known of a connection from its login.
 type identity struct {
-	database, user string
+	database, user string // database is the name in Postgres
+	alias          string // the name that the client gave it
 	remote, local  net.Addr
 	tls            uint16 // the version, or 0
 	connected      time.Time
@@ -40,6 +45,7 @@ func tlsVersion(conn net.Conn) uint16 {
 
 func (s *Server) accept(listener net.Listener) {
 	for pause := time.Duration(0); ; {
+		s.awaitDescriptor()
 		conn, err := listener.Accept()
 		if errors.Is(err, net.ErrClosed) || err != nil && s.accepting.Err() != nil {
 			return
@@ -143,17 +149,24 @@ func (l *login) run(ctx context.Context) (reason session.Reason, err error) {
 		}
 		return "", nil
 	}
-	l.database, l.user, l.tls = l.startup.Database, l.startup.User, tlsVersion(l.conn)
+	l.alias, l.user, l.tls = l.startup.Database, l.startup.User, tlsVersion(l.conn)
+	l.database = l.settings.resolve(l.alias)
 	if l.settings.RequireTLS && l.tls == 0 && l.local.Network() != "unix" {
 		return session.LoginFailed, wire.Errorf("28000", "pgherald requires TLS for this connection")
 	}
-	console := l.database == consoleDatabase && s.options.Console != nil
+	console := l.settings.isConsole(l.alias) && s.options.Console != nil
 	if !console {
 		if l.admitted = s.count(&s.admitted, l.settings.MaxClients); !l.admitted {
 			return tooManyClients, s.errTooManyClients()
 		}
 	}
-	proof, err := s.options.Auth.Authenticate(ctx, l.conn, l.user, l.database)
+	proof, err := s.options.Auth.Login(ctx, l.conn, auth.Request{User: l.user, Database: l.database, Alias: l.alias, Console: console, Wait: true})
+	if err == nil && !console {
+		err = l.admit()
+	}
+	if err == nil && l.settings.LogConnections {
+		s.log.Info("client connected", "database", l.alias, "user", l.user, "address", l.remote, "tls", tlsName(l.tls))
+	}
 	switch {
 	case err != nil:
 	case console:
@@ -161,20 +174,58 @@ func (l *login) run(ctx context.Context) (reason session.Reason, err error) {
 	case l.needsOwnBackend():
 		err = l.tunnel(ctx, proof.Secret)
 	default:
-		err = l.becomeClient(s.join(l.database, l.user, proof))
+		err = l.becomeClient(s.join(&l.identity, proof))
+	}
+	if err == nil && !l.adopted {
+		s.disconnected(session.ClientLeft, nil, &l.identity)
 	}
 	return session.LoginFailed, err
+}
+
+// admit applies the operator's wishes to a client that has authenticated.
+func (l *login) admit() error {
+	if l.server.isDisabled(l.alias) {
+		refusal := wire.Errorf("55000", `database "%s" is not currently accepting connections`, l.alias)
+		refusal.Detail = "It was disabled in the admin console of pgherald."
+		return refusal
+	}
+	if l.settings.ApplicationNameAddHost {
+		name, host := "app", "unix" // as in PgBouncer
+		if l.local.Network() != "unix" {
+			host = l.remote.String()
+		}
+		l.startup.Settings = slices.DeleteFunc(l.startup.Settings, func(setting wire.Setting) bool {
+			named := strings.EqualFold(setting.Name, "application_name")
+			if named {
+				name = setting.Value
+			}
+			return named
+		})
+		l.startup.Settings = append(l.startup.Settings, wire.Setting{Name: "application_name", Value: name + " - " + host})
+	}
+	return nil
+}
+
+// adopt waits if the descriptor that it needs for a moment is not to be had.
+func (l *login) adopt(c *client) (*netloop.Socket, error) {
+	for {
+		socket, err := l.server.sockets.Adopt(l.conn, (*clientEvents)(c))
+		if !errors.Is(err, syscall.EMFILE) || time.Since(l.connected) > l.settings.LoginTimeout || l.server.life.Err() != nil {
+			return socket, err
+		}
+		time.Sleep(10 * time.Millisecond)
+	}
 }
 
 func (l *login) becomeClient(p *rolePool) (err error) {
 	s := l.server
 	c := &client{identity: l.identity, server: s, pool: p, key: newKey(l.startup.Minor)}
-	if c.socket, err = s.sockets.Adopt(l.conn, (*clientEvents)(c)); err != nil {
+	if c.socket, err = l.adopt(c); err != nil {
 		p.Leave()
 		return wire.Errorf("53000", "pgherald cannot take the connection: %v", err)
 	}
 	l.adopted, c.place.Owner = true, c
-	poolSettings := l.settings.of(l.database, l.user)
+	poolSettings := l.settings.of(l.alias, l.user)
 	c.keepsBackend, c.idleLimit = poolSettings.Mode == sessionMode, poolSettings.IdleInTransactionTimeout
 	config := session.Config{
 		Limits: session.Limits{Channels: l.settings.MaxChannels, Statements: l.settings.MaxStatements, StatementCache: l.settings.StatementCache},

@@ -46,9 +46,9 @@ func Open(config Config, settings Settings) (*Server, error) {
 		router.Run,
 		func(ctx context.Context) error {
 			defer logins.Close()
-			return postgres.Watch(ctx, func() {
+			return postgres.Watch(ctx, func(event string) {
+				log.Warn(event, "upstream", postgres.Primary())
 				s.Reconnect("")
-				router.Reconnect()
 			})
 		},
 	}

@@ -1,37 +1,52 @@
 package proxy
 
 import (
+	"cmp"
 	"fmt"
 	"maps"
 	"slices"
 	"strings"
 	"sync/atomic"
+	"time"
 
 	"github.com/pgherald/pgherald/internal/auth"
 	"github.com/pgherald/pgherald/internal/pool"
 	"github.com/pgherald/pgherald/internal/session"
+	"github.com/pgherald/pgherald/internal/upstream"
 	"github.com/pgherald/pgherald/wire"
 )
 
 // rolePool is the pool of one database and role, with what its clients share. It is that pool's pool.Source.
 type rolePool struct {
 	*pool.Pool
-	database *database
-	user     string
-	shared   session.Shared
-	identity atomic.Pointer[auth.Identity] // of the latest login
+	poolKey
+	database  *database
+	shared    session.Shared
+	identity  atomic.Pointer[auth.Identity] // of the latest login
+	lastFault atomic.Pointer[time.Time]     // when a failure to open a backend was last logged
 }
 
 func (p *rolePool) Forget() { p.shared.Forget() }
 
 // noteLogin takes what a login has found out about the role.
 func (p *rolePool) noteLogin(identity auth.Identity) {
-	switch old := p.identity.Swap(&identity); {
-	case old == nil:
+	old := p.identity.Load()
+	identity.Secret = cmp.Or(identity.Secret, old.Secret) // a login by trust or certificate has none
+	if identity == *old {
+		return
+	}
+	switch p.identity.Store(&identity); {
 	case old.Defaults != identity.Defaults:
 		p.Retire() // its backends have the defaults of an earlier ALTER ROLE or ALTER DATABASE
 	case old.Secret != identity.Secret:
 		p.Retry()
+	}
+}
+
+// logFault is quiet about the attempts that follow each other while a fault lasts.
+func (p *rolePool) logFault(err error) {
+	if now, last := time.Now(), p.lastFault.Load(); (last == nil || now.Sub(*last) > 10*time.Second) && p.lastFault.CompareAndSwap(last, &now) {
+		p.database.server.log.Warn("cannot open a backend", "database", p.alias, "user", p.user, "error", err)
 	}
 }
 
@@ -44,15 +59,22 @@ func (p *rolePool) backends() (list []*backend) {
 
 func (p *rolePool) TimedOut(clients int) error {
 	stats := p.Stats()
-	err := wire.Errorf("53300", "timed out after %v waiting for a backend of database %q and role %q", stats.WaitTimeout, p.database.name, p.user)
-	attributes := []any{"database", p.database.name, "user", p.user, "clients", clients}
-	err.Detail = "The database is paused."
-	if !stats.Paused {
+	err := wire.Errorf("53300", "timed out after %v waiting for a backend of database %q and role %q", stats.WaitTimeout, p.alias, p.user)
+	attributes := []any{"database", p.alias, "user", p.user, "clients", clients}
+	switch {
+	case stats.Paused:
+		err.Detail = "The database is paused."
+	case stats.Active == 0 && upstream.IsAway(stats.Failure):
+		p.database.server.log.Warn("clients timed out waiting for Postgres", append(attributes, "error", stats.Failure)...)
+		return stats.Failure
+	default:
 		err.Detail = fmt.Sprintf("The pool has %d of %d backends, and all are in use.", stats.Active, stats.Size)
 		err.Hint = "SHOW CLIENTS in the admin console tells who holds them, and why."
-	}
-	if stats.BlockedBy != "" && !stats.Paused {
-		err.Detail += " It cannot grow because " + stats.BlockedBy + " is reached."
+		if stats.BlockedBy != "" {
+			err.Detail += " It cannot grow because " + stats.BlockedBy + " is reached."
+		} else if stats.Failure != nil {
+			err.Detail += fmt.Sprintf(" It cannot grow: %v.", stats.Failure)
+		}
 	}
 	if pinned, reasons := p.pins(); pinned > 0 {
 		err.Hint = strings.TrimSpace(fmt.Sprintf("Clients have pinned %d of them: %s. %s", pinned, reasons, err.Hint))

@@ -3,6 +3,8 @@ package proxy
 import (
 	"cmp"
 	"crypto/tls"
+	"maps"
+	"math"
 	"net"
 	"slices"
 	"sync/atomic"
@@ -16,8 +18,13 @@ import (
 func (s *Server) Report() report.Proxy {
 	r := report.Proxy{Draining: s.accepting.Err() != nil, Disconnects: map[string]uint64{}}
 	s.mu.Lock()
-	r.Clients = s.admitted
+	r.Clients, r.LoggingIn = s.admitted, s.admitted-len(s.clients)-len(s.tunnels)
+	r.Paused = slices.Contains(slices.Collect(maps.Values(s.paused)), true)
 	s.mu.Unlock()
+	r.Backends, r.ServiceConnections = s.pools.Usage()
+	if r.MaxServerConnections = s.MaxServerConnections(); s.options.Upstream.Health().Err == nil {
+		r.ServiceConnections++ // the one that follows the primary
+	}
 	s.disconnects.Range(func(reason, count any) bool {
 		r.Disconnects[string(reason.(session.Reason))] = count.(*atomic.Uint64).Load()
 		return true
@@ -29,19 +36,80 @@ func (s *Server) Report() report.Proxy {
 	slices.SortFunc(r.Pools, func(a, b report.Pool) int {
 		return cmp.Or(cmp.Compare(a.Database, b.Database), cmp.Compare(a.User, b.User))
 	})
+	r.Names, r.Users = s.names(r.Pools), s.users(r.Pools)
 	return r
 }
 
+// MaxServerConnections returns the bound that is in force, whatever it comes from.
+func (s *Server) MaxServerConnections() int { return s.budget.Load().servers }
+
+// usage adds up the backends and clients of the pools, by a name of theirs. The names in also count as unused.
+func usage(pools []report.Pool, name func(report.Pool) string, also []string) (names []string, servers, clients map[string]int) {
+	servers, clients = map[string]int{}, map[string]int{}
+	for _, p := range pools {
+		servers[name(p)] += p.ServersActive + p.ServersIdle + p.ServersLogin
+		clients[name(p)] += p.ClientsActive + p.ClientsWaiting
+	}
+	names = slices.AppendSeq(also, maps.Keys(servers))
+	slices.Sort(names)
+	return slices.Compact(names), servers, clients
+}
+
+func (s *Server) names(pools []report.Pool) (list []report.Name) {
+	settings := s.settings.Load()
+	known := slices.AppendSeq(slices.Collect(maps.Keys(settings.Databases)), maps.Keys(settings.Aliases))
+	for name := range s.disabled.Range {
+		known = append(known, name.(string))
+	}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	known = slices.DeleteFunc(slices.AppendSeq(known, maps.Keys(s.paused)), func(name string) bool { return name == "" })
+	names, servers, clients := usage(pools, func(p report.Pool) string { return p.Database }, known)
+	for _, name := range names {
+		own := settings.Databases[name].over(settings.Pool)
+		sizes := own.forPool()
+		list = append(list, report.Name{
+			Name: name, Database: settings.resolve(name), Mode: own.Mode, Size: sizes.Size, MinSize: sizes.MinSize, ReserveSize: sizes.ReserveSize,
+			MaxServers: zeroIfUnlimited(own.MaxDatabaseBackends), Servers: servers[name], Clients: clients[name], Paused: s.isPaused(name), Disabled: s.isDisabled(name),
+		})
+	}
+	return list
+}
+
+func (s *Server) users(pools []report.Pool) (list []report.User) {
+	settings := s.settings.Load()
+	names, servers, clients := usage(pools, func(p report.Pool) string { return p.User }, slices.Collect(maps.Keys(settings.Roles)))
+	for _, name := range names {
+		own := settings.Roles[name]
+		list = append(list, report.User{
+			Name: name, Mode: own.Mode, Size: own.Size,
+			MaxServers: zeroIfUnlimited(own.over(settings.Pool).MaxRoleBackends), Servers: servers[name], Clients: clients[name],
+		})
+	}
+	return list
+}
+
+func zeroIfUnlimited(limit int) int {
+	if limit >= math.MaxInt32 {
+		return 0
+	}
+	return limit
+}
+
 func (d *database) report(r *report.Proxy) {
-	var totals pool.Totals
+	byAlias := map[string]pool.Totals{}
 	for _, p := range d.allPools() {
 		stats := p.Stats()
-		totals = stats.Database
+		byAlias[p.alias] = stats.Database
 		r.Pools = append(r.Pools, report.Pool{
-			Database: d.name, User: p.user, Mode: d.server.settings.Load().of(d.name, p.user).Mode, Size: stats.Size, Paused: stats.Paused,
+			Database: p.alias, User: p.user, Mode: d.server.settings.Load().of(p.alias, p.user).Mode, Size: stats.Size, Paused: stats.Paused,
 			ClientsActive: stats.Clients - stats.Waiting, ClientsWaiting: stats.Waiting, MaxWait: stats.LongestWait,
 			ServersActive: stats.Active, ServersIdle: stats.Idle, ServersLogin: stats.Opening,
 		})
+	}
+	var totals pool.Totals
+	for _, part := range byAlias {
+		totals = pool.Totals{Assignments: totals.Assignments + part.Assignments, InUse: totals.InUse + part.InUse, Waited: totals.Waited + part.Waited}
 	}
 	c := &d.counters
 	r.Databases = append(r.Databases, report.Database{
@@ -70,7 +138,7 @@ func (s *Server) Clients() (list []report.Client) {
 
 func (i *identity) row(k key) report.Client {
 	return report.Client{
-		ProcessID: k.processID, Database: i.database, User: i.user, State: "idle",
+		ID: k.slot, ProcessID: k.processID, Database: i.alias, User: i.user, State: "idle",
 		Addr: address(i.remote), LocalAddr: address(i.local), TLS: tlsName(i.tls), ConnectTime: i.connected,
 	}
 }
@@ -80,6 +148,7 @@ func (c *client) report() (row report.Client, connected bool) {
 	defer c.mu.Unlock()
 	summary := c.session.Summary()
 	row = c.row(c.key)
+	row.Queries, row.Notifies = c.queries, c.notifies
 	row.ApplicationName, row.Channels, row.Lag, row.Statements = summary.ApplicationName, summary.Channels, summary.Lag, summary.Statements
 	if c.backend != nil {
 		row.ServerProcessID, row.Pinned = c.backend.conn.ProcessID, c.session.Pinned()
@@ -98,7 +167,7 @@ func (s *Server) Servers() (list []report.Server) {
 	for _, p := range s.poolsOf("") {
 		for _, b := range p.backends() {
 			row := report.Server{
-				ProcessID: b.conn.ProcessID, Database: p.database.name, User: p.user, State: "idle",
+				ProcessID: b.conn.ProcessID, Database: p.alias, User: p.user, State: "idle",
 				Addr: address(b.conn.RemoteAddr()), LocalAddr: address(b.conn.LocalAddr()), TLS: tlsName(b.tls),
 				ConnectTime: b.connected, Statements: int(b.statements.Load()),
 			}

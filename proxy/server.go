@@ -29,6 +29,7 @@ const (
 	tooManyClients    session.Reason = "too_many_clients"
 	idleInTransaction session.Reason = "idle_in_transaction_timeout"
 	idleSession       session.Reason = "idle_session_timeout"
+	killed            session.Reason = "killed"
 	internalError     session.Reason = "internal_error"
 )
 
@@ -73,7 +74,10 @@ type Server struct {
 	drained     chan struct{}
 
 	// steering keeps two changes of the pools' settings from overtaking each other.
-	steering sync.Mutex
+	steering          sync.Mutex
+	budget            atomic.Pointer[budget]
+	descriptorsWarned atomic.Int64 // when, in Unix seconds
+	disabled          sync.Map     // of databases
 
 	mu          sync.Mutex // guards the rest
 	accepted    int        // connections, logged in or not
@@ -97,6 +101,7 @@ func New(options Options, settings Settings) (*Server, error) {
 	s.life, s.end = context.WithCancel(context.Background())
 	s.accepting, s.stopAccepting = context.WithCancel(s.life)
 	s.pools = pool.NewSet(s.life)
+	options.Upstream.SetBudget(s.pools)
 	return s, s.Reload(settings)
 }
 
@@ -105,6 +110,7 @@ func New(options Options, settings Settings) (*Server, error) {
 func (s *Server) Run(ctx context.Context, listeners ...net.Listener) (err error) {
 	defer s.background.Wait()
 	defer s.end()
+	s.background.Go(s.relieveShortages)
 	for _, part := range s.parts {
 		s.background.Go(func() { _ = part(s.life) }) // none ends before its context does
 	}
@@ -153,7 +159,7 @@ func (s *Server) closePools() {
 }
 
 // Drain stops accepting, lets transactions finish, and closes each client with
-// FATAL once it is idle. It returns when all are gone, or when ctx ends.
+// FATAL once it is idle and not pinned. It returns when all are gone, or when ctx ends.
 func (s *Server) Drain(ctx context.Context) error {
 	s.stopAccepting()
 	for _, c := range s.allClients() {
@@ -173,58 +179,14 @@ func (s *Server) Reload(settings Settings) error {
 	if err != nil {
 		return err
 	}
+	defer s.applyBudget()
 	s.steering.Lock()
 	defer s.steering.Unlock()
 	s.settings.Store(complete)
 	for _, p := range s.poolsOf("") {
-		p.Configure(complete.of(p.database.name, p.user).forPool())
+		p.Configure(complete.of(p.alias, p.user).forPool())
 	}
 	return nil
-}
-
-// Pause makes the clients of a database, or of all if it is empty, wait instead
-// of getting a backend. It returns once its pooled backends are all closed.
-func (s *Server) Pause(ctx context.Context, database string) error {
-	s.setPaused(database, true)
-	for _, p := range s.poolsOf(database) {
-		if err := p.AwaitEmpty(ctx); err != nil {
-			return err
-		}
-	}
-	return nil
-}
-
-// Resume undoes Pause.
-func (s *Server) Resume(database string) { s.setPaused(database, false) }
-
-// Reconnect closes the backends of a database, or of all if it is empty, each as soon as it is unused.
-func (s *Server) Reconnect(database string) {
-	for _, p := range s.poolsOf(database) {
-		p.Retire()
-	}
-}
-
-func (s *Server) setPaused(database string, paused bool) {
-	s.steering.Lock()
-	defer s.steering.Unlock()
-	s.mu.Lock()
-	if database == "" {
-		clear(s.paused)
-	}
-	if s.paused[database] = paused; !paused && !s.paused[""] {
-		delete(s.paused, database)
-	}
-	s.mu.Unlock()
-	for _, p := range s.poolsOf(database) {
-		p.Pause(paused)
-	}
-}
-
-func (s *Server) isPaused(database string) bool {
-	if paused, named := s.paused[database]; named {
-		return paused
-	}
-	return s.paused[""]
 }
 
 func (s *Server) allClients() []*client {
@@ -242,9 +204,11 @@ func (s *Server) disconnected(reason session.Reason, err error, who *identity) {
 	counter.(*atomic.Uint64).Add(1)
 	level := slog.LevelWarn
 	if reason == session.ClientLeft || reason == shutdown {
-		level = slog.LevelDebug
+		if level = slog.LevelDebug; s.settings.Load().LogDisconnections {
+			level = slog.LevelInfo
+		}
 	}
 	if s.log.Enabled(s.life, level) {
-		s.log.Log(s.life, level, "client disconnected", "reason", reason, "database", who.database, "user", who.user, "address", who.remote, "error", err)
+		s.log.Log(s.life, level, "client disconnected", "reason", reason, "database", who.alias, "user", who.user, "address", who.remote, "error", err)
 	}
 }

@@ -16,7 +16,7 @@ const (
 
 // withDefaults checks the settings and returns a copy in which no default is left to fill in.
 func (s Settings) withDefaults() (*Settings, error) {
-	s.Databases, s.Roles = maps.Clone(s.Databases), maps.Clone(s.Roles)
+	s.Databases, s.Roles, s.Aliases = maps.Clone(s.Databases), maps.Clone(s.Roles), maps.Clone(s.Aliases)
 	if err := s.Pool.check(); err != nil {
 		return nil, err
 	}
@@ -30,10 +30,18 @@ func (s Settings) withDefaults() (*Settings, error) {
 	if min(s.MaxClients, s.MaxChannels, s.MaxStatements, s.StatementCache) < 0 || s.LoginTimeout < 0 {
 		return nil, fmt.Errorf("a limit or timeout is negative")
 	}
+	if s.MaxServerConnections != 0 && s.MaxServerConnections < minServerConnections {
+		return nil, fmt.Errorf("max_server_connections must be at least %d, since the service role needs some; 0 takes it from max_connections", minServerConnections)
+	}
+	for alias, database := range s.Aliases {
+		if alias == "" || database == "" || s.isConsole(alias) || database == consoleDatabase {
+			return nil, fmt.Errorf("%q cannot be an alias of %q: a name is empty, or is the admin console's", alias, database)
+		}
+	}
 	if s.RequireTLS && s.TLS == nil {
 		return nil, fmt.Errorf("TLS is required but has no certificate")
 	}
-	s.Pool = s.Pool.over(PoolSettings{Mode: transactionMode, Size: 20, WaitTimeout: 30 * time.Second, IdleTimeout: 5 * time.Minute, Lifetime: time.Hour})
+	s.Pool = s.Pool.over(PoolSettings{Mode: transactionMode, Size: 20, ReserveTimeout: 5 * time.Second, WaitTimeout: 30 * time.Second, IdleTimeout: 5 * time.Minute, Lifetime: time.Hour})
 	s.MaxClients = cmp.Or(s.MaxClients, 20_000)
 	s.MaxChannels = cmp.Or(s.MaxChannels, 10_000)
 	s.MaxStatements = cmp.Or(s.MaxStatements, 10_000)
@@ -43,16 +51,30 @@ func (s Settings) withDefaults() (*Settings, error) {
 }
 
 func (s *Settings) of(database, user string) PoolSettings {
-	role := s.Roles[user]
-	role.MaxDatabaseBackends = 0
-	return role.over(s.Databases[database].over(s.Pool))
+	ofRole, ofDatabase := s.Roles[user], s.Databases[database]
+	ofRole.MaxDatabaseBackends, ofDatabase.MaxRoleBackends = 0, 0
+	return ofRole.over(ofDatabase.over(s.Pool))
+}
+
+// resolve returns the name in Postgres of what a client has asked for.
+func (s *Settings) resolve(alias string) string { return cmp.Or(s.Aliases[alias], alias) }
+
+func (s *Settings) isConsole(database string) bool {
+	return database == consoleDatabase || database == s.ConsoleAlias && database != ""
+}
+
+// Check returns the error that Reload would.
+func (s Settings) Check() error {
+	_, err := s.withDefaults()
+	return err
 }
 
 func (p PoolSettings) check() error {
 	if p.Mode != "" && p.Mode != transactionMode && p.Mode != sessionMode {
 		return fmt.Errorf("pool mode %q is neither %s nor %s", p.Mode, transactionMode, sessionMode)
 	}
-	if min(p.Size, p.MaxDatabaseBackends) < 0 || min(p.WaitTimeout, p.IdleTimeout, p.Lifetime, p.IdleInTransactionTimeout) < 0 {
+	if min(p.Size, p.MaxDatabaseBackends, p.MaxRoleBackends, p.MinSize+1, p.ReserveSize+1) < 0 ||
+		min(p.ReserveTimeout, p.WaitTimeout, p.IdleTimeout, p.Lifetime, p.IdleInTransactionTimeout) < 0 {
 		return fmt.Errorf("a pool's size or timeout is negative")
 	}
 	return nil
@@ -63,6 +85,10 @@ func (p PoolSettings) over(base PoolSettings) PoolSettings {
 	return PoolSettings{
 		Mode:                     cmp.Or(p.Mode, base.Mode),
 		Size:                     cmp.Or(p.Size, base.Size),
+		MinSize:                  cmp.Or(p.MinSize, base.MinSize),
+		ReserveSize:              cmp.Or(p.ReserveSize, base.ReserveSize),
+		ReserveTimeout:           cmp.Or(p.ReserveTimeout, base.ReserveTimeout),
+		MaxRoleBackends:          cmp.Or(p.MaxRoleBackends, base.MaxRoleBackends),
 		MaxDatabaseBackends:      cmp.Or(p.MaxDatabaseBackends, base.MaxDatabaseBackends),
 		WaitTimeout:              cmp.Or(p.WaitTimeout, base.WaitTimeout),
 		IdleTimeout:              cmp.Or(p.IdleTimeout, base.IdleTimeout),
@@ -73,7 +99,8 @@ func (p PoolSettings) over(base PoolSettings) PoolSettings {
 
 func (p PoolSettings) forPool() pool.Settings {
 	return pool.Settings{
-		Size: p.Size, MaxOfDatabase: p.MaxDatabaseBackends,
+		Size: p.Size, MinSize: min(max(p.MinSize, 0), p.Size), ReserveSize: max(p.ReserveSize, 0), ReserveTimeout: p.ReserveTimeout,
+		MaxOfDatabase: p.MaxDatabaseBackends, MaxOfUser: p.MaxRoleBackends,
 		WaitTimeout: p.WaitTimeout, IdleTimeout: p.IdleTimeout, Lifetime: p.Lifetime,
 	}
 }

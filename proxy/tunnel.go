@@ -18,6 +18,7 @@ type tunnel struct {
 	key         key
 	backend     *upstream.Conn
 	replication bool
+	hangUp      func()
 }
 
 // startOnlySettings cannot be applied to a backend that is running.
@@ -41,9 +42,10 @@ func (l *login) tunnel(ctx context.Context, secret upstream.Secret) (err error) 
 	if err != nil {
 		return err
 	}
+	hangUp := sync.OnceFunc(func() { _, _ = t.backend.Close(), l.conn.Close() })
+	t.hangUp = hangUp
 	s.register(&t.key, func() { s.tunnels[t.key.slot] = t })
 	l.processID = t.key.slot
-	hangUp := sync.OnceFunc(func() { _, _ = t.backend.Close(), l.conn.Close() })
 	defer hangUp()
 	defer context.AfterFunc(s.accepting, hangUp)()
 

@@ -112,7 +112,7 @@ func TestTheConsoleAdmitsOnlyAdminsAndShowsNoSecret(t *testing.T) {
 	wantSQLState(t, err, "42501")
 
 	shown := psql(t, p.DSN("pgherald"), "SHOW CONFIG")
-	wantText(t, shown, "key|value|default|changeable\n", "\nhttp_password|********||yes\n", "\nupstream|postgres://postgres@"+postgres.Addr()+"/postgres||no\n")
+	wantText(t, shown, "key|value|default|changeable\n", "\nhttp_password|********||yes\n", "\nupstream|postgres://postgres@"+postgres.Addr()+"/postgres||yes\n")
 	if strings.Contains(shown+p.Log(), "hunter2") {
 		t.Errorf("a password shows:\n%s", shown)
 	}
@@ -132,21 +132,16 @@ func TestPauseResumeAndReconnect(t *testing.T) {
 	p := serveShared(t)
 	console, watcher := pgtest.Connect(t, p.DSN("pgherald")), pgtest.Connect(t, p.DSN("pgherald"))
 	busy, late := pgtest.Connect(t, p.DSN("postgres")), pgtest.Connect(t, p.DSN("postgres"))
-	inBackground := func(conn *pgx.Conn, sql string) <-chan error {
-		done := make(chan error, 1)
-		go func() { done <- conn.PgConn().Exec(patiently(t), sql).Close() }()
-		return done
-	}
 	mustExec(t, busy, "BEGIN; SELECT 1")
 
-	paused := inBackground(console, "PAUSE postgres")
+	paused := inBackground(t, console, "PAUSE postgres")
 	wantRow(t, watcher, "SHOW POOLS", "database=postgres paused=1 sv_active=1")
 	if err := console.PgConn().CancelRequest(patiently(t)); err != nil {
 		t.Fatal(err)
 	}
 	wantSQLState(t, <-paused, "57014")
-	paused = inBackground(console, "PAUSE postgres")
-	answered := inBackground(late, "SELECT 1")
+	paused = inBackground(t, console, "PAUSE postgres")
+	answered := inBackground(t, late, "SELECT 1")
 	wantRow(t, watcher, "SHOW POOLS", "database=postgres paused=1 cl_waiting=1")
 	mustExec(t, busy, "COMMIT")
 	if err := <-paused; err != nil {

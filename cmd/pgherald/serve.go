@@ -11,11 +11,15 @@ import (
 
 // serveCommand holds the settings of a server. docs/configuration.md lists each, and a test compares the two.
 type serveCommand struct {
-	Upstream      string        `group:"Connections" required:"" secret:"" placeholder:"DSN" help:"The Postgres server and the service role, as a URL or key=value pairs. With several hosts the primary is followed."`
+	Upstream      string        `group:"Connections" reload:"" required:"" secret:"" placeholder:"DSN" help:"The Postgres server and the service role, as a URL or key=value pairs. With several hosts the primary is followed."`
 	Listen        []string      `group:"Connections" default:"127.0.0.1:6432" placeholder:"ADDR" help:"Where clients connect (${default}). Port 0 picks a free one."`
 	UnixSocketDir string        `group:"Connections" placeholder:"DIR" help:"Also listen on a Unix socket in this directory."`
 	SoReuseport   bool          `group:"Connections" help:"Share the ports with another process, so that it can take over."`
-	DrainTimeout  time.Duration `group:"Connections" reload:"" default:"1m" min:"0" help:"How long transactions may go on after SIGTERM. 0 is no limit."`
+	DrainTimeout  time.Duration `group:"Connections" reload:"" default:"1m" min:"0" help:"How long clients may go on after SIGTERM. 0 is no limit."`
+
+	MaxServerConnections   int  `group:"Connections" reload:"" default:"0" min:"0" help:"The most connections to Postgres, service ones included. 0 takes it from max_connections."`
+	ApplicationNameAddHost bool `group:"Connections" reload:"" help:"Append the client's address to its application_name."`
+	JobScheduler           bool `group:"Connections" default:"true" negatable:"" help:"Run the job queue's scheduler in the databases that have its schema."`
 
 	Auth              string   `group:"Security" reload:"" default:"scram" enum:"scram,md5,password,cert,trust,hba" help:"How clients log in: ${enum}."`
 	AuthHBAFile       string   `group:"Security" reload:"" placeholder:"FILE" help:"The rules of --auth hba, in the format of pg_hba.conf."`
@@ -23,6 +27,7 @@ type serveCommand struct {
 	AuthQuery         string   `group:"Security" reload:"" placeholder:"SQL" help:"A query for the name and the verifier of the role $1, in place of reading pg_authid."`
 	AllowRemoteTrust  bool     `group:"Security" reload:"" help:"Allow --auth trust on an address other than loopback."`
 	AdminUsers        []string `group:"Security" reload:"" placeholder:"ROLE" help:"Who may use the admin console. By default, the service role."`
+	StatsUsers        []string `group:"Security" reload:"" placeholder:"ROLE" help:"Who may use SHOW in the admin console."`
 	JobDatabases      []string `group:"Security" placeholder:"NAME" help:"The databases, besides that of --upstream, whose job schema the service role runs. By default, all."`
 	ClientTLSCertFile string   `group:"Security" reload:"" placeholder:"FILE" help:"The certificate chain offered to clients, in PEM."`
 	ClientTLSKeyFile  string   `group:"Security" reload:"" placeholder:"FILE" help:"Its private key."`
@@ -31,6 +36,10 @@ type serveCommand struct {
 
 	PoolMode               string        `group:"Pools" reload:"" default:"transaction" enum:"transaction,session" help:"How long a client keeps a backend: ${enum}."`
 	PoolSize               int           `group:"Pools" reload:"" default:"20" min:"1" help:"The most backends of one database and role."`
+	MinPoolSize            int           `group:"Pools" reload:"" default:"0" min:"0" help:"The backends kept open in a pool that has clients."`
+	ReservePoolSize        int           `group:"Pools" reload:"" default:"0" min:"0" help:"The backends that a pool may add when a client has waited for --reserve-pool-timeout."`
+	ReservePoolTimeout     time.Duration `group:"Pools" reload:"" default:"5s" min:"0" help:"How long a client waits before the reserve is used. 0 is never."`
+	MaxUserConnections     int           `group:"Pools" reload:"" default:"0" min:"0" help:"The most pooled backends of one role. 0 is no limit."`
 	MaxDBConnections       int           `group:"Pools" reload:"" default:"0" min:"0" help:"The most pooled backends of one database. 0 is no limit."`
 	QueryWaitTimeout       time.Duration `group:"Pools" reload:"" default:"30s" min:"0" help:"How long a client waits for a backend. 0 is no limit."`
 	ServerIdleTimeout      time.Duration `group:"Pools" reload:"" default:"5m" min:"0" help:"Close a backend that was unused for so long. 0 is never."`
@@ -50,10 +59,14 @@ type serveCommand struct {
 	HTTPPassword string `group:"Monitoring" reload:"" secret:"" placeholder:"TEXT" help:"The password of the web console and /metrics. Without one they are served on loopback only."`
 	HTTPAdmin    bool   `group:"Monitoring" reload:"" help:"Let the web console show jobs' contents and change jobs and queues. Needs --http-password."`
 
+	ConsoleAlias      string `group:"Monitoring" reload:"" placeholder:"NAME" help:"A second name for the admin console, such as pgbouncer."`
+	LogConnections    bool   `group:"Monitoring" reload:"" help:"Log each login."`
+	LogDisconnections bool   `group:"Monitoring" reload:"" help:"Log the end of each connection, not only of those that fail."`
+
 	hubFlags
 
 	Databases map[string]databaseOverride `kong:"-" toml:"databases" reload:""`
-	Roles     map[string]poolOverride     `kong:"-" toml:"roles" reload:""`
+	Roles     map[string]roleOverride     `kong:"-" toml:"roles" reload:""`
 	Relays    []outbox.Config             `kong:"-" toml:"relay"`
 }
 
@@ -61,6 +74,8 @@ type serveCommand struct {
 type poolOverride struct {
 	PoolMode               *string        `toml:"pool_mode" enum:"transaction,session"`
 	PoolSize               *int           `toml:"pool_size" min:"1"`
+	MinPoolSize            *int           `toml:"min_pool_size" min:"0"`
+	ReservePoolSize        *int           `toml:"reserve_pool_size" min:"0"`
 	QueryWaitTimeout       *time.Duration `toml:"query_wait_timeout" min:"0"`
 	ServerIdleTimeout      *time.Duration `toml:"server_idle_timeout" min:"0"`
 	ServerLifetime         *time.Duration `toml:"server_lifetime" min:"0"`
@@ -69,7 +84,13 @@ type poolOverride struct {
 
 type databaseOverride struct {
 	poolOverride
-	MaxDBConnections *int `toml:"max_db_connections" min:"0"`
+	MaxDBConnections *int   `toml:"max_db_connections" min:"0"`
+	DBName           string `toml:"dbname"`
+}
+
+type roleOverride struct {
+	poolOverride
+	MaxUserConnections *int `toml:"max_user_connections" min:"0"`
 }
 
 func (c *serveCommand) Run(ctx context.Context, log *slog.Logger, invoked *invocation) error {

@@ -26,13 +26,18 @@ const (
 func (c *serveCommand) proxySettings() (proxy.Settings, error) {
 	settings := proxy.Settings{
 		Pool: proxy.PoolSettings{
-			Mode: c.PoolMode, Size: c.PoolSize, MaxDatabaseBackends: c.MaxDBConnections,
+			Mode: c.PoolMode, Size: c.PoolSize, MaxDatabaseBackends: c.MaxDBConnections, MaxRoleBackends: c.MaxUserConnections,
+			MinSize: c.MinPoolSize, ReserveSize: c.ReservePoolSize,
+			ReserveTimeout:           limit(&c.ReservePoolTimeout, forever),
 			WaitTimeout:              limit(&c.QueryWaitTimeout, forever),
 			IdleTimeout:              limit(&c.ServerIdleTimeout, forever),
 			Lifetime:                 limit(&c.ServerLifetime, forever),
 			IdleInTransactionTimeout: c.IdleTransactionTimeout,
 		},
-		Databases: map[string]proxy.PoolSettings{}, Roles: map[string]proxy.PoolSettings{},
+		Databases: map[string]proxy.PoolSettings{}, Roles: map[string]proxy.PoolSettings{}, Aliases: map[string]string{},
+
+		ConsoleAlias: c.ConsoleAlias, MaxServerConnections: c.MaxServerConnections, ApplicationNameAddHost: c.ApplicationNameAddHost,
+		LogConnections: c.LogConnections, LogDisconnections: c.LogDisconnections,
 
 		RequireTLS:     c.ClientTLSSslmode != "allow",
 		MaxClients:     c.MaxClients,
@@ -45,10 +50,14 @@ func (c *serveCommand) proxySettings() (proxy.Settings, error) {
 	for name, override := range c.Databases {
 		pool := override.poolSettings()
 		pool.MaxDatabaseBackends = limit(override.MaxDBConnections, unlimited)
-		settings.Databases[name] = pool
+		if settings.Databases[name] = pool; override.DBName != "" {
+			settings.Aliases[name] = override.DBName
+		}
 	}
 	for name, override := range c.Roles {
-		settings.Roles[name] = override.poolSettings()
+		pool := override.poolSettings()
+		pool.MaxRoleBackends = limit(override.MaxUserConnections, unlimited)
+		settings.Roles[name] = pool
 	}
 	var err error
 	settings.TLS, err = c.clientTLS()
@@ -57,7 +66,7 @@ func (c *serveCommand) proxySettings() (proxy.Settings, error) {
 
 func (o poolOverride) poolSettings() proxy.PoolSettings {
 	return proxy.PoolSettings{
-		Mode: limit(o.PoolMode, ""), Size: limit(o.PoolSize, unlimited),
+		Mode: limit(o.PoolMode, ""), Size: limit(o.PoolSize, unlimited), MinSize: limit(o.MinPoolSize, -1), ReserveSize: limit(o.ReservePoolSize, -1),
 		WaitTimeout:              limit(o.QueryWaitTimeout, forever),
 		IdleTimeout:              limit(o.ServerIdleTimeout, forever),
 		Lifetime:                 limit(o.ServerLifetime, forever),
@@ -116,7 +125,7 @@ func (c *serveCommand) verifyClients(config *tls.Config) error {
 func (c *serveCommand) authConfig(postgres *upstream.Server, log *slog.Logger) auth.Config {
 	return auth.Config{
 		Upstream: postgres, Log: log, Mode: c.Auth, UserFile: c.AuthFile, Query: c.AuthQuery,
-		HBAFile: c.AuthHBAFile, ClientCA: c.ClientTLSCAFile != "",
+		HBAFile: c.AuthHBAFile, ClientCA: c.ClientTLSCAFile != "", ConsoleAlias: c.ConsoleAlias,
 	}
 }
 

@@ -75,12 +75,14 @@ func exitStatus(err error) int {
 }
 
 // selectOnce is a whole short-lived client.
-func selectOnce(ctx context.Context, dsn string) error {
+func selectOnce(ctx context.Context, dsn string) error { return runOnce(ctx, dsn, "SELECT 1") }
+
+func runOnce(ctx context.Context, dsn, sql string) error {
 	conn, err := pgconn.Connect(ctx, dsn)
 	if err != nil {
 		return err
 	}
-	return errors.Join(conn.Exec(ctx, "SELECT 1").Close(), conn.Close(ctx))
+	return errors.Join(conn.Exec(ctx, sql).Close(), conn.Close(ctx))
 }
 
 // httpGet returns the status and the body. Each of adjust may change the request.

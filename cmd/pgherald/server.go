@@ -1,6 +1,7 @@
 package main
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -11,7 +12,6 @@ import (
 	"sync"
 	"sync/atomic"
 	"syscall"
-	"time"
 
 	"golang.org/x/sync/errgroup"
 
@@ -27,9 +27,6 @@ import (
 	"github.com/pgherald/pgherald/proxy"
 )
 
-// handoverTime lets the last clients that a departing process accepted log in and start their work.
-const handoverTime = 5 * time.Second
-
 // server joins the parts of serve, gateway and dev.
 type server struct {
 	log     *slog.Logger
@@ -40,8 +37,11 @@ type server struct {
 	dev     bool   // asks for no password anywhere, and listens on loopback only
 
 	reloading sync.Mutex
+	shutdowns chan admin.Shutdown
+	finish    func() // stops every part at once
 
 	ports    ports
+	peers    *sockets.Peers // nil without so_reuseport
 	upstream *upstream.Server
 	auth     *auth.Authenticator
 	uplink   *fanout.Uplink // nil unless this is a gateway
@@ -57,7 +57,7 @@ type server struct {
 // newServer checks the settings, and opens nothing. The caller must call run.
 func newServer(invoked *invocation, log *slog.Logger, hubs *fanout.Uplink) (_ *server, err error) {
 	c := invoked.serverSettings()
-	s := &server{log: log, args: invoked.args, fixed: c, uplink: hubs}
+	s := &server{log: log, args: invoked.args, fixed: c, uplink: hubs, shutdowns: make(chan admin.Shutdown, 1)}
 	s.current.Store(&settingsInForce{c, config.Settings(invoked.parsed)})
 	defer func() {
 		if err != nil {
@@ -94,16 +94,18 @@ func newServer(invoked *invocation, log *slog.Logger, hubs *fanout.Uplink) (_ *s
 	}
 	s.monitor = &monitor.Monitor{
 		Version: version(), Upstream: s.upstream, Router: s.router, Hub: s.hub, Uplink: s.uplink, Jobs: s.jobs, Relays: s.relays,
+		CheckLogins: s.auth.Check,
 	}
 	s.console = &admin.Console{
 		Monitor: s.monitor, Log: log, Reload: s.reload, Settings: s.shownSettings,
-		Admins: func() []string { return s.current.Load().admins(s.upstream) },
+		Admins:  func() []string { return s.current.Load().admins(s.upstream) },
+		Readers: func() []string { return s.current.Load().StatsUsers }, Shutdown: s.requestShutdown,
 	}
 	s.proxy, err = proxy.New(proxy.Options{
 		Upstream: s.upstream, Auth: s.auth, Notifications: s.router, Log: log,
 		Console: s.console.Serve, ForwardCancel: s.forwardCancel,
 		DatabaseUsed: func(name string) {
-			if len(c.JobDatabases) == 0 || slices.Contains(c.JobDatabases, name) {
+			if c.JobScheduler && (len(c.JobDatabases) == 0 || slices.Contains(c.JobDatabases, name)) {
 				s.jobs.Use(name)
 			}
 		},
@@ -113,6 +115,9 @@ func newServer(invoked *invocation, log *slog.Logger, hubs *fanout.Uplink) (_ *s
 		return nil, err
 	}
 	s.monitor.Proxy = s.proxy
+	s.jobs.LimitConnections(func() int {
+		return min(s.proxy.MaxServerConnections(), cmp.Or(s.upstream.Health().Slots, unlimited)) / 3
+	})
 	return s, nil
 }
 
@@ -157,6 +162,7 @@ func (s *server) run(stop context.Context) error {
 	// The parts outlive the signal: a draining client still needs them.
 	running, finish := context.WithCancel(context.WithoutCancel(stop))
 	defer finish()
+	s.finish = finish
 	parts, running := errgroup.WithContext(running)
 	start := func(run func(context.Context) error) {
 		parts.Go(func() error {
@@ -165,6 +171,9 @@ func (s *server) run(stop context.Context) error {
 			}
 			return nil
 		})
+	}
+	if s.joinPeers(); s.peers != nil {
+		start(func(ctx context.Context) error { return s.peers.Serve(ctx, s.cancel) })
 	}
 	start(func(ctx context.Context) error { return s.proxy.Run(ctx, s.ports.clientListeners()...) })
 	start(s.router.Run)
@@ -175,7 +184,9 @@ func (s *server) run(stop context.Context) error {
 		start(func(ctx context.Context) error { return s.uplink.Run(ctx, s.cancel) })
 	}
 	start(s.console.Run)
-	start(s.jobs.Run)
+	if s.fixed.JobScheduler {
+		start(s.jobs.Run)
+	}
 	for _, relay := range s.relays {
 		start(func(ctx context.Context) error { return s.runRelay(ctx, relay) })
 	}
@@ -191,6 +202,12 @@ func (s *server) run(stop context.Context) error {
 	if s.onReady != nil {
 		s.onReady()
 	}
+	end := func(waitForClients bool, signals int) error {
+		start(func(ctx context.Context) error { return s.finishAtSignal(ctx, interrupts, signals) })
+		s.drain(running, waitForClients)
+		finish()
+		return parts.Wait()
+	}
 	for {
 		select {
 		case <-hangups:
@@ -198,62 +215,27 @@ func (s *server) run(stop context.Context) error {
 		case <-running.Done():
 			return parts.Wait()
 		case <-stop.Done():
-			start(func(ctx context.Context) error { return s.finishAtSecondSignal(ctx, interrupts, finish) })
-			s.drain(running)
-			finish()
-			return parts.Wait()
+			return end(s.fixed.SoReuseport, 2)
+		case how := <-s.shutdowns:
+			return end(how == admin.WaitForClients, 1)
 		}
 	}
 }
 
-func (s *server) drain(ctx context.Context) {
-	timeout := limit(&s.current.Load().DrainTimeout, forever)
-	s.log.Info("draining; a second signal stops at once", "clients", s.proxy.Report().Clients)
-	notifySystemd(s.log, "STOPPING=1")
-	if s.fixed.SoReuseport {
-		s.handOver(ctx)
+// joinPeers lets cancel requests reach this process after a successor has taken the port.
+func (s *server) joinPeers() {
+	if !s.fixed.SoReuseport {
+		return
 	}
-	ctx, cancel := context.WithTimeout(ctx, timeout)
-	defer cancel()
-	if err := s.proxy.Drain(ctx); err != nil {
-		s.log.Warn("closing the clients that have not finished", "clients", s.proxy.Report().Clients, "error", err)
+	var err error
+	if s.peers, err = sockets.JoinPeers(s.ports.clientsAnd(s.ports.unix)[0].Addr().String()); err != nil {
+		s.log.Warn("cancel requests will not pass between processes that share the port", "error", err)
 	}
 }
 
-func (s *server) handOver(ctx context.Context) {
-	if err := s.ports.withdraw(ctx); err != nil {
-		s.log.Warn("could not hand the ports over cleanly", "error", err)
-	}
-	ctx, cancel := context.WithTimeout(ctx, handoverTime)
-	defer cancel()
-	// The first wait is unconditional: a connection counts as a client only once it has sent its start-up packet.
-	for remain := true; remain; remain = s.proxy.Report().Clients > 0 {
-		select {
-		case <-time.After(time.Second):
-		case <-ctx.Done():
-			return
-		}
-	}
-}
-
-func (s *server) finishAtSecondSignal(ctx context.Context, interrupts <-chan os.Signal, finish func()) error {
-	for range 2 {
-		select {
-		case <-interrupts:
-		case <-ctx.Done():
-			return nil
-		}
-	}
-	finish()
-	return nil
-}
-
-func (s *server) followPrimary() {
-	s.log.Warn("the primary has moved; reconnecting", "upstream", s.upstream.Primary())
+func (s *server) followPrimary(event string) {
+	s.log.Warn(event, "upstream", s.upstream.Primary())
 	s.proxy.Reconnect("")
-	if s.uplink == nil {
-		s.router.Reconnect()
-	}
 }
 
 // cancel interrupts a client of this process, and reports whether it has the key.
@@ -264,6 +246,7 @@ func (s *server) cancel(ctx context.Context, key []byte) bool {
 func (s *server) forwardCancel(ctx context.Context, key []byte) {
 	switch {
 	case s.console.Cancel(key):
+	case s.peers != nil && s.peers.Send(ctx, key):
 	case s.hub != nil && s.hub.ForwardCancel(ctx, key):
 	case s.uplink != nil:
 		s.uplink.ForwardCancel(ctx, key)

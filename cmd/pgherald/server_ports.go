@@ -95,9 +95,14 @@ func (p *ports) clientsAnd(others ...*sockets.Listener) []*sockets.Listener {
 
 func (p *ports) all() []*sockets.Listener { return p.clientsAnd(p.unix, p.http, p.grpc) }
 
-func (p *ports) withdraw(ctx context.Context) error {
+// withdraw gives up the clients' ports, or all.
+func (p *ports) withdraw(ctx context.Context, all bool) error {
+	listeners := p.clientsAnd(p.unix)
+	if all {
+		listeners = p.all()
+	}
 	var withdrawing errgroup.Group
-	for _, listener := range p.all() {
+	for _, listener := range listeners {
 		withdrawing.Go(func() error { return listener.Withdraw(ctx) })
 	}
 	return withdrawing.Wait()

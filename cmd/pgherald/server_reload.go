@@ -1,6 +1,7 @@
 package main
 
 import (
+	"cmp"
 	"errors"
 	"net/url"
 	"regexp"
@@ -44,13 +45,18 @@ func (s *server) applyFreshSettings() (needRestart []string, err error) {
 	if err := errors.Join(c.checkTrust(s.ports.clientAddrs), c.checkHTTPAdmin()); err != nil {
 		return nil, err
 	}
-	// The user file is the last thing that can be wrong: the proxy accepts whatever the flags do.
+	moveUpstream, err := s.upstream.Reload(c.Upstream)
+	if err = cmp.Or(err, settings.Check()); err != nil {
+		return nil, err
+	}
+	// The user file is the last thing that can be wrong.
 	if err := s.auth.Reload(c.authConfig(s.upstream, s.log)); err != nil {
 		return nil, err
 	}
 	if err := s.proxy.Reload(settings); err != nil {
 		return nil, err
 	}
+	moveUpstream()
 	s.router.SetLimits(int(c.MaxClientLag), int(c.MaxTotalLag))
 	invoked.applyLogLevel()
 	list, needRestart := config.Merge(s.current.Load().list, config.Settings(invoked.parsed))

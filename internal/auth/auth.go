@@ -194,6 +194,8 @@ type Request struct {
 	Alias string
 	// Console asks for the admin console, by whichever name.
 	Console bool
+	// Wait has a login, other than to the console, wait for a Postgres that is away, until its context ends.
+	Wait bool
 }
 
 // Authenticate is Login for a database under its own name.
@@ -207,7 +209,7 @@ func (a *Authenticator) Authenticate(ctx context.Context, conn net.Conn, user, d
 // to prompt for the password, gives io.EOF.
 func (a *Authenticator) Login(ctx context.Context, conn net.Conn, request Request) (Identity, error) {
 	l := login{Authenticator: a, rules: a.rules.Load(), conn: conn, user: request.User, database: request.Database, alias: cmp.Or(request.Alias, request.Database)}
-	if request.Console {
+	if l.waits = request.Wait && !request.Console; request.Console {
 		l.database = consoleDatabase
 	}
 	var identity Identity

@@ -46,6 +46,7 @@ type question struct {
 type lookupConn struct {
 	*pgconn.PgConn
 	host       string
+	generation uint64            // of the upstream
 	statements map[string]string // names of prepared statements, by question.query
 }
 
@@ -68,11 +69,12 @@ func (c *catalog) close() {
 }
 
 func (c *catalog) connect(ctx context.Context) (*lookupConn, error) {
+	generation := c.upstream.Generation()
 	opened, err := c.upstream.ConnectService(ctx, "")
 	if err != nil {
 		return nil, err
 	}
-	conn := &lookupConn{PgConn: opened, host: c.upstream.Primary(), statements: make(map[string]string)}
+	conn := &lookupConn{PgConn: opened, host: c.upstream.Primary(), generation: generation, statements: make(map[string]string)}
 	ctx, cancel := context.WithTimeout(ctx, statementTimeout)
 	defer cancel()
 	if err := conn.Exec(ctx, sessionSQL).Close(); err != nil {
@@ -125,8 +127,8 @@ func (c *catalog) explain(err error) error {
 		return wire.Errorf("08006", "could not look up the role: Postgres at %s does not answer", c.upstream.Primary())
 	case !refused:
 		return wire.Errorf("08006", "could not look up the role in Postgres at %s: %v", c.upstream.Primary(), err)
-	case cause.Code == "08006" || cause.Code == "53300" || cause.Code == "57P03":
-		return cause
+	case cause.Code == "08006" || cause.Code == "53300" || upstream.IsAway(err):
+		return err
 	case strings.HasPrefix(cause.Code, "22") || strings.HasPrefix(cause.Code, "P0"):
 		// The message may quote what the query has read.
 		return wire.Errorf("08004", "pgherald's look-up query failed with SQLSTATE %s; see the log of Postgres", cause.Code)
@@ -147,7 +149,7 @@ func (c *catalog) answer(ctx context.Context, q question) (entry, error) {
 			return entry{}, err
 		}
 		conn := held.Value()
-		if conn.host != c.upstream.Primary() && !retried {
+		if (conn.host != c.upstream.Primary() || conn.generation != c.upstream.Generation()) && !retried {
 			c.pool.Reset()
 			held.Destroy()
 			continue

@@ -82,7 +82,9 @@ func (l *login) lookUp(ctx context.Context, query string) (err error) {
 		ctx, cancel = context.WithTimeout(ctx, consolePatience)
 		defer cancel()
 	}
-	l.entry, err = l.catalog.lookUp(ctx, question{user: l.user, database: l.database, query: query})
+	l.entry, err = outlast(ctx, l, func() (entry, error) {
+		return l.catalog.lookUp(ctx, question{user: l.user, database: l.database, query: query})
+	})
 	switch {
 	case err == nil:
 		l.memory.revise(l.user, l.entry, query != "")

@@ -31,6 +31,7 @@ type login struct {
 	conn           net.Conn
 	user, database string
 	alias          string // the database as the client named it
+	waits          bool   // for a Postgres that is away
 
 	accepted upstream.Secret // the client's password, if Postgres has checked it
 	entry    entry           // what the catalog says

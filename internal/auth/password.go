@@ -45,7 +45,7 @@ func (l *login) checkPassword(ctx context.Context, password string) error {
 	if l.database == consoleDatabase || l.database == "" {
 		check.database = l.upstream.ServiceDatabase()
 	}
-	asked, err := l.checks.do(ctx, check)
+	asked, err := outlast(ctx, l, func() (bool, error) { return l.checks.do(ctx, check) })
 	switch {
 	case isRefusal(err):
 		l.memory.forget(l.user, check.secret)

@@ -14,6 +14,9 @@
 // unless its own pool needs it more. When Postgres refuses a connection for lack
 // of slots, what is open at that moment acts as such a limit until the next [Set.Tend].
 //
+// While Postgres is away, clients wait and the pool keeps trying. When it refuses
+// the pool's password, they share the backends that exist, which no longer age.
+//
 // One lock guards all pools of a [Set], and nothing blocks under it. A call that
 // may end another client's wait takes a [Grants], which the caller delivers once
 // it holds no lock of its own.

@@ -7,6 +7,8 @@ import (
 	"time"
 
 	"github.com/jackc/pgx/v5/pgconn"
+
+	"github.com/pgherald/pgherald/internal/upstream"
 )
 
 const (
@@ -14,6 +16,8 @@ const (
 	maxOpening = 4
 	// reopenDelay is the pause after a failure to open a backend.
 	reopenDelay = time.Second
+	// awayDelay is that pause while Postgres is away, and staleKeyDelay while it refuses the password.
+	awayDelay, staleKeyDelay = 200 * time.Millisecond, 10 * time.Second
 )
 
 // grow opens the backends that are called for and allowed.
@@ -28,14 +32,17 @@ func (p *Pool) grow(now time.Time) {
 	if p.waiters.length <= p.opening {
 		obstacle = nil // MinSize displaces nothing
 	}
-	if p.block(obstacle); obstacle != nil && obstacle.closing == 0 {
-		p.set.closeIdlest(obstacle)
+	if p.block(obstacle); obstacle != nil && obstacle.closing == 0 && !p.set.closeIdlest(obstacle) && obstacle.scope == ofProcess {
+		p.set.signalShortage()
 	}
 }
 
 func (p *Pool) wantsAnother(now time.Time) bool {
 	if p.paused || p.opening >= maxOpening || p.open >= p.size(now) || now.Before(p.notBefore) || p.set.life.Err() != nil {
 		return false
+	}
+	if p.failure != nil && p.opening > 0 {
+		return false // one is enough to find out whether that has passed
 	}
 	return p.opening < p.waiters.length || p.waiters.length > 0 && p.waiters.first.want.Fresh || p.clients > 0 && p.open < p.settings.MinSize
 }
@@ -100,7 +107,7 @@ func (p *Pool) startOpening(old *Backend, demander *Client) {
 }
 
 func (p *Pool) admit(b *Backend, demander *Client, now time.Time, g *Grants) {
-	p.all[b], p.failure = struct{}{}, nil
+	p.all[b], p.failure, p.notBefore = struct{}{}, nil, time.Time{}
 	switch {
 	case demander != nil:
 		p.grant(b, demander, now, g)
@@ -119,18 +126,44 @@ func (p *Pool) fail(err error, demander *Client, now time.Time, g *Grants) {
 		return
 	}
 	p.failure = err
-	if l := p.limitBehind(err); l != nil && l.open > l.reserved {
+	if l := p.limitBehind(err); l != nil && l.open > 0 {
 		l.ceiling = l.open
 		return
 	}
-	if p.open > p.opening+p.closing && !IsPermanent(err) || p.waiters.length == 0 {
-		p.notBefore = now.Add(reopenDelay) // the waiters can have the backends that exist
+	// Waiters can have the backends that exist.
+	switch some := p.open > p.opening+p.closing; {
+	case upstream.IsAway(err):
+		p.rest(awayDelay, now)
+		return
+	case some && isStaleKey(err):
+		p.rest(staleKeyDelay, now)
+		return
+	case some && !IsPermanent(err), p.waiters.length == 0:
+		p.rest(reopenDelay, now)
 		return
 	}
 	for c := p.waiters.first; c != nil; c = p.waiters.first {
 		p.waiters.remove(c)
 		g.add(grant{client: c, err: err})
 	}
+}
+
+func (p *Pool) rest(length time.Duration, now time.Time) {
+	p.notBefore = now.Add(length)
+	time.AfterFunc(length, func() { p.update(func() {}) })
+}
+
+// irreplaceable reports whether the pool's clients have only the backends that
+// exist, since the role's password has changed and nobody has logged in with the new one.
+func (p *Pool) irreplaceable() bool {
+	return p.failure != nil && p.clients > 0 && isStaleKey(p.failure)
+}
+
+func (p *Pool) hasLastWayIn() bool { return p.open-p.closing == 1 && p.irreplaceable() }
+
+func isStaleKey(err error) bool {
+	refusal, refused := errors.AsType[*pgconn.PgError](err)
+	return refused && refusal.Code == "28P01"
 }
 
 // limitBehind returns the limit that corresponds to the one for which Postgres has refused a connection, or nil.
@@ -158,14 +191,14 @@ func (p *Pool) unusable(b *Backend) bool {
 }
 
 func (p *Pool) outworn(b *Backend, now time.Time) bool {
-	return p.unusable(b) || now.Sub(b.opened) > p.settings.Lifetime || p.open-p.closing > p.settings.Size+p.settings.ReserveSize ||
-		slices.ContainsFunc(p.limits[:], (*limit).exceeded)
+	return p.unusable(b) || now.Sub(b.opened) > p.settings.Lifetime && !p.irreplaceable() ||
+		p.open-p.closing > p.settings.Size+p.settings.ReserveSize || slices.ContainsFunc(p.limits[:], (*limit).exceeded) && !p.hasLastWayIn()
 }
 
 // prune closes the idle backends that should go.
 func (p *Pool) prune(now time.Time) {
 	p.idle = slices.DeleteFunc(p.idle, func(b *Backend) bool {
-		goes := p.outworn(b, now) || now.Sub(b.since) > p.settings.IdleTimeout && p.open-p.closing > p.settings.MinSize
+		goes := p.outworn(b, now) || now.Sub(b.since) > p.settings.IdleTimeout && p.open-p.closing > p.settings.MinSize && !p.irreplaceable()
 		if goes {
 			p.close(b)
 		}
@@ -180,7 +213,9 @@ func (p *Pool) close(b *Backend) {
 		b.Conn.Close()
 		p.update(func() {
 			delete(p.all, b)
-			p.count(-1, -1)
+			if p.count(-1, -1); p.open == 0 {
+				p.notBefore = time.Time{} // there is nothing left to wait for
+			}
 		})
 	})
 }

@@ -73,7 +73,7 @@ func (s *Set) unblock(now time.Time, g *Grants) {
 func (s *Set) closeIdlest(l *limit) bool {
 	var idlest *Pool
 	for p := range l.pools {
-		if len(p.idle) > 0 && (idlest == nil || p.idle[0].since.Before(idlest.idle[0].since)) {
+		if len(p.idle) > 0 && !p.hasLastWayIn() && (idlest == nil || p.idle[0].since.Before(idlest.idle[0].since)) {
 			idlest = p
 		}
 	}
@@ -85,6 +85,9 @@ func (s *Set) closeIdlest(l *limit) bool {
 
 // owesAnother reports whether a backend that p frees should make room for another pool's.
 func (p *Pool) owesAnother(now time.Time) bool {
+	if len(p.set.blocked) == 0 || p.hasLastWayIn() {
+		return false
+	}
 	for _, other := range p.set.blocked {
 		if l := other.blockedBy; other == p || p.limits[l.scope] != l || other.waiters.length <= other.opening {
 			continue

@@ -173,7 +173,7 @@ func (p *Pool) Retire() {
 
 // Retry has a pool that could not open a backend try again at once.
 func (p *Pool) Retry() {
-	p.update(func() { p.notBefore = time.Time{} })
+	p.update(func() { p.notBefore, p.failure = time.Time{}, nil })
 }
 
 // Pause makes clients wait and closes backends as they become free, or ends that.

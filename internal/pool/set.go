@@ -11,10 +11,12 @@ type Set struct {
 	life       context.Context
 	end        context.CancelFunc
 	background sync.WaitGroup // opens and closes backends
+	short      chan struct{}
 
 	mu       sync.Mutex // guards the rest, and the pools
 	budget   *limit     // has all pools
 	named    [ofProcess]map[string]*limit
+	allowed  int // to all connections together, or 0
 	blocked  []*Pool
 	numbered uint64
 	changed  chan struct{} // if not nil, it is closed at the next update
@@ -23,6 +25,7 @@ type Set struct {
 // NewSet returns a set without pools, which opens backends until ctx ends.
 func NewSet(ctx context.Context) *Set {
 	s := &Set{budget: &limit{scope: ofProcess, pools: map[*Pool]struct{}{}}, named: [...]map[string]*limit{{}, {}}}
+	s.short = make(chan struct{}, 1)
 	s.life, s.end = context.WithCancel(ctx)
 	return s
 }

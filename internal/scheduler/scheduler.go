@@ -38,6 +38,8 @@ const (
 // ErrInTheWay means that a statement, such as DROP DATABASE, waits for the database's sessions to end.
 var ErrInTheWay = errors.New("another session needs the database to itself")
 
+var errTurnOver = errors.New("another database needs the connection")
+
 // Connector opens a connection that gives its notifications to the handler.
 type Connector func(context.Context, pgconn.NotificationHandler) (*pgx.Conn, error)
 
@@ -47,7 +49,8 @@ type Scheduler struct {
 	Remind  time.Duration // see DefaultRemind
 	Yield   bool          // return ErrInTheWay, in time for that statement to succeed
 
-	active atomic.Bool
+	makeWay func() bool // may be nil; true ends Run once the work that is due is done
+	active  atomic.Bool
 }
 
 // Active reports whether this scheduler is the one that does the work.
@@ -98,19 +101,31 @@ func (s *Scheduler) Run(ctx context.Context) error {
 			return err
 		}
 	}
-	for {
+	for began := time.Now(); ; {
 		if err := c.check(ctx); err != nil {
 			return err
 		}
-		if !s.Active() {
-			err = c.wait(ctx, time.Now().Add(electEvery))
-		} else if err = c.work(ctx); err == nil {
+		if s.Active() {
+			err = c.work(ctx)
+		}
+		switch {
+		case err != nil:
+		case s.makeWay != nil && c.caughtUp(began) && s.makeWay():
+			err = errTurnOver
+		case s.Active():
 			err = c.rest(ctx)
+		default:
+			err = c.wait(ctx, time.Now().Add(electEvery))
 		}
 		if err != nil {
 			return err
 		}
 	}
+}
+
+// caughtUp reports whether nothing is left over from the last steps. A backlog counts only for a second, so that others get their turn.
+func (c *session) caughtUp(began time.Time) bool {
+	return !c.Active() || time.Since(began) > electEvery || !c.sequencer.mayHaveStaged && time.Until(c.tickAt) > tickIfOpen/2 && time.Until(c.pruneAt) > pruneRest
 }
 
 // check decides, once a second, whether this session is to do the work.

@@ -21,6 +21,8 @@ const (
 	probeLast     = 10 * time.Second
 	// A dropped database is often made again, and the proxy does not report a name twice while its pool lasts.
 	forgetAfter = time.Hour
+	// A fault is news again once the scheduler has worked for so long.
+	recoveredAfter = time.Minute
 )
 
 var errNoSchema = errors.New("no job schema")
@@ -31,6 +33,7 @@ type Supervisor struct {
 	home   string
 	log    *slog.Logger
 	added  chan *database // never full: it holds maxDatabases
+	turns  turns
 
 	mu        sync.Mutex
 	databases map[string]*database
@@ -48,6 +51,7 @@ type database struct {
 // NewSupervisor takes the service role's configuration for a database, where "" is the one to serve from the start.
 func NewSupervisor(config func(database string) *pgx.ConnConfig, log *slog.Logger) *Supervisor {
 	s := &Supervisor{config: config, log: log, added: make(chan *database, maxDatabases), databases: map[string]*database{}}
+	s.turns.limit = func() int { return maxDatabases }
 	home := config("")
 	if s.home = home.Database; s.home == "" {
 		s.home = home.User
@@ -55,6 +59,9 @@ func NewSupervisor(config func(database string) *pgx.ConnConfig, log *slog.Logge
 	s.Use(s.home)
 	return s
 }
+
+// LimitConnections has the schedulers take turns if there are more than limit returns. Call it before Run.
+func (s *Supervisor) LimitConnections(limit func() int) { s.turns.limit = limit }
 
 // Use adds a database to those that are watched. It does not block.
 func (s *Supervisor) Use(name string) {
@@ -92,37 +99,49 @@ func (s *Supervisor) watch(ctx context.Context, d *database) {
 	if d.name == s.home {
 		probeLimit = probeHomeLast
 	}
-	reported := ""
-	d.scheduler.Remind, d.scheduler.Yield = DefaultRemind, true
+	var connected time.Time
+	started, reported := false, map[string]bool{}
+	d.scheduler.Remind, d.scheduler.Yield, d.scheduler.makeWay = DefaultRemind, true, s.turns.wanted
 	d.scheduler.Connect = func(ctx context.Context, notified pgconn.NotificationHandler) (*pgx.Conn, error) {
 		conn, err := s.connectIfInstalled(ctx, d, notified)
-		if err == nil && reported == "" {
-			log.Info("job scheduler started")
+		if err == nil {
+			if connected = time.Now(); !started {
+				log.Info("job scheduler started")
+			}
+			started = true
 		}
 		return conn, err
 	}
-	for {
-		began := time.Now()
+	for s.turns.take(ctx) {
+		connected = time.Time{}
 		err := d.scheduler.Run(ctx)
-		if time.Since(began) > 2*electEvery {
-			probe, reported = probeFirst, ""
+		s.turns.give()
+		if !connected.IsZero() && time.Since(connected) > 2*electEvery {
+			if probe = probeFirst; time.Since(connected) > recoveredAfter {
+				clear(reported)
+			}
 		}
 		var refusal *pgconn.PgError
 		switch {
 		case ctx.Err() != nil:
 			return
+		case errors.Is(err, errTurnOver):
+			probe = turnRest
+			clear(reported)
 		case errors.Is(err, errNoSchema):
-			reported = ""
+			started = false
+			clear(reported)
 		case errors.Is(err, ErrInTheWay):
+			started = false
 			log.Info("job scheduler steps aside", "reason", err)
 		case errors.As(err, &refusal) && refusal.Code == "3D000" && d.name != s.home:
 			s.setInstalled(d, false)
 			if !s.awaitDatabase(ctx, d) {
 				return
 			}
-			probe = probeFirst
-		case err.Error() != reported:
-			reported = err.Error()
+			probe, started = probeFirst, false
+		case !reported[kindOf(err)]:
+			reported[kindOf(err)] = true
 			log.Warn("job scheduler cannot run, and will keep trying", "error", err)
 		}
 		if !sleep(ctx, probe) {
@@ -130,6 +149,14 @@ func (s *Supervisor) watch(ctx context.Context, d *database) {
 		}
 		probe = min(2*probe, probeLimit)
 	}
+}
+
+// kindOf leaves out what differs each time that one fault is met, such as a port number.
+func kindOf(err error) (sqlstate string) {
+	if refusal, refused := errors.AsType[*pgconn.PgError](err); refused {
+		return refusal.Code
+	}
+	return ""
 }
 
 func (s *Supervisor) connectIfInstalled(ctx context.Context, d *database, notified pgconn.NotificationHandler) (*pgx.Conn, error) {

@@ -49,13 +49,25 @@ func (a *attempt) run(ctx context.Context) error {
 		return err
 	}
 	err = handshake.Run(ctx, a.conn, func() error { return a.talk(packet) })
-	if err == nil && len(a.conn.server.hosts) > 1 && a.conn.Parameters["in_hot_standby"] == "on" {
-		err = pgconn.ErrStandbyConnection
+	if err == nil {
+		err = a.conn.target.suits(a.conn.Parameters)
 	}
 	if err != nil {
 		_ = a.conn.Close()
 	}
 	return err
+}
+
+// suits compares a backend with what the last search found, since an address can lead to another server each time.
+func (t *target) suits(parameters map[string]string) error {
+	found, standby := t.searched.Load(), parameters["in_hot_standby"] == "on"
+	switch {
+	case !t.choosy() || found != nil && found.standby == standby:
+		return nil
+	case standby:
+		return pgconn.ErrStandbyConnection
+	}
+	return pgconn.ErrPrimaryConnection
 }
 
 func (a *attempt) startupPacket() ([]byte, error) {

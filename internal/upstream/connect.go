@@ -23,6 +23,8 @@ type Login struct {
 	Secret         Secret
 	// Parameters go into the start-up packet, in this order.
 	Parameters []wire.Setting
+	// Pooled says that a pool counts it against the budget. Any other waits for room.
+	Pooled bool
 	// Wrap, if set, is applied to the raw socket, below TLS. It is called for
 	// each socket that is tried; all but the last are closed.
 	Wrap func(net.Conn) net.Conn
@@ -35,11 +37,25 @@ type Conn struct {
 	Parameters map[string]string // from ParameterStatus
 	Notices    []byte            // the NoticeResponse messages of the login, up to 1 MiB
 
-	server    *Server
+	target    *target
+	link      *link
 	route     int
 	peer      net.Addr // the host's name may resolve to another machine next time
 	cancelKey []byte   // process id and secret
 }
+
+// Close closes the socket.
+func (c *Conn) Close() error {
+	defer c.Forget()
+	return c.Conn.Close()
+}
+
+// OnCut is for a caller that has taken the socket over: cut must end the
+// connection, whose server is no longer the primary. Forget then stands in for Close.
+func (c *Conn) OnCut(cut func()) { c.link.onCut(cut) }
+
+// Forget says that the connection has been closed.
+func (c *Conn) Forget() { c.link.remove() }
 
 // Connect opens a backend and returns after its first ReadyForQuery.
 func (s *Server) Connect(ctx context.Context, login Login) (*Conn, error) {
@@ -66,22 +82,22 @@ func (s *Server) CheckPassword(ctx context.Context, login Login) (asked bool, er
 
 // attemptPrimary returns the last attempt, if there was one, with an error too.
 func (s *Server) attemptPrimary(ctx context.Context, login Login) (last *attempt, err error) {
-	err = s.onPrimary(ctx, func(h *host) (err error) {
-		last, err = s.attemptHost(ctx, h, login)
+	err = s.onPrimary(ctx, func(t *target, h *host) (err error) {
+		last, err = s.attemptHost(ctx, t, h, login)
 		return h.explain(err)
 	})
 	return last, err
 }
 
 // attemptHost takes the second route, as libpq does, if TLS failed or pg_hba.conf rejects the first.
-func (s *Server) attemptHost(ctx context.Context, h *host, login Login) (*attempt, error) {
-	ctx, cancel := context.WithTimeout(ctx, s.config.ConnectTimeout)
+func (s *Server) attemptHost(ctx context.Context, t *target, h *host, login Login) (*attempt, error) {
+	ctx, cancel := context.WithTimeout(ctx, t.config.ConnectTimeout)
 	defer cancel()
 	var a *attempt
 	var failure, rejection error
 	for _, route := range h.routes {
-		a = &attempt{login: login, policy: &s.config.Config, method: methodNone, conn: &Conn{server: s, route: route}}
-		failure = a.run(ctx)
+		a = &attempt{login: login, policy: &t.config.Config, method: methodNone, conn: &Conn{target: t, route: route}}
+		failure = s.track(ctx, a, h)
 		refusal, refused := errors.AsType[*pgconn.PgError](failure)
 		if failure == nil || a.accepted || refused && refusal.Code != "28000" {
 			return a, failure
@@ -99,6 +115,27 @@ func (s *Server) attemptHost(ctx context.Context, h *host, login Login) (*attemp
 	return a, failure
 }
 
+// track runs an attempt that can be cut from its first moment.
+func (s *Server) track(ctx context.Context, a *attempt, h *host) (err error) {
+	ctx, cut := context.WithCancel(ctx)
+	defer cut()
+	conn := a.conn
+	conn.link = s.links.add(h.address, cut)
+	if !a.login.Pooled {
+		err = conn.link.reserve(ctx, s.budget)
+	}
+	if err == nil {
+		err = a.run(ctx)
+	}
+	if err != nil {
+		conn.Forget()
+		return err
+	}
+	conn.link.noteLogin(conn.Parameters["in_hot_standby"])
+	conn.OnCut(func() { _ = conn.Conn.Close() })
+	return nil
+}
+
 // errTaken stops pgconn once it has done the part of a connection that dial wants from it.
 var errTaken = errors.New("the connection was taken over")
 
@@ -109,10 +146,9 @@ func (keptOpen) Close() error { return nil }
 // dial opens a socket by the connection's route, to its peer if it has one, and
 // secures it. That is left to pgconn, which alone can load the DSN's client certificate.
 func (c *Conn) dial(ctx context.Context, wrap func(net.Conn) net.Conn) (conn net.Conn, peer net.Addr, err error) {
-	config := c.server.configFor(c.route)
+	config := c.target.configFor(c.route)
 	dial := config.DialFunc
-	// The dialer tries all addresses of a name by itself.
-	config.LookupFunc = func(_ context.Context, name string) ([]string, error) { return []string{name}, nil }
+	config.LookupFunc = leaveToDialer
 	config.DialFunc = func(ctx context.Context, network, address string) (net.Conn, error) {
 		if c.peer != nil && network == "tcp" {
 			address = c.peer.String()
@@ -146,7 +182,10 @@ func (c *Conn) dial(ctx context.Context, wrap func(net.Conn) net.Conn) (conn net
 // only once Postgres has closed the request's connection, by when the backend
 // has been signalled. It is safe from any goroutine, also after Close.
 func (c *Conn) Cancel(ctx context.Context) error {
-	ctx, cancel := context.WithTimeout(ctx, c.server.config.ConnectTimeout)
+	if c.link.wasCut.Load() {
+		return ErrMoved
+	}
+	ctx, cancel := context.WithTimeout(ctx, c.target.config.ConnectTimeout)
 	defer cancel()
 	conn, _, err := c.dial(ctx, nil)
 	if err != nil {

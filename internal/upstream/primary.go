@@ -13,46 +13,58 @@ import (
 	"github.com/pgherald/pgherald/wire"
 )
 
-// watchInterval is the pause between two of Watch's checks.
-const watchInterval = time.Second
+const (
+	// askAgainEvery is how often a search asks all hosts anew while one has not answered.
+	askAgainEvery = 1500 * time.Millisecond
+	// headStart is how long a search waits for a host that it would prefer to one that is suitable.
+	headStart = 2 * time.Second
+)
 
 // search is the outcome of one look for the primary.
 type search struct {
-	err   error
-	began time.Time
+	err     error
+	began   time.Time
+	standby bool // what was found is one
 }
 
-// requirePrimary adds to the DSN's target_session_attrs, since LISTEN and NOTIFY need the primary.
-func requirePrimary(also pgconn.ValidateConnectFunc) pgconn.ValidateConnectFunc {
-	return func(ctx context.Context, conn *pgconn.PgConn) error {
-		if err := pgconn.ValidateConnectTargetSessionAttrsPrimary(ctx, conn); err != nil || also == nil {
-			return err
-		}
-		return also(ctx, conn)
-	}
-}
-
-func (s *Server) primaryFirst() []*host {
-	primary := s.primary.Load()
-	others := slices.DeleteFunc(slices.Clone(s.hosts), func(h *host) bool { return h == primary })
+func (t *target) primaryFirst() []*host {
+	primary := t.primary.Load()
+	others := slices.DeleteFunc(slices.Clone(t.hosts), func(h *host) bool { return h == primary })
 	return append([]*host{primary}, others...)
 }
 
-// onPrimary calls connect for the primary, and once more if that has to be looked for.
-func (s *Server) onPrimary(ctx context.Context, connect func(*host) error) error {
-	if len(s.hosts) == 1 {
-		return connect(s.hosts[0])
+// choosy reports whether some servers will not do: there are several hosts, or target_session_attrs.
+func (t *target) choosy() bool { return t.config.ValidateConnect != nil }
+
+// onPrimary calls connect for the primary, and again if that has to be looked for, or has moved meanwhile.
+func (s *Server) onPrimary(ctx context.Context, connect func(*target, *host) error) error {
+	generation := s.Generation()
+	err := s.target.Load().onPrimary(ctx, connect, s.nudge)
+	if hostFailed(err) && s.Generation() != generation {
+		return s.target.Load().onPrimary(ctx, connect, s.nudge)
 	}
-	last := s.searched.Load()
+	return err
+}
+
+func (t *target) onPrimary(ctx context.Context, connect func(*target, *host) error, moved func()) error {
+	before := t.primary.Load()
+	if !t.choosy() {
+		return connect(t, before)
+	}
+	last := t.searched.Load()
 	if last != nil && last.err == nil {
-		if err := connect(s.primary.Load()); !hostFailed(err) || ctx.Err() != nil {
+		if err := connect(t, before); !hostFailed(err) || ctx.Err() != nil {
 			return err
 		}
 	}
-	if err := s.findPrimary(ctx, last); err != nil {
+	if err := t.findPrimary(ctx, last); err != nil {
 		return err
 	}
-	return connect(s.primary.Load())
+	found := t.primary.Load()
+	if found != before {
+		moved()
+	}
+	return connect(t, found)
 }
 
 // hostFailed tells a host that is down, stopping or a standby from one that refuses this login.
@@ -64,110 +76,120 @@ func hostFailed(err error) bool {
 // findPrimary searches, unless a search has ended since the caller saw stale:
 // a crowd that meets the same failure shares one search. One that failed counts
 // only if it began after the call, or it may have missed a promotion.
-func (s *Server) findPrimary(ctx context.Context, stale *search) error {
+func (t *target) findPrimary(ctx context.Context, stale *search) error {
 	called := time.Now()
 	select {
-	case s.searching <- struct{}{}:
-		defer func() { <-s.searching }()
+	case t.searching <- struct{}{}:
+		defer func() { <-t.searching }()
 	case <-ctx.Done():
-		return s.primary.Load().explain(ctx.Err())
+		return t.primary.Load().explain(ctx.Err())
 	}
-	if last := s.searched.Load(); last != stale && (last.err == nil || last.began.After(called)) {
+	if last := t.searched.Load(); last != stale && last != nil && (last.err == nil || last.began.After(called)) {
 		return last.err
 	}
-	began := time.Now()
-	err := s.search(ctx)
-	if err == nil || ctx.Err() == nil {
-		s.searched.Store(&search{err, began})
+	outcome := &search{began: time.Now()}
+	if outcome.standby, outcome.err = t.search(ctx); outcome.err == nil || ctx.Err() == nil {
+		t.searched.Store(outcome)
 	}
-	return err
+	return outcome.err
 }
 
-// search asks all hosts at once, so that dead ones cost one timeout in all. If
-// two claim to be the primary, the one in use wins, then the first in the DSN.
-func (s *Server) search(ctx context.Context) error {
+// answer is what a host has told a search.
+type answer struct {
+	host     int // its rank
+	err      error
+	standby  bool
+	fallback bool // it will do only if no other does, under prefer-standby
+}
+
+// search asks all hosts at once, and goes on asking while one hangs. If two are
+// suitable, the one in use wins, then the first in the DSN.
+func (t *target) search(ctx context.Context) (standby bool, err error) {
 	var probes sync.WaitGroup
 	defer probes.Wait()
-	ctx, cancel := context.WithCancel(ctx)
+	asking, cancel := context.WithCancel(context.WithoutCancel(ctx))
 	defer cancel()
 
-	hosts := s.primaryFirst()
-	answers := make([]chan error, len(hosts))
-	for i, h := range hosts {
-		answers[i] = make(chan error, 1)
-		probes.Go(func() {
-			conn, err := s.connectService(ctx, h, "")
-			if err == nil {
-				closeService(conn)
+	hosts, heard := t.primaryFirst(), make(chan answer)
+	askAll := func() {
+		for rank, h := range hosts {
+			probes.Go(func() {
+				select {
+				case heard <- t.ask(asking, h, rank):
+				case <-asking.Done():
+				}
+			})
+		}
+	}
+	again, patience := time.NewTicker(askAgainEvery), time.After(headStart)
+	defer again.Stop()
+	answers := make([]*answer, len(hosts))
+	for askAll(); ; {
+		select {
+		case a := <-heard:
+			if known := answers[a.host]; known == nil || known.err != nil {
+				answers[a.host] = &a
 			}
-			answers[i] <- err
-		})
+		case <-again.C:
+			askAll()
+		case <-patience:
+			patience = nil
+		case <-ctx.Done():
+			return false, hosts[0].explain(ctx.Err())
+		}
+		if chosen := choose(answers, patience != nil); chosen != nil {
+			t.primary.Store(hosts[chosen.host])
+			t.first.CompareAndSwap(nil, hosts[chosen.host])
+			return chosen.standby, nil
+		}
+		if !slices.ContainsFunc(answers, func(a *answer) bool { return a == nil }) {
+			return false, noneSuitable(hosts, answers)
+		}
+	}
+}
+
+func (t *target) ask(ctx context.Context, h *host, rank int) answer {
+	conn, err := t.connectPlain(ctx, h)
+	if err != nil {
+		return answer{host: rank, err: err}
+	}
+	defer closeService(conn)
+	ctx, cancel := context.WithTimeout(ctx, t.config.ConnectTimeout)
+	defer cancel()
+	return answer{host: rank, standby: conn.ParameterStatus("in_hot_standby") == "on", fallback: t.choosy() && t.config.ValidateConnect(ctx, conn) != nil}
+}
+
+// choose returns the best answer, or nil. While patient, it passes over no host that has yet to answer.
+func choose(answers []*answer, patient bool) (chosen *answer) {
+	for _, a := range answers {
+		switch {
+		case a == nil && patient:
+			return nil
+		case a == nil || a.err != nil:
+		case !a.fallback:
+			return a
+		case chosen == nil:
+			chosen = a
+		}
+	}
+	return chosen
+}
+
+func noneSuitable(hosts []*host, answers []*answer) error {
+	if len(hosts) == 1 || !slices.ContainsFunc(answers, func(a *answer) bool { return hostFailed(a.err) }) {
+		return answers[0].err // it needs no list, or is the service role's own
 	}
 	var reasons []string
-	for i, h := range hosts {
-		err := <-answers[i]
-		if err == nil {
-			s.primary.Store(h)
-			s.found.Store(true)
-			return nil
-		}
-		reason := err.Error()
-		if failure, ours := errors.AsType[*unavailable](err); ours {
+	var causes []error
+	for rank, a := range answers {
+		causes = append(causes, a.err)
+		reason := a.err.Error()
+		if failure, ours := errors.AsType[*unavailable](a.err); ours {
 			reason = lastCause(failure.cause)
 		}
-		reasons = append(reasons, h.address+": "+strings.TrimPrefix(reason, "ValidateConnect failed: "))
+		reasons = append(reasons, hosts[rank].address+": "+reason)
 	}
-	return wire.Errorf("08006", "could not find the Postgres primary: %s", strings.Join(reasons, "; "))
-}
-
-// Watch calls changed each time the primary has moved to another host, until
-// ctx ends; it then returns nil. With several hosts it keeps one service connection.
-func (s *Server) Watch(ctx context.Context, changed func()) error {
-	if len(s.hosts) == 1 {
-		<-ctx.Done()
-		return nil
-	}
-	var known *host
-	if s.found.Load() {
-		known = s.primary.Load()
-	}
-	for ctx.Err() == nil {
-		var conn *pgconn.PgConn
-		var found *host
-		err := s.onPrimary(ctx, func(h *host) (err error) {
-			found = h
-			conn, err = s.connectService(ctx, h, "")
-			return err
-		})
-		if err != nil {
-			pause(ctx) // whoever needs a connection meanwhile is told why there is none
-			continue
-		}
-		if known != nil && known != found {
-			changed()
-		}
-		known = found
-		for stays := true; stays; {
-			stays = pause(ctx) && s.primary.Load() == found && s.stillPrimary(ctx, conn)
-		}
-		closeService(conn)
-	}
-	return nil
-}
-
-func (s *Server) stillPrimary(ctx context.Context, conn *pgconn.PgConn) bool {
-	ctx, cancel := context.WithTimeout(ctx, s.config.ConnectTimeout)
-	defer cancel()
-	return s.config.ValidateConnect(ctx, conn) == nil
-}
-
-func pause(ctx context.Context) (elapsed bool) {
-	select {
-	case <-time.After(watchInterval):
-		return true
-	case <-ctx.Done():
-		return false
-	}
+	return &unavailable{wire.Errorf("08006", "could not find the Postgres primary: %s", strings.Join(reasons, "; ")), errors.Join(causes...)}
 }
 
 func closeService(conn *pgconn.PgConn) {

@@ -18,10 +18,10 @@ import (
 
 func TestAFailedSearchIsSharedOnlyIfItBeganAfterTheCall(t *testing.T) {
 	addr := pgtest.Shared(t).Addr()
-	server := must(New(fmt.Sprintf("postgres://postgres@%s,%s/postgres", addr, addr)))
+	server := must(New(fmt.Sprintf("postgres://postgres@%s,%s/postgres", addr, addr))).target.Load()
 	none := errors.New("no primary")
 	for offset, want := range map[time.Duration]error{-time.Hour: nil, time.Hour: none} {
-		server.searched.Store(&search{none, time.Now().Add(offset)})
+		server.searched.Store(&search{err: none, began: time.Now().Add(offset)})
 		if err := server.findPrimary(t.Context(), nil); !errors.Is(err, want) {
 			t.Errorf("begun %v from the call: got %v, want %v", offset, err, want)
 		}
@@ -57,7 +57,7 @@ func TestConnectionsFollowThePrimary(t *testing.T) {
 
 	ctx, cancel := context.WithCancel(t.Context())
 	moved, ended := make(chan string, 10), make(chan error)
-	go func() { ended <- watched.Watch(ctx, func() { moved <- watched.Primary() }) }()
+	go func() { ended <- watched.Watch(ctx, func(string) { moved <- watched.Primary() }) }()
 	defer func() {
 		cancel()
 		if err := <-ended; err != nil || len(moved) > 0 {

@@ -2,6 +2,7 @@ package admin
 
 import (
 	"context"
+	"reflect"
 	"sync"
 	"time"
 
@@ -37,7 +38,7 @@ func (c *Console) Run(ctx context.Context) error {
 
 func (a *averages) add(at time.Time, databases []report.Database) {
 	next := sample{at, map[string]report.Database{}}
-	for _, database := range databases {
+	for _, database := range append(databases, sumOf(databases)) {
 		next.databases[database.Name] = database
 	}
 	a.mu.Lock()
@@ -48,13 +49,29 @@ func (a *averages) add(at time.Time, databases []report.Database) {
 	a.older, a.newer = a.newer, next
 }
 
+// sumOf adds up every counter, under the name "".
+func sumOf(databases []report.Database) (sum report.Database) {
+	for _, database := range databases {
+		for field, value := range reflect.ValueOf(database).Fields() {
+			if total := reflect.ValueOf(&sum).Elem().FieldByIndex(field.Index); value.CanUint() {
+				total.SetUint(total.Uint() + value.Uint())
+			} else if value.CanInt() {
+				total.SetInt(total.Int() + value.Int())
+			}
+		}
+	}
+	return sum
+}
+
 // row has PgBouncer's units: times in microseconds, counts per second, and times per transaction and per assignment.
 func (a *averages) row(at time.Time, now report.Database) []any {
 	a.mu.Lock()
 	then, seconds := a.older.databases[now.Name], max(1, at.Sub(a.older.at).Seconds())
 	a.mu.Unlock()
 	rate := func(now, then uint64) int64 { return int64(float64(now-min(now, then)) / seconds) }
-	mean := func(spent time.Duration, count uint64) int64 { return spent.Microseconds() / max(1, int64(count)) }
+	mean := func(spent time.Duration, count uint64) int64 {
+		return max(0, spent.Microseconds()) / max(1, int64(count))
+	}
 	return []any{
 		now.Name, now.Assignments, now.Transactions, now.Queries, now.Received, now.Sent, now.TransactionTime.Microseconds(), now.WaitTime.Microseconds(),
 		rate(now.Assignments, then.Assignments), rate(now.Transactions, then.Transactions), rate(now.Queries, then.Queries),

@@ -4,6 +4,7 @@ import (
 	"context"
 	"maps"
 	"slices"
+	"strconv"
 	"strings"
 
 	"github.com/pgherald/pgherald/internal/ops/report"
@@ -14,6 +15,7 @@ import (
 type statement struct {
 	tag     string
 	columns []column // nil if it returns no rows
+	steers  bool     // it is for administrators only
 	run     func(context.Context, *session) ([][]any, error)
 }
 
@@ -36,6 +38,14 @@ func lookUp(verb string, args []string) (statement, error) {
 	action := func(do func(context.Context, *session) error) (statement, error) {
 		return statement{tag: verb, run: func(ctx context.Context, s *session) ([][]any, error) { return nil, do(ctx, s) }}, nil
 	}
+	steering := func(do func(context.Context, *session) error) (statement, error) {
+		command, err := action(func(ctx context.Context, s *session) error {
+			s.console.Log.Info("admin command", "command", verb, "argument", strings.Join(args, " "), "user", s.user)
+			return do(ctx, s)
+		})
+		command.steers = true
+		return command, err
+	}
 	switch verb {
 	case "SHOW":
 		what := strings.ToUpper(strings.Join(args, " "))
@@ -45,14 +55,27 @@ func lookUp(verb string, args []string) (statement, error) {
 		if view, exists := views[what]; exists {
 			return view, nil
 		}
-	case "PAUSE", "RESUME", "RECONNECT":
+	case "PAUSE", "RESUME", "RECONNECT", "KILL", "DISABLE", "ENABLE":
 		// An empty name must not come to mean every database.
-		if len(args) == 0 || len(args) == 1 && args[0] != "" {
-			return action(func(ctx context.Context, s *session) error { return s.steer(ctx, verb, strings.Join(args, "")) })
+		if len(args) == 0 && !strings.HasSuffix(verb, "ABLE") || len(args) == 1 && args[0] != "" {
+			return steering(func(ctx context.Context, s *session) error { return s.steer(ctx, verb, strings.Join(args, "")) })
+		}
+	case "KILL_CLIENT":
+		if id, err := strconv.ParseUint(strings.Join(args, " "), 10, 32); err == nil {
+			return steering(func(_ context.Context, s *session) error {
+				if !s.console.Monitor.Proxy.KillClient(uint32(id)) {
+					return wire.Errorf("42704", "no client has the id %d; SHOW CLIENTS lists them", id)
+				}
+				return nil
+			})
+		}
+	case "SHUTDOWN":
+		if how := Shutdown(strings.ToUpper(strings.Join(args, " "))); slices.Contains([]Shutdown{Immediately, WaitForServers, WaitForClients}, how) {
+			return steering(func(_ context.Context, s *session) error { s.console.Shutdown(how); return nil })
 		}
 	case "RELOAD":
 		if len(args) == 0 {
-			return action(func(_ context.Context, s *session) error { return s.reload() })
+			return steering(func(_ context.Context, s *session) error { return s.reload() })
 		}
 	// The rest is what drivers send by themselves.
 	case "BEGIN":
@@ -78,19 +101,30 @@ func help(context.Context, *session) (rows [][]any, _ error) {
 	for _, name := range slices.Sorted(maps.Keys(views)) {
 		rows = append(rows, []any{"SHOW " + name})
 	}
-	return append(rows, []any{"PAUSE [database]"}, []any{"RESUME [database]"}, []any{"RECONNECT [database]"}, []any{"RELOAD"}), nil
+	for _, command := range []string{
+		"PAUSE [database]", "RESUME [database]", "RECONNECT [database]", "KILL [database]", "KILL_CLIENT id",
+		"DISABLE database", "ENABLE database", "RELOAD", "SHUTDOWN [WAIT_FOR_SERVERS | WAIT_FOR_CLIENTS]",
+	} {
+		rows = append(rows, []any{command})
+	}
+	return rows, nil
 }
 
 // steer acts on the pools of a database, or of all if it is "".
 func (s *session) steer(ctx context.Context, verb, database string) error {
 	proxy := s.console.Monitor.Proxy
-	s.console.Log.Info("admin command", "command", verb, "database", database, "user", s.user)
-	if database != "" && !slices.ContainsFunc(proxy.Report().Pools, func(pool report.Pool) bool { return pool.Database == database }) {
+	if database != "" && !slices.ContainsFunc(proxy.Report().Names, func(known report.Name) bool { return known.Name == database }) {
 		s.warn("database %q has no pool at present; names are case-sensitive", database)
 	}
 	switch verb {
 	case "RESUME":
 		proxy.Resume(database)
+	case "KILL":
+		proxy.Kill(database)
+	case "DISABLE":
+		proxy.Disable(database)
+	case "ENABLE":
+		proxy.Enable(database)
 	case "RECONNECT":
 		proxy.Reconnect(database)
 	case "PAUSE":
@@ -104,7 +138,6 @@ func (s *session) steer(ctx context.Context, verb, database string) error {
 }
 
 func (s *session) reload() error {
-	s.console.Log.Info("admin command", "command", "RELOAD", "user", s.user)
 	needRestart, err := s.console.Reload()
 	if err != nil {
 		failed := wire.Errorf("F0000", "%v", err)

@@ -32,6 +32,8 @@ type Console struct {
 	Monitor  *monitor.Monitor
 	Log      *slog.Logger
 	Admins   func() []string
+	Readers  func() []string         // may only SHOW
+	Shutdown func(Shutdown)          // must not block
 	Settings func() []config.Setting // without secrets
 	Reload   func() (needRestart []string, err error)
 
@@ -39,15 +41,28 @@ type Console struct {
 	running  sync.Map // session.key -> the context.CancelFunc of its command
 }
 
+// Shutdown is how the process is to end, in the words of the command.
+type Shutdown string
+
+// The ways to end.
+const (
+	Immediately    Shutdown = ""
+	WaitForServers Shutdown = "WAIT_FOR_SERVERS"
+	WaitForClients Shutdown = "WAIT_FOR_CLIENTS"
+)
+
 // Serve owns conn, which has been sent AuthenticationOk, until the client leaves or ctx ends.
 func (c *Console) Serve(ctx context.Context, conn net.Conn, user string) {
 	key := make([]byte, 8)
 	_, _ = rand.Read(key) // never fails
 	key[0] &= 0x7f        // drivers read the process id as signed
 	s := &session{console: c, conn: conn, user: user, key: string(key)}
-	defer context.AfterFunc(ctx, func() { _ = conn.SetDeadline(time.Now()) })()
+	defer context.AfterFunc(ctx, func() {
+		_ = conn.SetReadDeadline(time.Now())
+		_ = conn.SetWriteDeadline(time.Now().Add(time.Second)) // for the answer to SHUTDOWN
+	})()
 
-	err := c.admit(user)
+	err := c.admit(user, false)
 	if err == nil {
 		for _, parameter := range [][2]string{
 			// Drivers read the leading number to choose their features.
@@ -75,19 +90,19 @@ func (c *Console) Cancel(key []byte) bool {
 	return found
 }
 
-func (c *Console) admit(user string) error {
-	if slices.Contains(c.Admins(), user) {
+func (c *Console) admit(user string, toSteer bool) error {
+	if slices.Contains(c.Admins(), user) || !toSteer && slices.Contains(c.Readers(), user) {
 		return nil
 	}
 	c.Log.Warn("refused the admin console", "user", user)
 	refusal := wire.Errorf("42501", "permission denied for the admin console")
-	refusal.Hint = "It admits the roles in admin_users, which by default is the service role."
+	refusal.Hint = "It admits the roles in admin_users, which by default is the service role. Those in stats_users can only SHOW."
 	return refusal
 }
 
 func (c *Console) run(ctx context.Context, s *session, statement statement) ([][]any, error) {
 	// A reload may have taken the right away.
-	if err := c.admit(s.user); err != nil {
+	if err := c.admit(s.user, statement.steers); err != nil {
 		return nil, err
 	}
 	ctx, cancel := context.WithCancel(ctx)

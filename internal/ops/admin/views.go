@@ -13,10 +13,15 @@ import (
 var views = map[string]statement{
 	"POOLS": view("database user #cl_active #cl_waiting #sv_active #sv_idle #sv_login #maxwait #maxwait_us pool_mode #pool_size #paused", pools),
 	"CLIENTS": view("type user database replication state addr #port local_addr #local_port connect_time #wait #wait_us tls application_name "+
-		"#prepared_statements #pid #server_pid pinned #channels #lag_bytes", clients),
-	"SERVERS": view("type user database state addr #port local_addr #local_port connect_time #remote_pid tls #prepared_statements #client_pid", servers),
-	"STATS": show(columns("database #total_server_assignment_count #total_xact_count #total_query_count #total_received #total_sent #total_xact_time #total_wait_time "+
-		"#avg_server_assignment_count #avg_xact_count #avg_query_count #avg_recv #avg_sent #avg_xact_time #avg_wait_time"), stats),
+		"#prepared_statements #pid #server_pid pinned #channels #lag_bytes #id #query_count #notify_count", clients),
+	"SERVERS":      view("type user database state addr #port local_addr #local_port connect_time #remote_pid tls #prepared_statements #client_pid", servers),
+	"STATS":        statsView,
+	"STATS_TOTALS": statsTotals(),
+	"TOTALS":       show(columns("name #value"), totals),
+	"DATABASES": view("name host #port database force_user #pool_size #min_pool_size #reserve_pool_size #reserve_pool pool_mode "+
+		"#max_connections #current_connections #current_client_connections #paused #disabled", databases),
+	"USERS":    view("name #pool_size pool_mode #max_user_connections #current_connections #current_client_connections", users),
+	"LISTS":    view("list #items", lists),
 	"CONFIG":   show(columns("key value default changeable"), settings),
 	"CHANNELS": view("database channel #listeners #notifications #lag_bytes", channels),
 	"GATEWAYS": view("name database state addr #port connect_time #channels #notifications #lag_bytes #resumes", gateways),
@@ -24,6 +29,9 @@ var views = map[string]statement{
 	"RELAYS":   view("name database table mode destination state #relayed #set_aside #lag_ms #lag_bytes #retained_wal_bytes error", relays),
 	"VERSION":  view("version", func(m *monitor.Monitor) [][]any { return [][]any{{"pgherald " + m.Version}} }),
 }
+
+var statsView = show(columns("database #total_server_assignment_count #total_xact_count #total_query_count #total_received #total_sent #total_xact_time #total_wait_time "+
+	"#avg_server_assignment_count #avg_xact_count #avg_query_count #avg_recv #avg_sent #avg_xact_time #avg_wait_time"), stats)
 
 func show(columns []column, rows func(context.Context, *session) ([][]any, error)) statement {
 	return statement{tag: "SHOW", columns: columns, run: rows}
@@ -55,7 +63,7 @@ func clients(m *monitor.Monitor) (rows [][]any) {
 		rows = append(rows, []any{
 			"C", c.User, c.Database, replication, c.State, host, port, localHost, localPort, timestamp(c.ConnectTime),
 			c.Wait / time.Second, (c.Wait % time.Second).Microseconds(), c.TLS, c.ApplicationName,
-			c.Statements, c.ProcessID, orNull(c.ServerProcessID), orNull(c.Pinned), c.Channels, c.Lag,
+			c.Statements, c.ProcessID, orNull(c.ServerProcessID), orNull(c.Pinned), c.Channels, c.Lag, c.ID, c.Queries, c.Notifies,
 		})
 	}
 	return rows
@@ -104,11 +112,11 @@ func gateways(m *monitor.Monitor) (rows [][]any) {
 }
 
 func queues(ctx context.Context, s *session) (rows [][]any, _ error) {
-	databases, err := s.console.Monitor.Queues(ctx)
+	answered, err := s.console.Monitor.Queues(ctx)
 	if err != nil {
 		s.warn("some databases are left out: %v", err)
 	}
-	for _, d := range databases {
+	for _, d := range answered {
 		for _, q := range d.Queues {
 			rows = append(rows, []any{
 				d.Database, q.Queue, q.Paused, q.Pending, q.Ready, q.InProgress, q.Failed,

@@ -6,7 +6,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"strconv"
 	"strings"
 	"sync/atomic"
 	"time"
@@ -37,69 +36,44 @@ type Monitor struct {
 	Jobs     *scheduler.Supervisor
 	Relays   []*outbox.Relay
 
-	postgres atomic.Pointer[Postgres]
-}
+	// CheckLogins does what a client's login would.
+	CheckLogins func(context.Context) error
+	// Leaving is set when the ports are closed, and no successor has them.
+	Leaving atomic.Bool
 
-// Postgres is the outcome of the latest probe.
-type Postgres struct {
-	Err        error   // nil if it answered
-	QueueUsage float64 // the share of its notification queue that is in use
+	loginFault atomic.Pointer[error] // nil before the first probe
 }
 
 // Postgres does no I/O, so that a health check answers even when Postgres does not.
-func (m *Monitor) Postgres() Postgres {
-	if latest := m.postgres.Load(); latest != nil {
-		return *latest
+func (m *Monitor) Postgres() upstream.Health { return m.Upstream.Health() }
+
+// Unready says in a few words why clients should go elsewhere, or is empty.
+func (m *Monitor) Unready() string {
+	pools, fault, postgres := m.Proxy.Report(), m.loginFault.Load(), m.Postgres().Err
+	switch {
+	case pools.Draining || m.Leaving.Load():
+		return "draining"
+	case pools.Paused: // the operator wants clients to wait here
+		return ""
+	case upstream.IsAway(postgres) || postgres != nil && !errors.As(postgres, new(*pgconn.PgError)):
+		return "Postgres does not answer"
+	case postgres != nil || fault == nil || *fault != nil:
+		return "clients cannot log in"
 	}
-	return Postgres{Err: errors.New("no answer from Postgres yet")}
+	return ""
 }
 
-// Probe keeps Postgres up to date, on one service connection, until ctx ends.
+// Probe finds out whether logins work, for Unready, until ctx ends.
 func (m *Monitor) Probe(ctx context.Context) error {
 	for ctx.Err() == nil {
-		if err := m.probeUntilFailure(ctx); err != nil {
-			m.postgres.Store(&Postgres{Err: err})
-			pause(ctx)
+		err := m.CheckLogins(ctx)
+		m.loginFault.Store(&err)
+		select {
+		case <-time.After(probeInterval):
+		case <-ctx.Done():
 		}
 	}
 	return nil
-}
-
-func (m *Monitor) probeUntilFailure(ctx context.Context) error {
-	conn, err := m.Upstream.ConnectService(ctx, "")
-	if err != nil {
-		return err
-	}
-	defer func() {
-		ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), time.Second)
-		defer cancel()
-		_ = conn.Close(ctx) // the socket is closed whatever happens
-	}()
-	for host := m.Upstream.Primary(); host == m.Upstream.Primary() && ctx.Err() == nil; pause(ctx) {
-		usage, err := queueUsage(ctx, conn)
-		if err != nil {
-			return err
-		}
-		m.postgres.Store(&Postgres{QueueUsage: usage})
-	}
-	return nil
-}
-
-func queueUsage(ctx context.Context, conn *pgconn.PgConn) (float64, error) {
-	ctx, cancel := context.WithTimeout(ctx, queryTimeout)
-	defer cancel()
-	result := conn.ExecParams(ctx, "SELECT pg_catalog.pg_notification_queue_usage()", nil, nil, nil, nil).Read()
-	if result.Err != nil {
-		return 0, result.Err
-	}
-	return strconv.ParseFloat(string(result.Rows[0][0]), 64)
-}
-
-func pause(ctx context.Context) {
-	select {
-	case <-time.After(probeInterval):
-	case <-ctx.Done():
-	}
 }
 
 // Gateways has a row for each gateway and database.

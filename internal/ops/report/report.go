@@ -6,14 +6,37 @@ import "time"
 
 // Proxy is the state of the pools at one moment.
 type Proxy struct {
-	Clients     int
-	Draining    bool
+	Clients, LoggingIn int // Clients includes LoggingIn
+	Draining           bool
+	Paused             bool // for any database
+	// MaxServerConnections bounds Backends and ServiceConnections together.
+	Backends, ServiceConnections, MaxServerConnections int
+
 	Pools       []Pool
 	Databases   []Database
+	Names       []Name
+	Users       []User
 	Disconnects map[string]uint64 // since start, by reason: a small fixed set
 }
 
-// Pool is one (database, role).
+// Name is a database as clients name it: one that has a pool or settings of its own.
+type Name struct {
+	Name, Database               string // Database is the name in Postgres
+	Mode                         string
+	Size, MinSize, ReserveSize   int
+	MaxServers, Servers, Clients int
+	Paused, Disabled             bool
+}
+
+// User is a role that has a pool or settings of its own.
+type User struct {
+	Name                         string
+	Mode                         string // empty, like Size, unless it is overridden
+	Size                         int
+	MaxServers, Servers, Clients int
+}
+
+// Pool is one (database, role). Its database is named as clients name it.
 type Pool struct {
 	Database, User string
 	Mode           string // transaction or session
@@ -40,20 +63,22 @@ type Database struct {
 
 // Client is one client connection.
 type Client struct {
-	ProcessID       uint32
-	Database, User  string
-	ApplicationName string
-	Addr, LocalAddr string
-	TLS             string // the version, or empty
-	State           string // idle, active or waiting
-	ConnectTime     time.Time
-	Wait            time.Duration
-	ServerProcessID uint32 // 0 without a backend
-	Pinned          string // why it keeps its backend, or empty
-	Replication     bool
-	Channels        int
-	Lag             int // bytes of notifications that it has yet to be sent
-	Statements      int
+	ID                uint32
+	ProcessID         uint32
+	Database, User    string
+	ApplicationName   string
+	Addr, LocalAddr   string
+	TLS               string // the version, or empty
+	State             string // idle, active or waiting
+	ConnectTime       time.Time
+	Wait              time.Duration
+	ServerProcessID   uint32 // 0 without a backend
+	Pinned            string // why it keeps its backend, or empty
+	Replication       bool
+	Channels          int
+	Lag               int // bytes of notifications that it has yet to be sent
+	Statements        int
+	Queries, Notifies uint64 // that it has sent
 }
 
 // Server is one pooled backend.

@@ -88,12 +88,9 @@ func (s *Site) Run(ctx context.Context, listener net.Listener) error {
 }
 
 func (s *Site) serveReadiness(w http.ResponseWriter, _ *http.Request) {
-	switch {
-	case s.Monitor.Proxy.Report().Draining:
-		http.Error(w, "draining", http.StatusServiceUnavailable)
-	case s.Monitor.Postgres().Err != nil:
-		http.Error(w, "Postgres does not answer", http.StatusServiceUnavailable)
-	default:
+	if reason := s.Monitor.Unready(); reason != "" {
+		http.Error(w, reason, http.StatusServiceUnavailable)
+	} else {
 		_, _ = fmt.Fprintln(w, "ok") // the prober has gone, if this fails
 	}
 }

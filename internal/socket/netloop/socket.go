@@ -111,6 +111,15 @@ func (s *Socket) Shutdown(linger time.Duration) {
 	s.flush()
 }
 
+// Sever hangs up on the peer, and has the handler told as if the peer had.
+func (s *Socket) Sever() {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.watch != nil {
+		_ = unix.Shutdown(s.fd, unix.SHUT_RDWR) // fails only if the connection has ended already
+	}
+}
+
 // Close closes the socket at once.
 func (s *Socket) Close() {
 	s.mu.Lock()

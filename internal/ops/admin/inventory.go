@@ -1,0 +1,72 @@
+package admin
+
+import (
+	"context"
+	"net"
+	"strings"
+	"time"
+
+	"github.com/pgherald/pgherald/internal/ops/monitor"
+)
+
+func databases(m *monitor.Monitor) (rows [][]any) {
+	host, port := hostAndPort(m.Upstream.Primary())
+	if _, _, err := net.SplitHostPort(m.Upstream.Primary()); err != nil {
+		host = m.Upstream.Primary() // a socket's path says more than "unix"
+	}
+	for _, d := range m.Proxy.Report().Names {
+		rows = append(rows, []any{
+			d.Name, host, port, d.Database, nil, d.Size, d.MinSize, d.ReserveSize, d.ReserveSize, d.Mode,
+			d.MaxServers, d.Servers, d.Clients, d.Paused, d.Disabled,
+		})
+	}
+	return rows
+}
+
+func users(m *monitor.Monitor) (rows [][]any) {
+	for _, u := range m.Proxy.Report().Users {
+		rows = append(rows, []any{u.Name, orNull(u.Size), orNull(u.Mode), u.MaxServers, u.Servers, u.Clients})
+	}
+	return rows
+}
+
+func lists(m *monitor.Monitor) [][]any {
+	r := m.Proxy.Report()
+	return [][]any{
+		{"databases", len(r.Names)}, {"users", len(r.Users)}, {"pools", len(r.Pools)},
+		{"used_clients", r.Clients - r.LoggingIn}, {"login_clients", r.LoggingIn},
+		{"used_servers", r.Backends}, {"service_servers", r.ServiceConnections}, {"max_servers", r.MaxServerConnections},
+	}
+}
+
+// statsTotals is SHOW STATS without its averages, under the names that PgBouncer gives the columns there.
+func statsTotals() statement {
+	kept, names := []int{0}, []string{"database"}
+	for i, column := range statsView.columns {
+		if name, isTotal := strings.CutPrefix(column.name, "total_"); isTotal {
+			if name == "received" || name == "sent" {
+				name = "bytes_" + name
+			}
+			kept, names = append(kept, i), append(names, "#"+name)
+		}
+	}
+	return show(columns(strings.Join(names, " ")), func(ctx context.Context, s *session) ([][]any, error) {
+		rows, err := stats(ctx, s)
+		for i, row := range rows {
+			rows[i] = nil
+			for _, column := range kept {
+				rows[i] = append(rows[i], row[column])
+			}
+		}
+		return rows, err
+	})
+}
+
+// totals is SHOW STATS for all databases together, with a row for each column.
+func totals(_ context.Context, s *session) (rows [][]any, _ error) {
+	sum := s.console.averages.row(time.Now(), sumOf(s.console.Monitor.Proxy.Report().Databases))
+	for i, column := range statsView.columns[1:] {
+		rows = append(rows, []any{column.name, sum[i+1]})
+	}
+	return rows, nil
+}
