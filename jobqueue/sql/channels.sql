@@ -6,9 +6,11 @@
 -- The limits of notify are those of pg_notify, so that nothing staged can fail in _sequence.
 CREATE OR REPLACE FUNCTION pgherald.notify(channel text, payload text DEFAULT '') RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
-    unused boolean := pgherald._check_text('channel', channel, 63);
+    unused boolean;
 BEGIN
-    IF octet_length(payload) > 7999 THEN
+    -- One small test first: each transaction sets up every expression that it reaches.
+    IF (octet_length(channel) BETWEEN 1 AND 63) IS NOT TRUE OR octet_length(payload) > 7999 THEN
+        PERFORM pgherald._check_text('channel', channel, 63);
         PERFORM pgherald._reject('payload', 'at most 7999 bytes long', octet_length(payload)::text || ' bytes');
     END IF;
     INSERT INTO pgherald._staged VALUES (nextval('pgherald._message_ids'), clock_timestamp(), false, channel, coalesce(payload, ''));
@@ -17,9 +19,10 @@ END $$;
 
 CREATE OR REPLACE FUNCTION pgherald.publish(channel text, payload text) RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
-    unused boolean := pgherald._check_text('channel', channel, 63);
+    unused boolean;
 BEGIN
-    IF payload IS NULL OR octet_length(payload) > 1048576 THEN
+    IF (octet_length(channel) BETWEEN 1 AND 63 AND octet_length(payload) <= 1048576) IS NOT TRUE THEN
+        PERFORM pgherald._check_text('channel', channel, 63);
         PERFORM pgherald._reject('payload', 'at most 1048576 bytes of text', octet_length(payload)::text || ' bytes');
     END IF;
     INSERT INTO pgherald._staged VALUES (nextval('pgherald._message_ids'), clock_timestamp(), true, channel, payload);
@@ -187,3 +190,6 @@ BEGIN
 END $$;
 
 CALL pgherald._publish('notify', 'publish', 'last_position', 'history', 'list_channels', 'channel_stats', '_sequence');
+-- A lone INSERT has no plan to steer, and the settings for that would add a twentieth to a sender's work.
+ALTER FUNCTION pgherald.notify RESET ALL SET search_path = pg_catalog, pg_temp;
+ALTER FUNCTION pgherald.publish RESET ALL SET search_path = pg_catalog, pg_temp;
