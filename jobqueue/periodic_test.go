@@ -91,3 +91,30 @@ func TestAPeriodicJobFiresOnceHoweverManySchedulersTick(t *testing.T) {
 	f.expect("true", "SELECT count(*) = count(DISTINCT run_at) FROM pgherald._jobs WHERE kind = 'often'")
 	f.expect("0", "SELECT count(*) FROM pgherald.schedules")
 }
+
+func TestAZoneMeansWhatItSaysOrIsRefused(t *testing.T) {
+	f := newFixture(t)
+	const call = "SELECT to_char(pgherald.schedule('s', '0 7 1 7 *', 'q', 'k', time_zone => $1) AT TIME ZONE 'UTC', 'HH24:MI')"
+	for zone, want := range map[string]string{"Europe/Berlin": "05:00", "CET": "05:00", "met": "05:00", "EET": "04:00", "WET": "06:00", "CEST": "05:00",
+		"Etc/GMT-2": "05:00", "CET-1CEST,M3.5.0,M10.5.0/3": "05:00", "+00:00": "07:00", "UTC+0": "07:00"} {
+		f.expect(want, call, zone)
+	}
+	for _, zone := range []string{"+02:00", "-5", "UTC+2", "GMT-03:30", "Europe/Berlin2"} {
+		f.refuses("22023", "hours west of Greenwich", call, zone)
+	}
+	f.refuses("22023", "not recognized", call, "Europe/Berlim")
+}
+
+func TestAScheduleWithAnUnknownZoneHoldsUpNoOther(t *testing.T) {
+	f := newFixture(t)
+	australia := fixtureAt(t, f.dsn+"&timezone_abbreviations=Australia")
+	australia.exec("SELECT pgherald.schedule('bad', '@yearly', 'q', 'bad', time_zone => 'WST'), pgherald.schedule('good', '@yearly', 'q', 'good')")
+	const kindsSQL = "SELECT string_agg(kind, ' ' ORDER BY id) FROM pgherald.jobs"
+	const errorsSQL = "SELECT string_agg(name || ': ' || error, ' ') FROM pgherald.schedules"
+	f.exec("UPDATE pgherald._schedules SET next_at = now(); SELECT pgherald._tick()")
+	f.expect("good", kindsSQL)
+	f.expect(`bad: time zone "WST" not recognized`, errorsSQL)
+	australia.exec("SELECT pgherald._fire_schedules(next_at) FROM pgherald.schedules WHERE name = 'bad'")
+	f.expect("true", "SELECT count(*) = 1 FROM pgherald.jobs WHERE kind = 'bad'")
+	f.expect("NULL", errorsSQL)
+}

@@ -37,6 +37,18 @@ var levels = []pgx.TxIsoLevel{pgx.ReadCommitted, pgx.RepeatableRead, pgx.Seriali
 // run one at a time, that is its place in the key; if two overlap, they note the same.
 const effectSQL = "INSERT INTO effects SELECT $1, $2, (SELECT count(*) FROM effects WHERE key = $2), $3"
 
+// An attempt notes whether its job has a predecessor that is not completed.
+const earlySQL = `INSERT INTO early SELECT id FROM pgherald._options o, unnest(after) p
+	WHERE id = $1 AND (SELECT status FROM pgherald._outcomes WHERE id = p) IS DISTINCT FROM 'completed'`
+
+// A unique job notes how many of the transactions that asked for it, and how many of its twins' effects, it could see.
+const refreshSQL = `INSERT INTO refreshes SELECT $1, $2, (SELECT count(*) FROM changes WHERE unique_key = $2), (SELECT count(*) FROM refreshes WHERE unique_key = $2)`
+
+const (
+	stressMaxRunning = 12
+	stressRate       = 20 // in 50 ms
+)
+
 func playRole(role, dsn string) error {
 	go func() {
 		_, _ = io.Copy(io.Discard, os.Stdin) // ends when the test does
@@ -55,6 +67,9 @@ func playRole(role, dsn string) error {
 		return err
 	}
 	Handle(w, "transactional", func(ctx context.Context, job *Job[any]) error {
+		if _, err := pool.Exec(ctx, earlySQL, job.ID); err != nil {
+			return err
+		}
 		return pgx.BeginTxFunc(ctx, pool, pgx.TxOptions{IsoLevel: levels[job.Attempt%3]}, func(tx pgx.Tx) error {
 			if _, err := tx.Exec(ctx, effectSQL, job.ID, job.Key, false); err != nil {
 				return err
@@ -67,9 +82,18 @@ func playRole(role, dsn string) error {
 	})
 	// This kind is completed in batches, so it may run twice and has to be idempotent.
 	Handle(w, "batched", func(ctx context.Context, job *Job[any]) error {
+		if _, err := pool.Exec(ctx, earlySQL, job.ID); err != nil {
+			return err
+		}
 		_, err := pool.Exec(ctx, effectSQL+` FROM pgherald.jobs WHERE id = $1 AND attempt = $4 AND status = 'in_progress'
 			ON CONFLICT DO NOTHING`, job.ID, job.Key, true, job.Attempt)
 		return err
+	})
+	HandleTx(w, "unique", func(ctx context.Context, tx pgx.Tx, job *Job[string]) error {
+		if _, err := tx.Exec(ctx, refreshSQL, job.ID, job.Args); err != nil || rand.IntN(10) > 0 {
+			return err
+		}
+		return errors.New("a failure, which may meet a duplicate")
 	})
 	return w.Run(ctx)
 }
@@ -82,7 +106,17 @@ func TestStress(t *testing.T) {
 	f.exec(`CREATE TABLE effects (id bigint, key text, place bigint, idempotent boolean);
 		CREATE UNIQUE INDEX ON effects (id) WHERE idempotent; CREATE INDEX ON effects (key);
 		CREATE TABLE sent (id bigint, enqueuing bigint, committed bigint);
+		CREATE TABLE early (id bigint);
+		CREATE TABLE changes (id bigint, unique_key text);
+		CREATE TABLE refreshes (id bigint, unique_key text, changes bigint, place bigint);
+		CREATE TABLE starts (id bigint, at timestamptz, running bigint);
+		CREATE FUNCTION note_start() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN
+			INSERT INTO public.starts SELECT NEW.id, NEW.started_at, count(*) FROM pgherald._heads WHERE queue = 'q' AND state = 'running';
+			RETURN NULL;
+		END $$;
+		CREATE TRIGGER note_start AFTER INSERT OR UPDATE OF started_at ON pgherald._heads FOR EACH ROW WHEN (NEW.state = 'running') EXECUTE FUNCTION note_start();
 		SELECT pgherald.configure('retry_base', '10 ms'), pgherald.configure('retry_max', '50 ms')`)
+	f.ok(LimitQueue(t.Context(), f.pool, "q", Limits{MaxRunning: stressMaxRunning, Rate: stressRate, Per: 50 * time.Millisecond}))
 	self, err := os.Executable()
 	f.ok(err)
 	launch := func(role string) *cmdtest.Process {
@@ -98,7 +132,7 @@ func TestStress(t *testing.T) {
 		processes[i] = launch(role)
 	}
 
-	var clock atomic.Int64
+	var clock, latest atomic.Int64
 	var stopping atomic.Bool
 	var enqueuers sync.WaitGroup
 	defer enqueuers.Wait()
@@ -108,7 +142,12 @@ func TestStress(t *testing.T) {
 		conn := pgtest.Connect(t, f.dsn)
 		enqueuers.Go(func() {
 			for random := rand.New(rand.NewPCG(1, uint64(i))); !stopping.Load(); {
-				jobs, err := enqueueSome(t.Context(), conn, levels[i%3], random, &clock)
+				jobs, err := enqueueSome(t.Context(), conn, levels[i%3], random, &clock, latest.Load())
+				if state := sqlState(err); state == "40001" || state == "40P01" {
+					_, err = conn.Exec(t.Context(), "ROLLBACK") // over a unique key
+				} else if len(jobs) > 0 {
+					latest.Store(jobs[0].id)
+				}
 				if err != nil {
 					t.Error(err)
 					return
@@ -132,7 +171,9 @@ func TestStress(t *testing.T) {
 	stopping.Store(true)
 	enqueuers.Wait()
 
-	// Nothing polls and nothing reminds, so a stranded key or a lost wake-up stops the progress.
+	// A claim may have skipped a duplicate whose enqueue then rolled back, which is what reminders are for.
+	f.exec("SELECT pgherald._ring_ready()")
+	// From here on nothing polls and nothing reminds, so a stranded key or a lost wake-up stops the progress.
 	for left := f.text(unfinishedSQL); left != "0"; {
 		before := left
 		pgtest.Eventually(t, "one of "+before+" jobs finishes", func() bool {
@@ -150,11 +191,18 @@ func TestStress(t *testing.T) {
 	_, err = f.pool.CopyFrom(t.Context(), pgx.Identifier{"sent"}, []string{"id", "enqueuing", "committed"}, pgx.CopyFromRows(rows))
 	f.ok(err)
 	f.exec("ANALYZE")
-	t.Logf("%d jobs, %d kills, %s takeovers", len(rows), kills, f.text(takeoversSQL))
+	t.Logf("%d jobs, %d kills, %s takeovers; %s", len(rows), kills, f.text(takeoversSQL), f.text(`SELECT format('%s waited, %s duplicates, at most %s running',
+		(SELECT count(after) FROM pgherald._options), (SELECT count(*) - count(DISTINCT id) FROM changes), (SELECT max(running) FROM starts))`))
 	for fault, query := range map[string]string{
-		"lost, or not committed": "SELECT id FROM sent FULL JOIN pgherald.jobs USING (id) WHERE status IS DISTINCT FROM 'completed' OR committed IS NULL",
-		"not one effect":         "SELECT id FROM sent FULL JOIN effects USING (id) GROUP BY id HAVING count(place) <> 1 OR count(committed) <> 1",
-		"overlapped":             "SELECT min(id) FROM effects WHERE key <> '' GROUP BY key, place HAVING count(*) > 1",
+		"lost, or not committed":                       "SELECT id FROM sent FULL JOIN (SELECT * FROM pgherald.jobs WHERE kind <> 'unique') j USING (id) WHERE status IS DISTINCT FROM 'completed' OR committed IS NULL",
+		"not one effect":                               "SELECT id FROM sent FULL JOIN effects USING (id) GROUP BY id HAVING count(place) <> 1 OR count(committed) <> 1",
+		"started before a predecessor":                 "SELECT id FROM early",
+		"over max_running":                             "SELECT id FROM starts WHERE running > " + strconv.Itoa(stressMaxRunning),
+		"over the rate":                                "SELECT id FROM (SELECT id, at - lag(at, " + strconv.Itoa(stressRate) + ") OVER (ORDER BY at) FROM starts) apart(id, gap) WHERE gap < '50 ms'",
+		"unique, and not one effect":                   "SELECT id FROM (SELECT DISTINCT id, true AS asked FROM changes) c FULL JOIN refreshes USING (id) GROUP BY id HAVING count(place) <> 1 OR count(asked) <> 1",
+		"overlapped its twin":                          "SELECT min(id) FROM refreshes GROUP BY unique_key, place HAVING count(*) > 1",
+		"ran without seeing a duplicate's transaction": "SELECT id FROM refreshes r WHERE changes < (SELECT count(*) FROM changes WHERE unique_key = r.unique_key AND id <= r.id)",
+		"overlapped":                                   "SELECT min(id) FROM effects WHERE key <> '' GROUP BY key, place HAVING count(*) > 1",
 		"overtaken after its commit": `SELECT id FROM (
 			SELECT id, committed, max(enqueuing) OVER (PARTITION BY key ORDER BY place) AS latest
 			FROM effects JOIN sent USING (id) WHERE key <> '') ran WHERE latest > committed`,
@@ -169,7 +217,7 @@ func TestStress(t *testing.T) {
 }
 
 // enqueueSome runs one transaction, which may dawdle or roll back, and returns what it committed.
-func enqueueSome(ctx context.Context, conn *pgx.Conn, level pgx.TxIsoLevel, random *rand.Rand, clock *atomic.Int64) ([]sent, error) {
+func enqueueSome(ctx context.Context, conn *pgx.Conn, level pgx.TxIsoLevel, random *rand.Rand, clock *atomic.Int64, recent int64) ([]sent, error) {
 	tx, err := conn.BeginTx(ctx, pgx.TxOptions{IsoLevel: level})
 	if err != nil {
 		return nil, err
@@ -184,6 +232,9 @@ func enqueueSome(ctx context.Context, conn *pgx.Conn, level pgx.TxIsoLevel, rand
 		if random.IntN(20) == 0 {
 			specs[i].RunAt = time.Now().Add(50 * time.Millisecond)
 		}
+		if recent > 0 && random.IntN(4) == 0 {
+			specs[i].After = AllOf(recent)
+		}
 		jobs[i].enqueuing = clock.Add(1)
 	}
 	var ids []int64
@@ -191,9 +242,17 @@ func enqueueSome(ctx context.Context, conn *pgx.Conn, level pgx.TxIsoLevel, rand
 		ids, err = EnqueueMany(ctx, tx, specs)
 	}
 	for len(ids) < len(specs) && err == nil {
+		if len(ids) > 0 && random.IntN(4) == 0 {
+			specs[len(ids)].After = AllOf(ids...)
+		}
 		var id int64
 		id, err = Enqueue(ctx, tx, specs[len(ids)])
 		ids = append(ids, id)
+	}
+	if err == nil && random.IntN(3) == 0 {
+		_, err = tx.Exec(ctx, `INSERT INTO changes SELECT pgherald.enqueue('q', 'unique', to_jsonb($1::text), max_attempts => 10000,
+			run_at => clock_timestamp() + '10 ms', unique_key => $1, on_duplicate => $2), $1`,
+			strconv.Itoa(random.IntN(8)), []string{"keep", "replace", "debounce"}[random.IntN(3)])
 	}
 	if err != nil {
 		return nil, fmt.Errorf("at %s: %w", level, err)
@@ -202,10 +261,12 @@ func enqueueSome(ctx context.Context, conn *pgx.Conn, level pgx.TxIsoLevel, rand
 	if random.IntN(5) == 0 {
 		return nil, tx.Rollback(ctx)
 	}
-	err = tx.Commit(ctx)
+	if err := tx.Commit(ctx); err != nil {
+		return nil, err
+	}
 	at := clock.Add(1)
 	for i, id := range ids {
 		jobs[i].id, jobs[i].committed = id, at
 	}
-	return jobs, err
+	return jobs, nil
 }

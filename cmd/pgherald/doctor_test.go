@@ -42,6 +42,13 @@ func TestDoctorSaysWhatToFix(t *testing.T) {
 		"warn open files", "warn client TLS the certificate expires", "SCRAM cannot use: dated", "warn backends Postgres allows 37",
 		"ok job schema up to date", "keep WAL: pgherald_forgotten_1")
 	wantDoctor(t, 1, []string{"--upstream", as("plain")}, "FAIL logins", "pg_authid", "FAIL job schema", "fix: GRANT USAGE ON SCHEMA pgherald")
+	pgtest.Exec(t, dsn, `UPDATE pg_proc SET proacl = NULL WHERE proname IN ('cancel', 'retry');
+		SELECT pgherald.schedule('s', '@yearly', 'q', 'k'); UPDATE pgherald._schedules SET error = 'no such zone'`)
+	wantDoctor(t, 1, []string{"--upstream", dsn}, "FAIL job schema PUBLIC may run 2 functions", "fix: Run pgherald migrate")
+	if err := installJobSchema(patiently(t), dsn); err != nil {
+		t.Fatal(err)
+	}
+	wantDoctor(t, 0, []string{"--upstream", dsn}, "warn job schema the schedule 's' does not fire: no such zone")
 
 	standby := pgtest.Start(t, localpg.Options{StandbyOf: postgres, Settings: map[string]string{"wal_level": "replica"}})
 	relay := configFile(t, "[[relay]]\ntable = 'outbox'\nto = 'jobs:events'\nmode = 'wal'")

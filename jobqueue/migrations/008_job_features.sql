@@ -12,7 +12,7 @@ BEGIN
             -- LOCK would also lock every table under a view.
             ALTER VIEW pgherald.jobs RESET (check_option);
             ALTER VIEW pgherald.schedules RESET (check_option);
-            LOCK TABLE pgherald._schedules, pgherald._heads, pgherald._outcomes;
+            LOCK TABLE pgherald.relays, pgherald._schedules, pgherald._heads, pgherald._outcomes;
             PERFORM set_config('lock_timeout', old_timeout, true);
             RETURN;
         EXCEPTION WHEN lock_not_available OR deadlock_detected THEN
@@ -30,6 +30,8 @@ DROP FUNCTION pgherald.enqueue, pgherald._parse_jobs, pgherald.claim, pgherald._
 ALTER TABLE pgherald._heads ADD limited boolean NOT NULL DEFAULT false, ADD started_at timestamptz, ADD worker text;
 ALTER TABLE pgherald._outcomes ADD started_at timestamptz, ADD worker text, ADD result jsonb;
 ALTER TABLE pgherald._schedules ADD error text;
+-- The xmin and the owner of the relay's row in pg_publication. Another xmin means that it was altered.
+ALTER TABLE pgherald.relays ADD publication_version bigint, ADD publication_owner oid;
 
 -- Only the jobs that have one of these have a row.
 CREATE TABLE pgherald._options (

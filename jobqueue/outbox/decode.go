@@ -1,6 +1,7 @@
 package outbox
 
 import (
+	"bytes"
 	"errors"
 	"fmt"
 	"time"
@@ -20,6 +21,7 @@ type decoder struct {
 	lsn     pglogrepl.LSN
 	current *pglogrepl.BeginMessage // nil between transactions
 	rows    int64                   // of the current transaction so far
+	moved   []byte                  // the id of the next insert, if an UPDATE is moving that row between partitions
 	piece   batch                   // read and not yet handed on
 }
 
@@ -69,7 +71,11 @@ func (d *decoder) decode(data pglogrepl.XLogData) (bool, error) {
 			d.layout = d.newLayout(m)
 		}
 	case *pglogrepl.BeginMessage:
-		d.current, d.rows = m, 0
+		d.current, d.rows, d.moved = m, 0, nil
+	case *pglogrepl.LogicalDecodingMessage:
+		if m.Transactional && m.Prefix == objectName(d.settings.Name) {
+			d.moved = append([]byte{}, m.Content...)
+		}
 	case *pglogrepl.InsertMessage:
 		if m.RelationID == d.table {
 			err := d.insert(m.Tuple.Columns, data)
@@ -118,6 +124,8 @@ func (d *decoder) insert(values []*pglogrepl.TupleDataColumn, data pglogrepl.XLo
 		return fmt.Errorf("the insert at %s does not fit the messages before it", data.WALStart)
 	}
 	d.rows++
+	moved := d.moved
+	d.moved = nil
 	if d.resume.partialRows > 0 {
 		if d.current.FinalLSN != d.resume.partialLSN {
 			return errDiverged
@@ -132,6 +140,9 @@ func (d *decoder) insert(values []*pglogrepl.TupleDataColumn, data pglogrepl.XLo
 		if place >= 0 && values[place].DataType != pglogrepl.TupleDataTypeToast {
 			columns[i] = column{value: values[place].Data, format: l.formats[place], present: true}
 		}
+	}
+	if moved != nil && bytes.Equal(moved, columns[0].value) {
+		return nil
 	}
 	if len(d.piece.events) == 0 {
 		// Both times are the server's, so its clock need not agree with ours.

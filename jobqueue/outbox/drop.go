@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"strings"
 	"time"
 
 	"github.com/jackc/pgx/v5"
@@ -68,11 +69,11 @@ func drop(ctx context.Context, conn *pgx.Conn, name string, dropped *Dropped) er
 	}
 	var database uint32
 	var hasSchema, hasPublication bool
-	var triggerOn []string
+	var triggers []string
 	err = conn.QueryRow(ctx, `
 		SELECT oid, to_regclass('pgherald.relays') IS NOT NULL, EXISTS (SELECT FROM pg_publication WHERE pubname = $1),
-		       ARRAY(SELECT tgrelid::regclass::text FROM pg_trigger WHERE tgname = $1 AND tgparentid = 0)
-		FROM pg_database WHERE datname = current_database()`, objectName(name)).Scan(&database, &hasSchema, &hasPublication, &triggerOn)
+		       ARRAY(SELECT tgname || ' on ' || tgrelid::regclass FROM pg_trigger WHERE (tgname = $1 OR tgname = ANY ($2)) AND tgparentid = 0 ORDER BY tgname DESC)
+		FROM pg_database WHERE datname = current_database()`, objectName(name), moveTriggers(name)).Scan(&database, &hasSchema, &hasPublication, &triggers)
 	if err != nil {
 		return err
 	}
@@ -93,25 +94,27 @@ func drop(ctx context.Context, conn *pgx.Conn, name string, dropped *Dropped) er
 		}
 		dropped.Objects = append(dropped.Objects, "publication "+objectName(name))
 	}
-	for _, table := range triggerOn {
-		statement := fmt.Sprintf("DROP TRIGGER %s ON %s", objectName(name), table)
+	for _, trigger := range triggers {
+		statement := "DROP TRIGGER " + strings.Replace(trigger, " on ", " ON ", 1)
 		if _, err := conn.Exec(ctx, briefLockWait+statement); err != nil {
 			return fmt.Errorf("%w: have the table's owner run %s, and repeat this command", err, statement)
 		}
-		dropped.Objects = append(dropped.Objects, fmt.Sprintf("trigger %s on %s", objectName(name), table))
+		dropped.Objects = append(dropped.Objects, "trigger "+trigger)
 	}
 	if !hasSchema {
 		return nil
 	}
-	var hadCheckpoint bool
+	var checkpoint *string
 	err = conn.QueryRow(ctx, `
 		WITH pending AS (DELETE FROM pgherald._relay_pending WHERE relay = $1 RETURNING 1),
 		     relay AS (DELETE FROM pgherald.relays WHERE name = $1 RETURNING lsn)
-		SELECT (SELECT count(*) FROM pending), EXISTS (TABLE relay),
-		       coalesce((SELECT greatest(pg_current_wal_lsn() - lsn, 0) FROM relay WHERE lsn > '0/0'), 0)::bigint`,
-		name).Scan(&dropped.UnsentRows, &hadCheckpoint, &dropped.UnreadWALBytes)
-	if hadCheckpoint {
-		dropped.Objects = append(dropped.Objects, "checkpoint "+name)
+		SELECT (SELECT count(*) FROM pending), (SELECT lsn::text FROM relay)`, name).Scan(&dropped.UnsentRows, &checkpoint)
+	if err != nil || checkpoint == nil {
+		return err
 	}
-	return err
+	dropped.Objects = append(dropped.Objects, "checkpoint "+name)
+	if *checkpoint == "0/0" {
+		return nil // poll mode, where the server may have no position to give
+	}
+	return conn.QueryRow(ctx, "SELECT greatest(pg_current_wal_lsn() - $1::text::pg_lsn, 0)::bigint", *checkpoint).Scan(&dropped.UnreadWALBytes)
 }

@@ -7,6 +7,7 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
+	"slices"
 	"strings"
 	"time"
 
@@ -154,10 +155,58 @@ func (b *broker) publish(ctx context.Context, events []event) error {
 	if err := b.open(ctx); err != nil {
 		return err
 	}
+	if err := b.checkSubjects(ctx, events); err != nil {
+		return b.fail(fmt.Errorf("find the streams of the subjects: %w", err))
+	}
 	if err := b.fly(ctx, lines); err != nil {
 		return b.fail(fmt.Errorf("publish to NATS: %w", err))
 	}
 	return nil
+}
+
+// checkSubjects gives a problem to the events that no stream would take, if the
+// relay's stream covers only some of its subjects. Retrying them would hold back all others.
+func (b *broker) checkSubjects(ctx context.Context, events []event) error {
+	prefix := b.settings.NATSSubject + "."
+	if slices.ContainsFunc(b.stream.CachedInfo().Config.Subjects, func(subject string) bool {
+		start, open := strings.CutSuffix(subject, ">")
+		return open && strings.HasPrefix(prefix, start)
+	}) {
+		return nil
+	}
+	covered := map[string]bool{}
+	for i := range events {
+		e := &events[i]
+		subject := prefix + string(e.eventType)
+		if !e.sendable() || !validSubject(subject) {
+			continue
+		}
+		if _, known := covered[subject]; !known {
+			var err error
+			if covered[subject], err = b.hasStream(ctx, subject); err != nil {
+				return err
+			}
+		}
+		if !covered[subject] {
+			e.problem = "no stream covers the subject " + subject
+		}
+	}
+	return nil
+}
+
+func (b *broker) hasStream(ctx context.Context, subject string) (bool, error) {
+	if slices.Contains(b.stream.CachedInfo().Config.Subjects, subject) {
+		return true, nil
+	}
+	ctx, cancel := context.WithTimeout(ctx, brokerPatience)
+	defer cancel()
+	_, err := b.js.StreamNameBySubject(ctx, subject)
+	if !errors.Is(err, jetstream.ErrStreamNotFound) {
+		return err == nil, err
+	}
+	// If the relay's own stream is missing too, that is an outage, and no fault of the row.
+	_, err = b.stream.Info(ctx)
+	return false, err
 }
 
 func (b *broker) fly(ctx context.Context, lines [][]*event) error {

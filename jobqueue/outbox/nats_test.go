@@ -77,22 +77,43 @@ func TestARefusedMessageHoldsBackItsAggregateAndRepeatsAreDropped(t *testing.T) 
 	t.Parallel()
 	broker := natstest.Start(t)
 	js := broker.Connect()
-	stream := jetstream.StreamConfig{Name: "SOME", Subjects: []string{"outbox.known"}}
+	stream := jetstream.StreamConfig{Name: "SOME", Subjects: []string{"outbox.>"}, MaxBytes: 1000, Discard: jetstream.DiscardNew}
 	if _, err := js.CreateStream(t.Context(), stream); err != nil {
 		t.Fatal(err)
 	}
+	large := strings.Repeat("2", 1000)
 	f := newFixture(t, modeWAL, plainTable)
 	f.config.To = broker.URL
 	r := f.start()
-	f.exec("INSERT INTO outbox VALUES (1, 'b', 'known', '1'), (2, 'a', 'unknown', '2'), (3, 'a', 'known', '3')")
-	r.awaitStats("it has tried repeatedly", func(s Stats) bool { return s.Retries > 1 && strings.Contains(s.Error, "outbox.unknown") })
-	stream.Subjects = []string{"outbox.>"}
+	f.exec("INSERT INTO outbox VALUES (1, 'b', 'known', '1'), (2, 'a', 'large', $1), (3, 'a', 'known', '3')", large)
+	r.awaitStats("it has tried repeatedly", func(s Stats) bool { return s.Retries > 1 && strings.Contains(s.Error, "outbox.large") })
+	stream.MaxBytes = -1
 	if _, err := js.UpdateStream(t.Context(), stream); err != nil {
 		t.Fatal(err)
 	}
 	r.awaitRelayed(3)
-	wantMessages(t, broker.Messages("SOME"), "outbox.known|1|b|1", "outbox.unknown|2|a|2", "outbox.known|3|a|3")
+	wantMessages(t, broker.Messages("SOME"), "outbox.known|1|b|1", "outbox.large|2|a|"+large, "outbox.known|3|a|3")
 	f.want("SELECT count(*) FROM pgherald.relay_set_aside", "0")
+}
+
+func TestARowThatNoStreamCoversIsSetAside(t *testing.T) {
+	t.Parallel()
+	broker := natstest.Start(t)
+	js := broker.Connect()
+	for name, subject := range map[string]string{"SOME": "outbox.known", "MORE": "outbox.order.*"} {
+		if _, err := js.CreateStream(t.Context(), jetstream.StreamConfig{Name: name, Subjects: []string{subject}}); err != nil {
+			t.Fatal(err)
+		}
+	}
+	f := newFixture(t, modePoll, plainTable)
+	f.config.To = broker.URL
+	r := f.start()
+	f.insert("unknown", "known", "order.paid", "order.paid.late", "known")
+	r.awaitRelayed(3)
+	wantMessages(t, broker.Messages("SOME"), "outbox.known|2|a|", "outbox.known|5|a|")
+	wantMessages(t, broker.Messages("MORE"), "outbox.order.paid|3|a|")
+	f.want("SELECT reason FROM pgherald.relay_set_aside ORDER BY id",
+		"no stream covers the subject outbox.unknown", "no stream covers the subject outbox.order.paid.late")
 }
 
 func TestTheBrokersLoginAndCertificateAreChecked(t *testing.T) {

@@ -23,9 +23,13 @@ func (s *session) establishTrigger(ctx context.Context, started bool) error {
 	if err := errors.Join(s.require(ctx, s.table.name, "TRIGGER"), s.requireFunction(ctx, "pgherald._relay_capture")); err != nil {
 		return err
 	}
+	when := ""
+	if s.table.partitioned {
+		when = fmt.Sprintf("WHEN (current_setting(%s, true) IS DISTINCT FROM 'arrived')", moveSetting(s.settings.Name))
+	}
 	_, err := s.conn.Exec(ctx, briefLockWait+fmt.Sprintf(
-		"CREATE OR REPLACE TRIGGER %s AFTER INSERT ON %s FOR EACH ROW EXECUTE FUNCTION pgherald._relay_capture(%s, %s)",
-		objectName(s.settings.Name), s.table.name, quoteLiteral(s.settings.Name), quoteLiteral(s.settings.PayloadColumn)))
+		"CREATE OR REPLACE TRIGGER %s AFTER INSERT ON %s FOR EACH ROW %s EXECUTE FUNCTION pgherald._relay_capture(%s, %s)",
+		objectName(s.settings.Name), s.table.name, when, quoteLiteral(s.settings.Name), quoteLiteral(s.settings.PayloadColumn)))
 	if err != nil {
 		return fmt.Errorf("create the trigger on %s: %w", s.table.name, err)
 	}
@@ -50,9 +54,9 @@ func (s *session) verifyTrigger(ctx context.Context) (current bool, err error) {
 	var enabled bool
 	err = s.conn.QueryRow(ctx, `
 		SELECT coalesce(bool_or(tgrelid = $1) AND bool_and(tgenabled IN ('O', 'A')), false),
-		       coalesce(bool_and(tgargs = convert_to($3, getdatabaseencoding()) || '\x00' || convert_to($4, getdatabaseencoding()) || '\x00'), false)
+		       coalesce(bool_and((tgqual IS NOT NULL) = $5 AND tgargs = convert_to($3, getdatabaseencoding()) || '\x00' || convert_to($4, getdatabaseencoding()) || '\x00'), false)
 		FROM pg_trigger WHERE tgname = $2 AND tgrelid = ANY ($1::oid || ARRAY(SELECT relid::oid FROM pg_partition_tree($1::oid)))`,
-		s.table.oid, objectName(s.settings.Name), s.settings.Name, s.settings.PayloadColumn).Scan(&enabled, &current)
+		s.table.oid, objectName(s.settings.Name), s.settings.Name, s.settings.PayloadColumn, s.table.partitioned).Scan(&enabled, &current)
 	if err == nil && !enabled {
 		err = s.gap("the trigger %s on %s was dropped or disabled", objectName(s.settings.Name), s.table.name)
 	}

@@ -83,6 +83,14 @@ func (s *session) establish(ctx context.Context) error {
 		}
 		return err
 	}
+	if err := s.watchMoves(ctx); err != nil {
+		return fmt.Errorf("create the triggers for rows that move between partitions: %w", err)
+	}
+	if s.settings.Mode == modeWAL {
+		if err := s.use(ctx, s.enableFailover); err != nil {
+			return fmt.Errorf("make the replication slot a failover slot: %w", err)
+		}
+	}
 	r, err = s.readRecord(ctx)
 	s.checkpoint = r.checkpoint
 	return err

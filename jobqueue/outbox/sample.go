@@ -16,11 +16,16 @@ const countSetAsideEvery = 15
 func (s *session) sample(ctx context.Context) error {
 	var lag, retained, total, left int64
 	var safe, setAside *int64
+	// On Aurora without logical replication the function fails. Where it is forbidden, even naming it does.
+	current := "pg_current_wal_lsn()"
+	if s.settings.Mode == modePoll {
+		current = "NULL::pg_lsn"
+	}
 	var statements pgx.Batch
 	statements.Queue(indexScansOnly)
 	statements.Queue(`
-		SELECT CASE WHEN lsn > '0/0' THEN greatest(pg_current_wal_lsn() - lsn, 0) ELSE 0 END::bigint,
-		       coalesce(greatest(pg_current_wal_lsn() - restart_lsn, 0), 0)::bigint, safe_wal_size, backfill_total,
+		SELECT CASE WHEN lsn > '0/0' THEN greatest(`+current+` - lsn, 0) ELSE 0 END::bigint,
+		       coalesce(greatest(`+current+` - restart_lsn, 0), 0)::bigint, safe_wal_size, backfill_total,
 		       coalesce(backfill_total + 1 + $3::bigint - (SELECT min(seq) FROM pgherald._relay_pending WHERE relay = $1 AND seq < 0), 0),
 		       CASE WHEN $4 THEN (SELECT count(*) FROM pgherald.relay_set_aside WHERE relay = $1) END
 		FROM pgherald.relays LEFT JOIN pg_replication_slots ON slot_name = $2 WHERE name = $1`,
@@ -51,9 +56,12 @@ func (s *session) sample(ctx context.Context) error {
 func (s *session) sampleSlot(ctx context.Context) error {
 	var retained int64
 	var safe *int64
-	err := s.conn.QueryRow(ctx, `
+	slot, err := s.readSlot(ctx)
+	if err == nil && slot.exists {
+		err = s.conn.QueryRow(ctx, `
 		SELECT coalesce(max(greatest(pg_current_wal_lsn() - restart_lsn, 0)), 0)::bigint, min(safe_wal_size)
 		FROM pg_replication_slots WHERE slot_name = $1`, s.slot).Scan(&retained, &safe)
+	}
 	if err == nil {
 		s.reportRetained(retained, safe)
 	}

@@ -115,10 +115,57 @@ func (s *session) verifySlot(ctx context.Context, r record) error {
 		return s.gap("the publication %s was dropped, recreated or altered, and has not carried all inserts into %s",
 			objectName(s.settings.Name), s.table.name)
 	}
+	if err := s.verifyPublicationVersion(ctx); err != nil {
+		return err
+	}
 	if err := s.checkPartitions(ctx); err != nil {
 		return err
 	}
 	return s.checkStandbyNames(ctx)
+}
+
+// verifyPublicationVersion notices options that were changed and changed back, which leaves no other trace.
+func (s *session) verifyPublicationVersion(ctx context.Context) error {
+	var unchanged, sameOwner *bool // nil for a relay that an earlier release set up
+	err := s.conn.QueryRow(ctx, `
+		SELECT publication_version = p.xmin::text::bigint, publication_owner = pubowner
+		FROM pgherald.relays LEFT JOIN pg_publication p ON pubname = $2 WHERE name = $1`,
+		s.settings.Name, objectName(s.settings.Name)).Scan(&unchanged, &sameOwner)
+	switch {
+	case err != nil:
+		return err
+	case unchanged == nil:
+	case *unchanged:
+		return nil
+	case *sameOwner:
+		return s.gap("the publication %s was altered, and may not have carried all inserts into %s meanwhile", objectName(s.settings.Name), s.table.name)
+	default:
+		s.log.Warn("the publication has a new owner: if its options were also changed for a time, events may have been skipped")
+	}
+	return s.storePublicationVersion(ctx)
+}
+
+func (s *session) storePublicationVersion(ctx context.Context) error {
+	_, err := s.conn.Exec(ctx, `
+		UPDATE pgherald.relays SET publication_version = p.xmin::text::bigint, publication_owner = pubowner
+		FROM pg_publication p WHERE name = $1 AND pubname = $2 AND pubinsert`, s.settings.Name, objectName(s.settings.Name))
+	return err
+}
+
+// enableFailover lets standbys that synchronise slots keep a copy, which Postgres can from version 17.
+func (s *session) enableFailover(ctx context.Context) error {
+	var needed bool
+	err := s.conn.QueryRow(ctx, `
+		SELECT EXISTS (SELECT FROM pg_replication_slots s WHERE slot_name = $1 AND to_jsonb(s)->>'failover' = 'false' AND wal_status <> 'lost')`, s.slot).Scan(&needed)
+	if err != nil || !needed {
+		return err
+	}
+	conn, err := s.connectReplication(ctx)
+	if err != nil {
+		return err
+	}
+	defer hangUp(conn)
+	return conn.Exec(ctx, "ALTER_REPLICATION_SLOT "+s.slot+" (FAILOVER true)").Close()
 }
 
 // publish creates the publication unless an administrator has.
@@ -146,6 +193,9 @@ func (s *session) publish(ctx context.Context) (created bool, entry uint32, err 
 func (s *session) establishSlot(ctx context.Context) error {
 	published, entry, err := s.publish(ctx)
 	if err != nil {
+		return err
+	}
+	if err := s.storePublicationVersion(ctx); err != nil {
 		return err
 	}
 	slot, err := s.readSlot(ctx)

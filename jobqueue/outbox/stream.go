@@ -56,7 +56,8 @@ func (s *session) startStream(ctx context.Context) (_ *pgconn.HijackedConn, err 
 	ctx, cancel := context.WithTimeout(ctx, statementLimit)
 	defer cancel()
 	err = pglogrepl.StartReplication(ctx, conn, s.slot, s.checkpoint.lsn, pglogrepl.StartReplicationOptions{
-		PluginArgs: []string{"proto_version '1'", fmt.Sprintf("publication_names '%s'", objectName(s.settings.Name))},
+		PluginArgs: []string{"proto_version '1'", fmt.Sprintf("publication_names '%s'", objectName(s.settings.Name)),
+			fmt.Sprintf("messages '%t'", s.table.partitioned)},
 	})
 	if err != nil {
 		return nil, fmt.Errorf("start replication: %w", err)

@@ -13,10 +13,11 @@ import (
 
 // table is what the catalog says of the followed table.
 type table struct {
-	oid      uint32
-	name     string // qualified and quoted
-	idType   string // as written in a cast
-	idUnique bool
+	oid         uint32
+	name        string // qualified and quoted
+	idType      string // as written in a cast
+	idUnique    bool
+	partitioned bool
 	// idEqualsSchema holds the id's = operator, which for a type such as citext is not pg_catalog.
 	idEqualsSchema string
 }
@@ -54,6 +55,7 @@ func (s *session) inspect(ctx context.Context) error {
 	case persistence != "p" && s.settings.Mode == modeWAL:
 		return refuse("%[1]s is unlogged, so its inserts are not in the WAL: run ALTER TABLE %[1]s SET LOGGED, or use --mode poll", s.table.name)
 	}
+	s.table.partitioned = kind == "p"
 	if s.settings.Mode == modeWAL {
 		if err := s.checkPartitions(ctx); err != nil {
 			return err

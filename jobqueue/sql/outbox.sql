@@ -45,3 +45,39 @@ BEGIN
 END $$;
 
 REVOKE ALL ON FUNCTION pgherald._relay_follows, pgherald._relay_capture FROM PUBLIC;
+
+-- The triggers that recognise a row which an UPDATE moves to another partition; the arguments are the
+-- relay's name, the id's column and the mode. For such a row, and no other, Postgres fires BEFORE UPDATE,
+-- then BEFORE DELETE on the same version, then BEFORE INSERT. A setting carries the state from one to the
+-- next. In the end the WAL gets a message with the id, or the state 'arrived' keeps _relay_capture from firing.
+-- Should another trigger interfere, the ids differ and the row is relayed. It runs with the writer's rights.
+CREATE OR REPLACE FUNCTION pgherald._relay_moves() RETURNS trigger LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    setting CONSTANT text := 'pgherald.move_' || TG_ARGV[0];
+    state   text := current_setting(setting, true);
+    version text;
+    id      text;
+BEGIN
+    IF TG_OP <> 'INSERT' THEN
+        version := format('updating %s %s ', TG_RELID, OLD.ctid);
+    END IF;
+    IF TG_OP = 'DELETE' THEN
+        PERFORM set_config(setting, CASE WHEN starts_with(state, version) THEN 'moving ' || substr(state, length(version) + 1) ELSE '' END, true);
+        RETURN OLD;
+    END IF;
+    IF EXISTS (SELECT FROM pg_attribute WHERE attrelid = TG_RELID AND attname = TG_ARGV[1]::name) THEN
+        EXECUTE format('SELECT concat(($1).%I)', TG_ARGV[1]) INTO id USING NEW;
+    END IF;
+    IF TG_OP = 'UPDATE' THEN
+        state := version || id;
+    ELSIF state = 'moving ' || id THEN
+        state := 'arrived';
+        IF TG_ARGV[2] = 'wal' THEN
+            PERFORM pg_logical_emit_message(true, 'pgherald_relay_' || TG_ARGV[0], convert_to(id, CASE getdatabaseencoding() WHEN 'SQL_ASCII' THEN 'SQL_ASCII' ELSE 'UTF8' END));
+        END IF;
+    ELSE
+        state := '';
+    END IF;
+    PERFORM set_config(setting, coalesce(state, ''), true);
+    RETURN NEW;
+END $$;

@@ -217,7 +217,9 @@ func (s *scene) shutdown() {
 var messageLine = regexp.MustCompile(`(?m)^message .*`)
 
 func (s *scene) resume() {
-	publish := func(payloads string) { s.exec(`SELECT pgherald.publish('A "b', p) FROM unnest(ARRAY[` + payloads + `]) p`) }
+	publish := func(payloads string) {
+		s.exec(`SELECT pgherald.publish('A "b', p) FROM unnest(ARRAY[` + payloads + `]) p`)
+	}
 	publish("'one', 'two'")
 	s.await("2", `SELECT pgherald.last_position('A "b')`)
 	tails := []*cmdtest.Process{s.start("tail", s.direct, "1"), s.start("tail", s.proxied, "1")}

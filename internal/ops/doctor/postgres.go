@@ -13,6 +13,7 @@ import (
 	"github.com/jackc/pgx/v5/pgconn"
 
 	"github.com/pgherald/pgherald/internal/auth"
+	"github.com/pgherald/pgherald/internal/jobschema"
 	"github.com/pgherald/pgherald/jobqueue"
 )
 
@@ -161,7 +162,15 @@ func (e *examination) checkJobSchema(ctx context.Context) finding {
 	if usable == nil {
 		return ok("not installed; pgherald migrate installs it, if you want the job queue")
 	}
-	grant := "GRANT USAGE ON SCHEMA pgherald and EXECUTE ON ALL FUNCTIONS IN SCHEMA pgherald to the service role."
+	var open int
+	if err := e.conn.QueryRow(ctx, "SELECT count(*) FROM ("+jobschema.OpenFunctionsSQL+") functions").Scan(&open); err != nil {
+		return failWith(err)
+	}
+	if open > 0 {
+		return fail("PUBLIC may run %d functions that have their owner's rights (SECURITY DEFINER), as after a restore with --no-acl", open).
+			fixBy("Run pgherald migrate, which closes them, with --grant for each role that uses the queue.")
+	}
+	grant := "GRANT USAGE ON SCHEMA pgherald and EXECUTE on its functions to the service role, as pgherald migrate --grant ROLE does."
 	if !*usable {
 		return fail("the scheduler may not use the schema pgherald").fixBy("%s", grant)
 	}
@@ -171,14 +180,24 @@ func (e *examination) checkJobSchema(ctx context.Context) finding {
 	case err != nil:
 		return failWith(err).fixBy("%s", grant)
 	}
+	var broken string
+	err := e.conn.QueryRow(ctx, "SELECT format('%L does not fire: %s', name, error) FROM pgherald.schedules WHERE error IS NOT NULL LIMIT 1").Scan(&broken)
+	if err == nil { // the service role may lack the right to look
+		return warn("the schedule %s", broken).fixBy("Schedule it again with a time_zone such as Europe/Berlin.")
+	}
 	return ok("up to date")
 }
 
 func (e *examination) checkRelays(ctx context.Context) finding {
+	const idleSlots = " FROM pg_replication_slots WHERE starts_with(slot_name, 'pgherald_') AND NOT active AND NOT pg_is_in_recovery()"
 	var level, unused string
-	if err := e.conn.QueryRow(ctx, `SELECT current_setting('wal_level'), coalesce(string_agg(
-			format('%s (%s)', slot_name, CASE wal_status WHEN 'lost' THEN 'invalidated' ELSE pg_size_pretty(pg_current_wal_lsn() - restart_lsn) END), ', '), '')
-		FROM pg_replication_slots WHERE starts_with(slot_name, 'pgherald_') AND NOT active AND NOT pg_is_in_recovery()`).Scan(&level, &unused); err != nil {
+	var some bool
+	err := e.conn.QueryRow(ctx, "SELECT current_setting('wal_level'), count(*) > 0"+idleSlots).Scan(&level, &some)
+	if err == nil && some { // without slots, a server such as Aurora may have no position to give
+		err = e.conn.QueryRow(ctx, `SELECT coalesce(string_agg(format('%s (%s)', slot_name,
+			CASE wal_status WHEN 'lost' THEN 'invalidated' ELSE pg_size_pretty(pg_current_wal_lsn() - restart_lsn) END), ', '), '')`+idleSlots).Scan(&unused)
+	}
+	if err != nil {
 		return failWith(err)
 	}
 	switch {

@@ -1,0 +1,117 @@
+package jobqueue
+
+// Costs are counted in index entries read, which does not depend on the machine.
+
+import (
+	"math/rand/v2"
+	"slices"
+	"testing"
+
+	"github.com/jackc/pgx/v5"
+
+	"github.com/pgherald/pgherald/internal/testkit/pgtest"
+)
+
+// entriesRead returns the median of a few runs, each in a transaction of its own.
+func (f *fixture) entriesRead(sql string) int {
+	f.Helper()
+	const readSQL = `SELECT sum(pg_stat_get_xact_tuples_returned(oid)) FROM pg_class WHERE relnamespace = 'pgherald'::regnamespace`
+	counts := make([]int, 7)
+	for i := range counts {
+		f.ok(pgx.BeginFunc(f.Context(), f.pool, func(tx pgx.Tx) error {
+			var before int
+			f.ok(tx.QueryRow(f.Context(), readSQL).Scan(&before))
+			f.execIn(tx, sql)
+			f.ok(tx.QueryRow(f.Context(), readSQL).Scan(&counts[i]))
+			counts[i] -= before
+			return nil
+		}))
+	}
+	slices.Sort(counts)
+	return counts[len(counts)/2]
+}
+
+const (
+	claimHundred = "SELECT pgherald.complete(id, attempt) FROM pgherald.claim('q', 100)"
+	enqueuePlain = `SELECT count(*) FROM pgherald.enqueue_many((SELECT jsonb_agg(jsonb_build_object('queue', 'q', 'kind', 'k', 'priority', i % $2)) FROM generate_series(1, $1) i))`
+)
+
+func TestTheCostOfAClaimDoesNotFollowExtendedLeases(t *testing.T) {
+	f := newFixture(t)
+	f.exec(enqueuePlain, 6400, 1)
+	before := f.entriesRead(claimHundred)
+	f.exec("SELECT pgherald._extend_many(array_agg(id), array_agg(attempt), '1 hour') FROM pgherald.claim('q', 5000, '1 ms')")
+	if after := f.entriesRead(claimHundred); after > 2*before {
+		t.Errorf("read %d entries beside 5,000 extended leases, and %d without", after, before)
+	}
+
+	// An extended lease still ends.
+	id := f.add(Spec{})
+	f.exec("SELECT pgherald.extend(id, attempt, '50 ms') FROM pgherald.claim('q', 1, '1 ms')")
+	f.await("true", "SELECT id = $1 AND attempt = 2 FROM pgherald.claim('q', 1)", id)
+}
+
+func TestTheCostOfAClaimDoesNotFollowAnOldTransaction(t *testing.T) {
+	// Alone, since each transaction that ends anywhere in the cluster makes claims look back to its start.
+	f := emptyFixture(t).migrated()
+	f.exec(enqueuePlain, 8000, 2)
+	before := f.entriesRead(claimHundred)
+	f.execIn(f.begin(pgx.RepeatableRead), "SELECT pg_current_xact_id()")
+	for range 6 {
+		f.exec("SELECT pgherald._exchange('q', array_agg(id), array_agg(attempt), 0, '1s', false) FROM pgherald.claim('q', 1000, '1 ms')")
+	}
+	if after := f.entriesRead(claimHundred); after > 2*before {
+		t.Errorf("read %d entries after 6,000 jobs, and %d before", after, before)
+	}
+	for _, sql := range []string{claimHundred, "SELECT pgherald._tick(), pgherald._ring_ready()"} {
+		if idle := f.entriesRead("SELECT pgherald.complete(id, attempt) FROM pgherald.claim('q', 1000);" + sql); idle > before {
+			t.Errorf("%s read %d entries of an empty queue", sql, idle)
+		}
+	}
+}
+
+// Whatever lands behind a mark is found by the very next claim, and in its turn.
+func TestMarksHideNoJob(t *testing.T) {
+	f := newFixture(t)
+	random := rand.New(rand.NewPCG(1, 2))
+	open := make([]pgx.Tx, 3)
+	for i := range open {
+		open[i] = f.begin("")
+	}
+	for range 250 {
+		switch i := random.IntN(len(open)); random.IntN(5) {
+		case 0:
+			f.execIn(open[i], "COMMIT; BEGIN")
+		case 1, 2:
+			f.execIn(open[i], `SELECT pgherald.enqueue('q', 'k', key => nullif($1, 0)::text, priority => $2, run_at => clock_timestamp() + $3 * interval '1 ms')`,
+				random.IntN(2)*random.IntN(100), random.IntN(3), random.IntN(2))
+		default:
+			f.exec("SELECT pgherald._move_mark('q', '{0,1,2}', 'infinity')")
+			f.exec("SELECT pgherald._fire_timers('q', now()), pgherald._move_mark('q', '{}', 'infinity'), pgherald._drain('q', 1000, 'infinity', NULL)")
+			want := f.text("SELECT id FROM pgherald._heads WHERE state = 'ready' ORDER BY priority, due, id LIMIT 1")
+			f.expect(want, "SELECT id FROM pgherald._exchange('q', '{}', '{}', 1, '1 hour', false), pgherald.complete(id, attempt)")
+		}
+	}
+	for _, tx := range open {
+		f.ok(tx.Commit(t.Context()))
+	}
+	pgtest.Eventually(t, "all jobs have run", func() bool {
+		f.exec(claimHundred)
+		return f.text(unfinishedSQL) == "0"
+	})
+}
+
+func TestTheSchedulerTakesFewLocksHoweverManyQueuesThereAre(t *testing.T) {
+	f := newFixture(t)
+	f.exec(`SELECT count(*) FROM pgherald.enqueue_many((SELECT jsonb_agg(jsonb_build_object('queue', 'q' || i, 'kind', 'k', 'key', 'a')) FROM generate_series(1, 500) i))`)
+	tx := f.begin("")
+	var locks int
+	f.execIn(tx, "SELECT pgherald._tick()")
+	f.ok(tx.QueryRow(t.Context(), "SELECT count(*) FROM pg_locks WHERE pid = pg_backend_pid() AND locktype = 'advisory'").Scan(&locks))
+	f.ok(tx.Commit(t.Context()))
+	if locks > 210 {
+		t.Errorf("a tick took %d locks", locks)
+	}
+	f.schedule()
+	f.await("500", "SELECT count(*) FROM pgherald._heads")
+}

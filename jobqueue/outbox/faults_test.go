@@ -1,0 +1,113 @@
+package outbox
+
+import (
+	"errors"
+	"fmt"
+	"strings"
+	"testing"
+
+	"github.com/pgherald/pgherald/internal/localpg"
+	"github.com/pgherald/pgherald/internal/testkit/pgtest"
+)
+
+func TestARowThatMovesBetweenPartitionsIsRelayedOnce(t *testing.T) {
+	inBothModes(t, func(t *testing.T, mode string) {
+		f := newFixture(t, mode, `
+			CREATE TABLE outbox (id bigserial, aggregate_id text, event_type text, payload jsonb, stage int DEFAULT 0) PARTITION BY RANGE (stage);
+			CREATE TABLE fresh PARTITION OF outbox FOR VALUES FROM (0) TO (1);
+			CREATE TABLE older PARTITION OF outbox FOR VALUES FROM (1) TO (9) PARTITION BY RANGE (stage);
+			CREATE TABLE sent PARTITION OF older FOR VALUES FROM (1) TO (2);
+			CREATE TABLE archived (stage int, payload jsonb, event_type text, aggregate_id text, id bigint NOT NULL);
+			ALTER TABLE older ATTACH PARTITION archived FOR VALUES FROM (2) TO (9)`)
+		r := f.start()
+		f.insert("one", "two")
+		f.exec("UPDATE outbox SET stage = 1")
+		f.exec(`UPDATE older SET stage = 2, id = id + 100; INSERT INTO outbox (event_type) VALUES ('after a move')`)
+		// None of these is a move, although each inserts an id that was just updated or deleted.
+		f.exec(`UPDATE outbox SET payload = '1' WHERE id = 101; DELETE FROM outbox WHERE id = 101; INSERT INTO outbox (id, event_type) VALUES (101, 'again');
+			UPDATE outbox SET payload = '1' WHERE id = 102; INSERT INTO outbox (id, event_type) VALUES (102, 'twin')`)
+		f.exec(`MERGE INTO outbox USING (VALUES (3), (200)) given(id) ON outbox.id = given.id
+			WHEN MATCHED THEN UPDATE SET stage = 1 WHEN NOT MATCHED THEN INSERT (id, event_type) VALUES (given.id, 'merged')`)
+		f.exec("ALTER TABLE outbox RENAME id TO renamed; UPDATE outbox SET payload = '2'; ALTER TABLE outbox RENAME renamed TO id")
+		f.insert("last")
+		f.awaitKind("last")
+		f.wantKinds("one", "two", "after a move", "again", "twin", "merged", "last")
+
+		r.stop()
+		if _, err := Drop(t.Context(), f.upstream, f.config); err != nil {
+			t.Fatal(err)
+		}
+		f.want("SELECT count(*) FROM pg_trigger", "0")
+	})
+}
+
+func TestAPublicationThatWasAlteredAndRestoredIsAGap(t *testing.T) {
+	t.Parallel()
+	f := newFixture(t, modeWAL, plainTable)
+	f.start().stop()
+	f.exec("UPDATE pgherald.relays SET publication_version = NULL, publication_owner = NULL") // as the previous release left it
+	f.start().stop()
+	f.exec("ALTER PUBLICATION pgherald_relay_outbox OWNER TO pg_database_owner")
+	r := f.start()
+	f.insert("seen")
+	r.awaitRelayed(1)
+	f.exec(`ALTER PUBLICATION pgherald_relay_outbox SET (publish = 'update'); INSERT INTO outbox (event_type) VALUES ('unseen');
+		ALTER PUBLICATION pgherald_relay_outbox SET (publish = 'insert')`)
+	if r.wantFailure("was altered"); !errors.Is(r.err, ErrGap) {
+		t.Fatal(r.err)
+	}
+	f.launch().wantFailure("was altered")
+}
+
+func TestPollModeNeedsNoPositionInTheWAL(t *testing.T) {
+	t.Parallel()
+	f := newFixture(t, modePoll, plainTable+"; ALTER FUNCTION pg_catalog.pg_current_wal_lsn RENAME TO unavailable")
+	r := f.start()
+	f.insert("e")
+	r.awaitRelayed(1)
+	r.stop()
+	if err := r.visitSlot(t.Context()); err != nil {
+		t.Fatal(err)
+	}
+	if dropped, err := Drop(t.Context(), f.upstream, f.config); err != nil || len(dropped.Objects) != 2 {
+		t.Fatal(dropped, err)
+	}
+}
+
+func TestAFailoverLosesNothingOrIsAGap(t *testing.T) {
+	t.Parallel()
+	primary := pgtest.Start(t, localpg.Options{})
+	f := fixtureAt(t, primary.DSN("postgres"), modeWAL, plainTable+"; SELECT pg_create_physical_replication_slot('standby')")
+	standby := pgtest.Start(t, localpg.Options{StandbyOf: primary, Settings: map[string]string{
+		"hot_standby_feedback": "on", "primary_slot_name": "standby", "primary_conninfo": primary.DSN("postgres")}})
+	next := *f
+	next.conn = pgtest.Connect(t, standby.DSN("postgres"))
+	f.upstream = pgtest.Connect(t, strings.Replace(f.dsn, primary.Addr(), primary.Addr()+","+standby.Addr(), 1)).Config()
+	syncsSlots := f.column("SELECT current_setting('server_version_num')::int >= 170000")[0] == "true"
+
+	r := f.start()
+	f.insertNumbered(1, 10)
+	r.awaitRelayed(10)
+	if syncsSlots {
+		pgtest.Eventually(t, "the standby has the slot", func() bool {
+			f.exec("SELECT pg_log_standby_snapshot()")
+			_, err := next.conn.Exec(t.Context(), "SELECT pg_sync_replication_slots()") // fails while the standby is behind
+			return err == nil && len(next.column("SELECT 1 FROM pg_replication_slots WHERE synced AND NOT temporary")) == 1
+		})
+	}
+	r.stop()
+	f.insertNumbered(11, 20)
+	next.await("(SELECT count(*) FROM outbox) = 20")
+	primary.Crash()
+	next.exec("SELECT pg_promote()")
+	next.upstream = f.upstream
+	next.insertNumbered(21, 30)
+
+	r = next.launch()
+	if !syncsSlots {
+		r.wantFailure(fmt.Sprint(ErrGap), "promoted without it")
+		return
+	}
+	r.awaitRelayed(20)
+	next.wantNumbered("30")
+}

@@ -1,0 +1,42 @@
+package outbox
+
+import (
+	"context"
+	"fmt"
+)
+
+// An UPDATE that moves a row to another partition looks like an insert, in the WAL and to
+// an insert trigger. Two more triggers tell the two apart: see pgherald._relay_moves.
+
+func moveTriggers(relay string) []string {
+	return []string{"pgherald_update_" + relay, "pgherald_move_" + relay}
+}
+
+// moveSetting names the setting in which those triggers keep their state.
+func moveSetting(relay string) string { return quoteLiteral("pgherald.move_" + relay) }
+
+// watchMoves creates the triggers. Without them nothing is lost, so what stands in their way is only a warning.
+func (s *session) watchMoves(ctx context.Context) error {
+	if !s.table.partitioned {
+		return nil
+	}
+	names := moveTriggers(s.settings.Name)
+	var current bool
+	err := s.conn.QueryRow(ctx, `
+		SELECT count(*) = 2 FROM pg_trigger WHERE tgrelid = $1 AND tgname = ANY ($2)
+		AND tgargs = convert_to($3, getdatabaseencoding()) || '\x00' || convert_to($4, getdatabaseencoding()) || '\x00' || convert_to($5, 'UTF8') || '\x00'`,
+		s.table.oid, names, s.settings.Name, s.settings.IDColumn, s.settings.Mode).Scan(&current)
+	if err != nil || current {
+		return err
+	}
+	create := fmt.Sprintf("CREATE OR REPLACE TRIGGER %[1]s BEFORE UPDATE ON %[3]s FOR EACH ROW EXECUTE FUNCTION %[5]s; "+
+		"CREATE OR REPLACE TRIGGER %[2]s BEFORE INSERT OR DELETE ON %[3]s FOR EACH ROW WHEN (current_setting(%[4]s, true) <> '') EXECUTE FUNCTION %[5]s",
+		names[0], names[1], s.table.name, moveSetting(s.settings.Name),
+		fmt.Sprintf("pgherald._relay_moves(%s, %s, %s)", quoteLiteral(s.settings.Name), quoteLiteral(s.settings.IDColumn), quoteLiteral(s.settings.Mode)))
+	_, err = s.conn.Exec(ctx, briefLockWait+create)
+	if state := sqlState(err); state == insufficientPrivilege || state == lockNotAvailable {
+		s.log.Warn("a row that an UPDATE moves to another partition will be relayed again, until the table's owner runs "+create, "error", err)
+		return nil
+	}
+	return err
+}
