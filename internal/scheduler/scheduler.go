@@ -10,11 +10,12 @@ import (
 	"github.com/jackc/pgx/v5/pgconn"
 )
 
-// The schema's first migration lists the advisory locks.
+// The schema's common.sql lists the advisory locks.
 const (
 	leaderLock   = "(1885825124, 2)"
 	gateLock     = "(1885825124, 3)"
 	presenceLock = "(1885825124, 4)"
+	reporterLock = "(1885825124, 7)"
 )
 
 const (
@@ -45,6 +46,8 @@ type Connector func(context.Context, pgconn.NotificationHandler) (*pgx.Conn, err
 
 // Scheduler serves one database.
 type Scheduler struct {
+	backend atomic.Int64 // the process id of its latest session
+
 	Connect Connector
 	Remind  time.Duration // see DefaultRemind
 	Yield   bool          // return ErrInTheWay, in time for that statement to succeed
@@ -96,6 +99,12 @@ func (s *Scheduler) Run(ctx context.Context) error {
 		return err
 	}
 	c.standIn = backend != int64(c.conn.PgConn().PID())
+	if s.Yield && !c.standIn { // only a Supervisor's yields, and only a Supervisor reports
+		s.backend.Store(backend)
+		if err := c.step(ctx, "SELECT pg_advisory_lock_shared"+reporterLock); err != nil {
+			return err
+		}
+	}
 	if c.standIn {
 		if err := c.exec(ctx, "LISTEN pgherald_scheduler; LISTEN "+stagedChannel); err != nil {
 			return err

@@ -15,6 +15,9 @@ import (
 type Stats struct {
 	Database string
 	Leader   bool // this process runs the database's scheduler
+	// ReportedElsewhere means that another process exports these figures, so that their sum stays
+	// right. That is the leader or, if a worker leads, the supervisor with the lowest process id.
+	ReportedElsewhere bool
 	// OldestTransaction matters because vacuum cannot remove the rows that died since it began.
 	OldestTransaction time.Duration
 	Queues            []QueueStats
@@ -78,6 +81,14 @@ func (s *Supervisor) readStats(ctx context.Context, d *database) (Stats, error) 
 		return stats, err
 	}
 	defer Close(conn)
+	err = conn.QueryRow(ctx, `SELECT coalesce((
+		SELECT pid <> $1 FROM pg_locks WHERE locktype = 'advisory' AND granted AND objsubid = 2 AND (classid, objid) IN (`+leaderLock+`, `+reporterLock+`)
+		  AND database = (SELECT oid FROM pg_database WHERE datname = current_database())
+		GROUP BY pid HAVING bool_or((classid, objid) = `+reporterLock+`) ORDER BY count(*) DESC, pid LIMIT 1), false)`,
+		d.scheduler.backend.Load()).Scan(&stats.ReportedElsewhere)
+	if err != nil {
+		return stats, err
+	}
 	var seconds float64
 	if err := conn.QueryRow(ctx, OldestTransactionSQL).Scan(&seconds); err != nil {
 		return stats, err

@@ -89,10 +89,11 @@ func TestAFailoverLosesNothingOrIsAGap(t *testing.T) {
 	f.insertNumbered(1, 10)
 	r.awaitRelayed(10)
 	if syncsSlots {
+		next.exec("ALTER SYSTEM SET sync_replication_slots = on")
+		next.exec("SELECT pg_reload_conf()")
 		pgtest.Eventually(t, "the standby has the slot", func() bool {
-			f.exec("SELECT pg_log_standby_snapshot()")
-			_, err := next.conn.Exec(t.Context(), "SELECT pg_sync_replication_slots()") // fails while the standby is behind
-			return err == nil && len(next.column("SELECT 1 FROM pg_replication_slots WHERE synced AND NOT temporary")) == 1
+			f.exec("SELECT pg_log_standby_snapshot()") // lets the slot catch up with its copy
+			return len(next.column("SELECT 1 FROM pg_replication_slots WHERE synced AND NOT temporary")) == 1
 		})
 	}
 	r.stop()

@@ -13,6 +13,7 @@
 --   (1885825124, 2)  scheduler leader (1885825124, 4)  presence, see _ring
 --   (1885825124, 5)  held by one of the transactions that ring
 --   (1885825124, 6)  the right to change _channels and _published
+--   (1885825124, 7)  shared by the schedulers that can export metrics
 --   (1885825125, hash of a queue)     the queue's lock: the right to start its jobs, give its keys a head and end its waits
 --   (1885825126, hash of a queue)     shared by those who change that queue's backlog without that right
 

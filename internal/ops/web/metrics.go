@@ -201,6 +201,9 @@ func (c *collector) collectJobs(values samples) {
 	databases, err := c.monitor.Queues(context.Background())
 	values.add(jobsUp, oneIf(err == nil))
 	for _, d := range databases {
+		if d.ReportedElsewhere {
+			continue
+		}
 		database, _ := c.jobs.labels(d.Database, "")
 		values.add(oldestTransaction, d.OldestTransaction.Seconds(), database)
 		if m := d.Channels; m != nil {
