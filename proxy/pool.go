@@ -2,6 +2,7 @@ package proxy
 
 import (
 	"cmp"
+	"context"
 	"fmt"
 	"maps"
 	"slices"
@@ -27,6 +28,20 @@ type rolePool struct {
 }
 
 func (p *rolePool) Forget() { p.shared.Forget() }
+
+func (p *rolePool) KeyCheck() func(context.Context) error {
+	login := upstream.Login{Database: p.database.name, User: p.user, Secret: p.identity.Load().Secret}
+	if login.Secret == (upstream.Secret{}) {
+		return nil
+	}
+	return func(ctx context.Context) error {
+		_, err := p.database.server.options.Upstream.CheckPassword(ctx, login)
+		if p.identity.Load().Secret != login.Secret {
+			return nil // a login has brought a newer one meanwhile
+		}
+		return err
+	}
+}
 
 // noteLogin takes what a login has found out about the role.
 func (p *rolePool) noteLogin(identity auth.Identity) {

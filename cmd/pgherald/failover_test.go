@@ -311,11 +311,12 @@ func TestPasswordsChangeUnderARunningServer(t *testing.T) {
 
 	t.Run("a client's", func(t *testing.T) {
 		holder, other := pgtest.Connect(t, app), pgtest.Connect(t, app)
-		mustExec(t, holder, "BEGIN; SELECT 1")
+		mustExec(t, holder, "SELECT 1")
 		mustExec(t, direct, "ALTER ROLE app PASSWORD 'secret'") // the salt is new
+		reload(settings(address.addr, "server_lifetime = '1ms'\nserver_idle_timeout = '1ms'"))
+		mustExec(t, holder, "BEGIN; SELECT 1")
 		answer := inBackground(t, other, "SELECT now()")
 		p.AwaitLog("cannot open a backend")
-		reload(settings(address.addr, "server_lifetime = '1ms'\nserver_idle_timeout = '1ms'"))
 		mustExec(t, holder, "COMMIT")
 		mustSucceed(t, answer)
 		mustExec(t, holder, "BEGIN; SELECT 1") // on the backend that was kept

@@ -31,6 +31,7 @@ func TestMetricsFollowTheTraffic(t *testing.T) {
 
 	var metrics string
 	for _, line := range []string{
+		`pgherald_server_connections{kind="service"} `, "pgherald_server_connections_limit 268",
 		"pgherald_clients 2", "pgherald_postgres_up 1", "pgherald_postgres_notification_queue_usage_ratio ",
 		`pgherald_pool_clients{database="DB",state="active",user="postgres"} 2`, `pgherald_pool_size{database="DB",user="postgres"} 20`,
 		`pgherald_transactions_total{database="DB"} `, `pgherald_listeners{database="DB"} 2`, `pgherald_channels{database="DB"} 1`,

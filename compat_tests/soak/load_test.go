@@ -112,7 +112,7 @@ func (s *soak) listen(ctx context.Context, id int) {
 			case m.Kind == 'N' && onLoss == "warn" && strings.Contains(m.Text, "notifications"):
 				s.told.Add(1)
 				highest = 1 << 62
-			case m.Kind == 'E' && m.Severity == "FATAL" && onLoss == "close":
+			case m.Kind == 'E' && m.Severity == "FATAL" && (onLoss == "close" || strings.Contains(m.Text, "pgherald is shutting down")):
 				s.told.Add(1)
 				return
 			default:
@@ -149,7 +149,7 @@ func (s *soak) beTenant(ctx context.Context, id int) {
 
 // runPgbench does not mind an abort, which is what pgbench does in a fault: checkTables judges its work.
 func (s *soak) runPgbench(ctx context.Context, args ...string) {
-	output, err := exec.CommandContext(ctx, filepath.Join(s.postgres.Bin, "pgbench"), append(args, s.proxy.DSN(database))...).CombinedOutput()
+	output, err := exec.CommandContext(ctx, filepath.Join(s.bin, "pgbench"), append(args, s.proxy.DSN(database))...).CombinedOutput()
 	if err != nil && args[0] == "-i" {
 		s.t.Fatalf("pgbench: %v\n%s", err, output)
 	}

@@ -1,4 +1,5 @@
-// Package soak_test runs the binary under mixed load while its Postgres and the link to it keep failing.
+// Package soak_test runs the binary under mixed load while its Postgres and the link to it keep failing,
+// a standby takes over, and the process itself is replaced.
 package soak_test
 
 import (
@@ -31,9 +32,11 @@ func TestMain(m *testing.M) { pgtest.Main(m, rig.LinkLeaks...) }
 
 type soak struct {
 	t        *testing.T
-	postgres *localpg.Server
+	postgres *localpg.Server // the primary
+	bin      string
 	link     *rig.Link
-	proxy    *cmdtest.Process
+	// proxy is the first process, for its addresses, and serving the one that has them now.
+	proxy, serving *cmdtest.Process
 
 	started, acknowledged atomic.Int64 // numbers of the sequence that listeners hear
 	listening             atomic.Int64
@@ -50,8 +53,8 @@ func TestSoak(t *testing.T) {
 	s := &soak{t: t, postgres: pgtest.Start(t, localpg.Options{})}
 	s.createSchema()
 	s.link = rig.NewLink(t, s.postgres.Addr())
-	s.proxy = cmdtest.Serve(t, "postgres://postgres@"+s.link.Addr+"/postgres?sslmode=disable",
-		"--pool-size", "8", "--server-idle-timeout", "2s", "--http-listen", "127.0.0.1:0")
+	s.bin, s.proxy = s.postgres.Bin, s.serve("127.0.0.1:0", "127.0.0.1:0")
+	s.serving = s.proxy
 	s.runPgbench(t.Context(), "-i", "-q")
 	before := s.settledResources()
 
@@ -90,6 +93,32 @@ func TestSoak(t *testing.T) {
 	t.Logf("%d faults, %d deliveries, %d losses told, %d tenant checks, %d jobs, %d pgbench transactions",
 		s.faults.Load(), s.deliveries.Load(), s.told.Load(), s.tenantChecks.Load(), s.jobs.Load(), transactions)
 	t.Logf("before: %+v; after: %+v", before, after)
+}
+
+func (s *soak) serve(addr, httpAddr string) *cmdtest.Process {
+	return cmdtest.Serve(s.t, "postgres://postgres@"+s.link.Addr+"/postgres?sslmode=disable", "--listen", addr, "--http-listen", httpAddr,
+		"--pool-size", "8", "--server-idle-timeout", "2s", "--so-reuseport", "--drain-timeout", "2s")
+}
+
+func (s *soak) replaceProcess() {
+	old := s.serving
+	s.serving = s.serve(old.Addr, old.HTTPAddr)
+	if err := old.Stop(); err != nil {
+		s.t.Errorf("the old process: %v", err)
+	}
+}
+
+// failOver stops the primary cleanly, so that the standby has every commit that was acknowledged.
+func (s *soak) failOver() {
+	standby := pgtest.Start(s.t, localpg.Options{StandbyOf: s.postgres})
+	s.until("the standby streams", "SELECT EXISTS (SELECT FROM pg_stat_replication WHERE state = 'streaming')")
+	s.postgres.Stop()
+	pgtest.Exec(s.t, standby.DSN(database), "SELECT pg_promote()")
+	s.link.SwitchTo(standby.Addr())
+	if err := s.postgres.Close(); err != nil {
+		s.t.Error(err)
+	}
+	s.postgres = standby
 }
 
 // repeat calls work until ctx ends, after a random pause each time.
@@ -139,6 +168,8 @@ func (s *soak) injectFaults(length time.Duration) {
 		},
 		stall(func() { s.link.DelayReplies(time.Minute) }, 1500*time.Millisecond),
 		restart,
+		s.replaceProcess,
+		s.failOver,
 		stall(s.link.BlackHole, time.Second),
 		func() { s.postgres.Crash(); restart() },
 		stall(func() { s.link.DelayRequests(time.Minute) }, 1500*time.Millisecond),
@@ -147,9 +178,9 @@ func (s *soak) injectFaults(length time.Duration) {
 	if length < time.Minute {
 		faults = faults[:len(faults)-1]
 	}
-	for end := time.Now().Add(length); time.Now().Before(end) && !s.t.Failed(); {
+	for end := time.Now().Add(length); (time.Now().Before(end) || int(s.faults.Load()) < len(faults)) && !s.t.Failed(); {
 		faults[int(s.faults.Add(1)-1)%len(faults)]()
-		pause(ctx, min(length/8, 10*time.Second))
+		pause(ctx, min(length/16, 10*time.Second))
 	}
 }
 

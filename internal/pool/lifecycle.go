@@ -18,6 +18,8 @@ const (
 	reopenDelay = time.Second
 	// awayDelay is that pause while Postgres is away, and staleKeyDelay while it refuses the password.
 	awayDelay, staleKeyDelay = 200 * time.Millisecond, 10 * time.Second
+	// keyCheckLasts is how long a key that has worked is taken to be good.
+	keyCheckLasts = time.Second
 )
 
 // grow opens the backends that are called for and allowed.
@@ -159,6 +161,30 @@ func (p *Pool) irreplaceable() bool {
 	return p.failure != nil && p.clients > 0 && isStaleKey(p.failure)
 }
 
+// canSpareOne reports whether an old backend may go. The last that clients have
+// goes only once the key has been tried: a changed password shows no other way.
+func (p *Pool) canSpareOne(now time.Time) bool {
+	if p.irreplaceable() {
+		return false
+	}
+	if p.clients == 0 || p.open-p.closing-p.opening > 1 || now.Sub(p.keyChecked) < keyCheckLasts {
+		return true
+	}
+	check := p.source.KeyCheck()
+	if check != nil && !p.checkingKey {
+		p.checkingKey = true
+		p.set.background.Go(func() {
+			err := check(p.set.life)
+			p.update(func() {
+				if p.checkingKey, p.keyChecked = false, time.Now(); isStaleKey(err) {
+					p.failure = err
+				}
+			})
+		})
+	}
+	return check == nil
+}
+
 func (p *Pool) hasLastWayIn() bool { return p.open-p.closing == 1 && p.irreplaceable() }
 
 func isStaleKey(err error) bool {
@@ -191,14 +217,14 @@ func (p *Pool) unusable(b *Backend) bool {
 }
 
 func (p *Pool) outworn(b *Backend, now time.Time) bool {
-	return p.unusable(b) || now.Sub(b.opened) > p.settings.Lifetime && !p.irreplaceable() ||
+	return p.unusable(b) || now.Sub(b.opened) > p.settings.Lifetime && p.canSpareOne(now) ||
 		p.open-p.closing > p.settings.Size+p.settings.ReserveSize || slices.ContainsFunc(p.limits[:], (*limit).exceeded) && !p.hasLastWayIn()
 }
 
 // prune closes the idle backends that should go.
 func (p *Pool) prune(now time.Time) {
 	p.idle = slices.DeleteFunc(p.idle, func(b *Backend) bool {
-		goes := p.outworn(b, now) || now.Sub(b.since) > p.settings.IdleTimeout && p.open-p.closing > p.settings.MinSize && !p.irreplaceable()
+		goes := p.outworn(b, now) || now.Sub(b.since) > p.settings.IdleTimeout && p.open-p.closing > p.settings.MinSize && p.canSpareOne(now)
 		if goes {
 			p.close(b)
 		}

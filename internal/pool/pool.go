@@ -26,6 +26,8 @@ type Source interface {
 	Open(ctx context.Context, b *Backend, owner Owner) (Conn, error)
 	// Forget says that the next backend may differ from all before it. It runs under the set's lock.
 	Forget()
+	// KeyCheck returns what tries the role's key without opening a backend, or nil if there is no key. It runs under the set's lock.
+	KeyCheck() func(context.Context) error
 	// TimedOut returns the error for so many clients that have waited too long.
 	TimedOut(clients int) error
 }
@@ -68,6 +70,8 @@ type Pool struct {
 	blockedBy              *limit      // keeps it from opening a backend for a waiter
 	failure                error       // of the latest attempt to open one
 	notBefore              time.Time   // of the next
+	checkingKey            bool
+	keyChecked             time.Time
 }
 
 // Join counts a client, which keeps the pool from being removed until Leave.

@@ -151,7 +151,7 @@ func TestBackendsThatMustGoAreNotUsedAgain(t *testing.T) {
 		"retired": func(p *Pool, _ *Backend) { p.Retire() },
 		"spoilt":  func(p *Pool, b *Backend) { p.Spoil(b) },
 		"paused":  func(p *Pool, _ *Backend) { p.Pause(true) },
-		"too old": func(p *Pool, _ *Backend) { p.Configure(Settings{Size: 1, IdleTimeout: time.Hour}) },
+		"too old": func(p *Pool, _ *Backend) { p.Leave(); p.Configure(Settings{Size: 1, IdleTimeout: time.Hour}) },
 	} {
 		t.Run(name, func(t *testing.T) {
 			for _, idle := range []bool{true, false} {

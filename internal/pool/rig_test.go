@@ -60,6 +60,17 @@ func (c *conn) Close() {
 func (*server) Forget()            {}
 func (*server) TimedOut(int) error { return errWaited }
 
+func (s *server) KeyCheck() func(context.Context) error {
+	return func(ctx context.Context) error {
+		s.mu.Lock()
+		defer s.mu.Unlock()
+		if s.refuse == nil {
+			return nil
+		}
+		return s.refuse(0)
+	}
+}
+
 func (s *server) refuseWith(refuse func(open int) error) {
 	s.mu.Lock()
 	defer s.mu.Unlock()

@@ -4,6 +4,7 @@ import (
 	"context"
 	"log/slog"
 	"slices"
+	"strings"
 	"testing"
 
 	"github.com/jackc/pgx/v5"
@@ -116,5 +117,32 @@ func TestOneSupervisorLeadsAndAnotherTakesOver(t *testing.T) {
 	defer cancel()
 	if _, err := old.WaitForNotification(ctx); err != nil {
 		t.Fatalf("the new leader did not ring: %v", err)
+	}
+}
+
+func TestALastingFaultIsLoggedOnce(t *testing.T) {
+	t.Parallel()
+	server := pgtest.Shared(t)
+	database := pgtest.Database(t, server)
+	install(t, database)
+	// Its text differs each time, as that of a network error does.
+	pgtest.Exec(t, server.DSN(database), `CREATE SEQUENCE public.attempts;
+		CREATE OR REPLACE FUNCTION pgherald._tick() RETURNS interval LANGUAGE plpgsql SECURITY DEFINER
+		AS $$BEGIN RAISE 'attempt %', nextval('public.attempts'); END$$`)
+	config, err := pgx.ParseConfig(server.DSN(database))
+	if err != nil {
+		t.Fatal(err)
+	}
+	var log strings.Builder
+	s := scheduler.NewSupervisor(func(string) *pgx.ConnConfig { return config }, slog.New(slog.NewTextHandler(&log, nil)))
+	ctx, stop := context.WithCancel(t.Context())
+	ended := make(chan error)
+	go func() { ended <- s.Run(ctx) }()
+	conn := pgtest.Connect(t, server.DSN(database))
+	pgtest.Eventually(t, "it has tried three times", func() (has bool) {
+		return conn.QueryRow(t.Context(), "SELECT last_value >= 3 FROM attempts").Scan(&has) == nil && has
+	})
+	if stop(); <-ended != nil || strings.Count(log.String(), "cannot run") != 1 || strings.Count(log.String(), "started") != 1 {
+		t.Errorf("the log:\n%s", &log)
 	}
 }

@@ -54,6 +54,13 @@ func (l *Link) BlackHole() {
 	l.add("timeout", "downstream", `{"timeout": 0}`)
 }
 
+// SwitchTo closes the connections, and leads new ones to another server.
+func (l *Link) SwitchTo(addr string) {
+	if err := l.proxy.Update(&toxiproxy.Proxy{Listen: l.proxy.Listen, Upstream: addr, Enabled: true}); err != nil {
+		l.t.Errorf("switch to %s: %v", addr, err)
+	}
+}
+
 // Heal releases delayed bytes, and closes the connections that lost some.
 func (l *Link) Heal() { l.proxy.Toxics.ResetToxics(context.Background()) }
 

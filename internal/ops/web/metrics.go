@@ -51,6 +51,9 @@ var (
 	pinned      = declare("pinned_clients", "Clients whose session state keeps them on one backend.")
 	disconnects = declare("disconnects_total", "Clients that have gone.", "reason")
 
+	serverConnections = declare("server_connections", "Connections to Postgres that are pooled, or are for a service.", "kind")
+	serverLimit       = declare("server_connections_limit", "The bound on them together, from max_server_connections or max_connections.")
+
 	poolClients = declare("pool_clients", "Clients of a pool that are active or waiting.", "database", "user", "state")
 	poolServers = declare("pool_servers", "Backends of a pool that are active, idle or in login.", "database", "user", "state")
 	poolSize    = declare("pool_size", "The most backends that a pool may have.", "database", "user")
@@ -138,6 +141,9 @@ func (c *collector) collectPools(values samples) {
 	proxy := c.monitor.Proxy.Report()
 	values.add(draining, oneIf(proxy.Draining))
 	values.add(clients, float64(proxy.Clients))
+	values.add(serverConnections, float64(proxy.Backends), "pooled")
+	values.add(serverConnections, float64(proxy.ServiceConnections), "service")
+	values.add(serverLimit, float64(proxy.MaxServerConnections))
 	for reason, count := range proxy.Disconnects {
 		values.add(disconnects, float64(count), reason)
 	}

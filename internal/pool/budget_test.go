@@ -1,0 +1,89 @@
+package pool
+
+import (
+	"context"
+	"errors"
+	"testing"
+	"time"
+
+	"github.com/jackc/pgx/v5/pgconn"
+
+	"github.com/pgherald/pgherald/internal/testkit/pgtest"
+)
+
+func TestReservedConnectionsComeBeforeBackends(t *testing.T) {
+	s := newServer(t)
+	s.SetBudget(2 + spare)
+	p := s.pool("db", "role", Settings{Size: 10})
+	first, second := take(t, p), take(t, p)
+	waiter := newUser(t, p).ask(Want{})
+	if stats := p.Stats(); stats.Opening > 0 || stats.BlockedBy != "max_server_connections" {
+		t.Fatalf("the pool takes the spare connections: %+v", stats)
+	}
+	var releases []func()
+	reserve := func(ctx context.Context) error {
+		release, err := s.Reserve(ctx)
+		if err == nil {
+			releases = append(releases, release)
+		}
+		return err
+	}
+	ended, cancel := context.WithCancel(t.Context())
+	cancel()
+	if err := errors.Join(reserve(ended), reserve(ended)); err != nil || reserve(ended) == nil {
+		t.Fatalf("there is not room for exactly two: %v", err)
+	}
+	select {
+	case <-s.Shortage():
+	default:
+		t.Error("no shortage was signalled")
+	}
+	release(p, first, nil)
+	if err := reserve(t.Context()); err != nil || !waiter.waits() {
+		t.Fatalf("the backend went to the waiter, or %v", err)
+	}
+	for _, release := range releases {
+		release()
+		release() // counts once
+	}
+	waiter.get()
+	release(p, second, nil)
+	if pooled, reserved := s.Usage(); pooled != 2 || reserved != 0 {
+		t.Errorf("%d pooled and %d reserved", pooled, reserved)
+	}
+	s.MakeRoom()
+	if open, _, _ := s.counts(); open != 1 {
+		t.Errorf("%d are open after one was to make room", open)
+	}
+}
+
+func TestClientsWaitWhilePostgresIsAway(t *testing.T) {
+	for _, code := range []string{"08006", "57P03"} {
+		s := newServer(t)
+		s.refuseWith(func(int) error { return &pgconn.PgError{Code: code} })
+		p := s.pool("db", "role", Settings{Size: 2})
+		u := newUser(t, p).ask(Want{})
+		pgtest.Eventually(t, "an attempt has failed", func() bool { return p.Stats().Failure != nil })
+		s.refuseWith(nil)
+		u.get()
+	}
+}
+
+func TestTheLastBackendOutlivesItsKey(t *testing.T) {
+	s := newServer(t)
+	p := s.pool("db", "role", Settings{Size: 2, Lifetime: time.Nanosecond, IdleTimeout: time.Nanosecond})
+	b := take(t, p)
+	s.refuseWith(func(int) error { return &pgconn.PgError{Code: "28P01"} })
+	release(p, b, nil)
+	pgtest.Eventually(t, "the key has been tried", func() bool { return p.Stats().Failure != nil })
+	if s.Tend(); take(t, p) != b {
+		t.Fatal("it is another backend")
+	}
+	waiter := newUser(t, p).ask(Want{})
+	release(p, b, nil)
+	release(p, waiter.get(), nil)
+
+	s.refuseWith(nil)
+	p.Retry()
+	s.awaitOpen(0)
+}
