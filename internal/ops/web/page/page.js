@@ -68,7 +68,7 @@ async function load(route) {
   if (!view) throw new Failure("There is no such view", "Choose one above.");
   if (!view.inDatabase) return view.load(route);
   const turn = latest;
-  server = await get("databases");
+  if (!draw) server = await get("databases");
   if (!route.database) {
     route.database = database || server.databases[0];
     if (!route.database) {
