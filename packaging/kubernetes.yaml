@@ -38,6 +38,9 @@ spec:
               value: "*:9432"
             - name: PGHERALD_DRAIN_TIMEOUT
               value: "60s"
+            # For each pod, and during a rollout there are three.
+            - name: PGHERALD_MAX_SERVER_CONNECTIONS
+              value: "30"
           ports:
             - {name: postgres, containerPort: 6432}
             - {name: http, containerPort: 9432}

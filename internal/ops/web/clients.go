@@ -28,6 +28,8 @@ type client struct {
 	Pinned      string    `json:"pinned"`
 	Channels    int       `json:"channels"`
 	Lag         int       `json:"lag_bytes"`
+	Queries     uint64    `json:"queries"`
+	Notifies    uint64    `json:"notifies"`
 }
 
 type channel struct {
@@ -76,7 +78,7 @@ func (s *Site) clients(r *http.Request) (any, error) {
 		rows = append(rows, client{
 			ProcessID: c.ProcessID, Database: monitor.Printable(c.Database), User: monitor.Printable(c.User), Application: monitor.Printable(c.ApplicationName),
 			Addr: c.Addr, TLS: c.TLS, ConnectedAt: c.ConnectTime, State: c.State, Wait: c.Wait.Seconds(), Backend: c.ServerProcessID,
-			Pinned: c.Pinned, Channels: c.Channels, Lag: c.Lag,
+			Pinned: c.Pinned, Channels: c.Channels, Lag: c.Lag, Queries: c.Queries, Notifies: c.Notifies,
 		})
 	}
 	return map[string]any{"clients": rows, "total": len(found)}, nil

@@ -62,15 +62,12 @@ func (s *Site) queryJSON(r *http.Request, p *parameters, sql string, args ...any
 }
 
 func (s *Site) databases(r *http.Request) (any, error) {
-	found, err := s.Monitor.Queues(r.Context())
-	if err != nil && len(found) == 0 {
-		return nil, err
-	}
+	found, _ := s.Monitor.Queues(r.Context()) // the overview reports those that did not answer
 	names := []string{}
 	for _, d := range found {
 		names = append(names, d.Database)
 	}
-	return map[string]any{"databases": names, "admin": s.Admin()}, nil
+	return map[string]any{"databases": names, "upstream_database": s.Monitor.Upstream.ServiceDatabase(), "admin": s.Admin()}, nil
 }
 
 func (s *Site) queues(r *http.Request) (any, error) {

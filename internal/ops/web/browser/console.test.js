@@ -90,6 +90,7 @@ test("the overview opens with history, and leads to what needs attention", async
   await page.locator("line.pointer").first().waitFor({ state: "attached" });
   await link("Show pinned clients").click();
   await sees(row("migrator"), "advisory lock");
+  assert.equal(await row("migrator").locator("[data-label=Queries]").innerText(), "1");
   await rows(1);
   await page.goBack();
   await link("Show failed jobs").click();

@@ -45,6 +45,8 @@ export async function clientsView(route) {
           ["State", (client) => [badge(client.state), client.wait_seconds > 0 && ` ${duration(client.wait_seconds)}`]],
           ["Pinned by", (client) => client.pinned],
           ["Backend", (client) => client.backend_pid, "number"],
+          ["Queries", (client) => count(client.queries), "number"],
+          ["NOTIFYs", (client) => count(client.notifies), "number"],
           ["Channels", (client) => count(client.channels), "number"],
           ["Lag", (client) => client.lag_bytes > 0 && bytes(client.lag_bytes), "number"],
           ["Connected", (client) => when(client.connected_at), "number"],

@@ -18,8 +18,8 @@ import { address, currentRoute } from "./route.js";
 
 const leastPause = 2000;
 
-/** @type {{databases: string[], admin: boolean}} */
-let server = { databases: [], admin: false };
+/** @type {{databases: string[], upstream_database: string, admin: boolean}} */
+let server = { databases: [], upstream_database: "", admin: false };
 
 /** @type {Map<string, {title: string, load: View, inDatabase?: boolean}>} */
 const views = new Map([
@@ -70,13 +70,7 @@ async function load(route) {
   const turn = latest;
   if (!draw) server = await get("databases");
   if (!route.database) {
-    route.database = database || server.databases[0];
-    if (!route.database) {
-      throw new Failure(
-        "No database has the job schema",
-        "Install it with pgherald migrate. A database appears here once a client has used it.",
-      );
-    }
+    route.database = database || server.databases[0] || server.upstream_database;
     if (turn === latest) location.replace(address([route.view, route.database], route.query));
   }
   return view.load(route);
