@@ -23,13 +23,14 @@ import (
 )
 
 var (
-	only     = flag.String("only", "throughput,latency,backlog,deep,enqueue", "the benchmarks to run")
+	only     = flag.String("only", "throughput,latency,backlog,deep,enqueue,cost,held", "the benchmarks to run")
 	rounds   = flag.Int("rounds", 3, "turns for each contender")
 	jobCount = flag.Int("jobs", 50_000, "jobs in a round of throughput")
+	heldFor  = flag.Duration("held", time.Minute, "how long the benchmark held keeps its transaction open")
 	binary   = flag.String("pgherald", "", "a pgherald binary whose `serve` is the scheduler in the enqueue benchmark (default: the same code in this process)")
 
 	benchmarks = map[string]func(context.Context, *lab) error{
-		"throughput": throughput, "latency": latency, "backlog": backlog, "deep": deepKey, "enqueue": enqueueRate,
+		"throughput": throughput, "latency": latency, "backlog": backlog, "deep": deepKey, "enqueue": enqueueRate, "cost": claimCost, "held": held,
 	}
 	quiet = slog.New(slog.NewTextHandler(os.Stderr, &slog.HandlerOptions{Level: slog.LevelWarn}))
 )

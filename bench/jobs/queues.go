@@ -2,6 +2,7 @@ package main
 
 import (
 	"context"
+	"slices"
 	"time"
 
 	"github.com/jackc/pgx/v5/pgxpool"
@@ -22,9 +23,10 @@ func (noop) Kind() string { return "noop" }
 
 // queue is a loaded queue whose workers have yet to start. Both kinds keep their finished jobs.
 type queue struct {
-	enqueue    func(ctx context.Context, n int) error
-	work       func(ctx context.Context) error // until ctx ends
-	unfinished string                          // a query: is any job not recorded as completed?
+	enqueue     func(ctx context.Context, n int) error
+	enqueueMany func(ctx context.Context, count int) error
+	work        func(ctx context.Context) error // until ctx ends
+	unfinished  string                          // a query: is any job not recorded as completed?
 }
 
 // opener loads n jobs, and prepares workers that call handled with each job's number.
@@ -46,6 +48,10 @@ func ours(key func(i int) string) opener {
 		return queue{
 			enqueue: func(ctx context.Context, n int) error {
 				_, err := jobqueue.Enqueue(ctx, pool, jobqueue.Spec{Queue: "bench", Kind: "noop", Args: noop{n}, Key: key(n)})
+				return err
+			},
+			enqueueMany: func(ctx context.Context, count int) error {
+				_, err := jobqueue.EnqueueMany(ctx, pool, slices.Repeat([]jobqueue.Spec{{Queue: "bench", Kind: "noop", Args: noop{}}}, count))
 				return err
 			},
 			work:       worker.Run,
@@ -76,12 +82,16 @@ func tunedRiver(ctx context.Context, pool *pgxpool.Pool, n int, handled func(int
 	if err != nil {
 		return queue{}, err
 	}
-	if n > 0 {
-		jobs := make([]river.InsertManyParams, n)
+	enqueueMany := func(ctx context.Context, count int) error {
+		jobs := make([]river.InsertManyParams, count)
 		for i := range jobs {
 			jobs[i].Args = noop{i}
 		}
-		if _, err := client.InsertManyFast(ctx, jobs); err != nil {
+		_, err := client.InsertManyFast(ctx, jobs)
+		return err
+	}
+	if n > 0 {
+		if err := enqueueMany(ctx, n); err != nil {
 			return queue{}, err
 		}
 	}
@@ -91,6 +101,7 @@ func tunedRiver(ctx context.Context, pool *pgxpool.Pool, n int, handled func(int
 			_, err := client.Insert(ctx, noop{n}, nil)
 			return err
 		},
+		enqueueMany: enqueueMany,
 		work: func(ctx context.Context) error {
 			if err := client.Start(context.WithoutCancel(ctx)); err != nil {
 				return err

@@ -14,10 +14,12 @@ func throughput(ctx context.Context, l *lab) error {
 	rates, err := l.compare(ctx, fmt.Sprintf("%d no-op jobs, %d at once, from the worker's start until the last is recorded", *jobCount, slots), "jobs/s",
 		contender{"River", drainRate(tunedRiver)},
 		contender{"pgherald", drainRate(ours(noKey))},
-		contender{"pgherald, 1,000 keys", drainRate(ours(func(i int) string { return strconv.Itoa(i % 1000) }))})
+		contender{"pgherald, 1,000 keys", drainRate(ours(func(i int) string { return strconv.Itoa(i % 1000) }))},
+		contender{"pgherald, unique, after and limits", drainRate(withFeatures)})
 	if err == nil {
 		ratio("pgherald / River", rates[1], rates[0])
-		ratio("1,000 keys / no key", rates[2], rates[1])
+		ratio("1,000 keys / River", rates[2], rates[0])
+		ratio("unique, after and limits / plain", rates[3], rates[1])
 	}
 	return err
 }
