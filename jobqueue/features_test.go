@@ -78,6 +78,26 @@ func TestARunningJobIsNoDuplicateAndItsRetryLosesNeither(t *testing.T) {
 	f.expect("0", "SELECT (SELECT count(*) FROM pgherald._uniques) + (SELECT count(*) FROM pgherald._options)")
 }
 
+func TestATwinRunsAfterItsElderEvenIfTheOneBetweenIsDeleted(t *testing.T) {
+	f := newFixture(t)
+	first := f.add(Spec{UniqueKey: "u"})
+	f.claims(first)
+	f.exec("SELECT pgherald.delete_job($1)", f.add(Spec{UniqueKey: "u"}))
+	last := f.add(Spec{UniqueKey: "u"})
+	f.claims()
+	f.complete(first)
+	f.claims(last)
+}
+
+func TestAClaimLooksPastAnyNumberOfJobsThatStillWait(t *testing.T) {
+	f := newFixture(t)
+	done, paused := f.add(Spec{}), f.add(Spec{Queue: "other"})
+	f.claims(done)
+	f.complete(done)
+	f.exec("SELECT pgherald.enqueue('q', 'k', after => ARRAY[$1::bigint]) FROM generate_series(1, 4100)", paused)
+	f.claims(f.add(Spec{After: AllOf(done)}))
+}
+
 func TestADuplicateWaitsForTheTransactionThatFoundIt(t *testing.T) {
 	f := newFixture(t)
 	bell := f.listen()

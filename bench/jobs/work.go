@@ -15,11 +15,13 @@ func throughput(ctx context.Context, l *lab) error {
 		contender{"River", drainRate(tunedRiver)},
 		contender{"pgherald", drainRate(ours(noKey))},
 		contender{"pgherald, 1,000 keys", drainRate(ours(func(i int) string { return strconv.Itoa(i % 1000) }))},
-		contender{"pgherald, unique, after and limits", drainRate(withFeatures)})
+		contender{"pgherald, all features, in pairs", drainRate(withFeatures(2))},
+		contender{"pgherald, all features, chains of 10", drainRate(withFeatures(10))})
 	if err == nil {
 		ratio("pgherald / River", rates[1], rates[0])
 		ratio("1,000 keys / River", rates[2], rates[0])
-		ratio("unique, after and limits / plain", rates[3], rates[1])
+		ratio("in pairs / plain", rates[3], rates[1])
+		ratio("chains of 10 / plain", rates[4], rates[1])
 	}
 	return err
 }

@@ -23,7 +23,7 @@ BEGIN
 END $$;
 
 -- These get more parameters.
-DROP FUNCTION pgherald.enqueue, pgherald._parse_jobs, pgherald.claim, pgherald._exchange, pgherald._promote,
+DROP FUNCTION pgherald.enqueue, pgherald._place, pgherald._parse_jobs, pgherald.claim, pgherald._exchange, pgherald._promote,
     pgherald._complete_many, pgherald.complete, pgherald._end_attempt;
 
 -- started_at and worker are those of the latest attempt. limited: it started under max_running.

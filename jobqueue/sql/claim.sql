@@ -103,7 +103,8 @@ BEGIN
 END $$;
 
 -- A batch gives up on a head that an application's transaction has locked; the worker
--- then sets aside what _locked names, and goes on with the rest. The keys of results are "id/attempt".
+-- then sets aside what _locked names, and goes on with the rest. The caller sees to the jobs that
+-- wait for these. The keys of results are "id/attempt".
 CREATE OR REPLACE FUNCTION pgherald._complete_many(q text, ids bigint[], attempts int[], results jsonb DEFAULT NULL,
     OUT freed text[], OUT finished bigint[])
 LANGUAGE plpgsql SET lock_timeout = '500ms' AS $$
@@ -126,7 +127,6 @@ BEGIN
     )
     SELECT array_agg(key) FILTER (WHERE key IS NOT NULL), array_agg(id) FILTER (WHERE state = 'running')
     INTO freed, finished FROM gone;
-    PERFORM pgherald._tell_waiting(q, finished);
 END $$;
 
 -- _start starts up to n ready heads. Needs the queue's lock.
@@ -144,7 +144,7 @@ BEGIN
             LIMIT n))
         RETURNING id, attempt, priority
     )
-    SELECT array_agg(id), array_agg(attempt), array_agg(priority) INTO ids, attempts, priorities FROM claimed;
+    SELECT array_agg(id), array_agg(attempt), ARRAY[min(priority), max(priority)] INTO ids, attempts, priorities FROM claimed;
 END $$;
 
 -- _exchange completes a batch of attempts and claims up to n jobs. A row without a
@@ -168,7 +168,6 @@ DECLARE
     room     int; -- NULL without limits
     mark     pgherald._marks;
     started  record;
-    settled  record;
     claimed  int;
 BEGIN
     IF pgherald._check_queue(q) AND pgherald._check_lease(lease) AND (n BETWEEN 0 AND 100000) IS NOT TRUE THEN
@@ -196,6 +195,7 @@ BEGIN
         END IF;
     END IF;
     IF n = 0 AND freed IS NULL THEN
+        PERFORM pgherald._tell_waiting(q, finished);
         -- Unconditionally: a claim in flight may still count these jobs as running.
         PERFORM pgherald._ring('pgherald_jobs_' || q) FROM pgherald._limits WHERE queue = q AND max_running IS NOT NULL AND done_ids <> '{}';
         RETURN;
@@ -211,8 +211,8 @@ BEGIN
         room := (pgherald._allowance(limits, clock_timestamp())).room;
     END IF;
     n := CASE WHEN paused THEN 0 ELSE least(n, room) END;
-    settled := pgherald._settle_waits(q);
-    readied := settled.readied + pgherald._drain_for(q, n, freed);
+    readied := pgherald._settle_for(q, n, finished);
+    readied := readied + pgherald._drain_for(q, n, freed);
 
     t := clock_timestamp();
     IF freed IS NOT NULL THEN
@@ -242,18 +242,18 @@ BEGIN
     IF mark.writer IS NULL OR claimed > 0 AND t + lease < mark.first_expiry
         OR t - mark.written_at > (CASE WHEN claimed >= 100 THEN interval '0' WHEN claimed > 0 THEN '20 milliseconds' ELSE '1 second' END)
     THEN
-        PERFORM pgherald._move_mark(q, started.priorities, t + lease);
+        PERFORM pgherald._move_mark(q, array_remove(started.priorities, NULL), t + lease);
     END IF;
 
-    IF settled.undecided OR claimed > 0 AND lease < interval '2 seconds' THEN
+    IF claimed > 0 AND lease < interval '2 seconds' THEN
         PERFORM pgherald._ring('pgherald_scheduler');
     END IF;
     IF paused OR claimed = room THEN
         RETURN;
-    ELSIF readied > 0 AND pgherald._count_ready(q, 1) > 0 THEN
+    ELSIF readied > 0 AND pgherald._count_ready(q, 1) > 0
+        OR limits.max_running IS NOT NULL AND done_ids <> '{}' AND claimed = n
+    THEN
         PERFORM pgherald._ring('pgherald_jobs_' || q);
-    ELSIF limits.max_running IS NOT NULL AND done_ids <> '{}' THEN
-        PERFORM pgherald._ring('pgherald_jobs_' || q) WHERE pgherald._worth_a_claim(q);
     END IF;
 END $$;
 

@@ -1,13 +1,15 @@
 -- _place makes a job pending. It only inserts, so it neither waits for a worker nor delays one.
-CREATE OR REPLACE FUNCTION pgherald._place(id bigint, queue text, key text, priority int, run_at timestamptz, attempt int, attempts_left int)
+-- alone means that no other job has the key, and none can get it before this transaction ends.
+CREATE OR REPLACE FUNCTION pgherald._place(id bigint, queue text, key text, priority int, run_at timestamptz, attempt int, attempts_left int,
+    alone boolean DEFAULT false)
 RETURNS boolean LANGUAGE plpgsql AS $$
 DECLARE
     t timestamptz := clock_timestamp();
 BEGIN
-    IF key IS NULL THEN
+    IF key IS NULL OR alone THEN
         INSERT INTO pgherald._heads
         VALUES (id, greatest(run_at, t), CASE WHEN run_at > t THEN 'delayed' ELSE 'ready' END::pgherald._state,
-                priority, attempt, attempts_left, queue, NULL);
+                priority, attempt, attempts_left, queue, key);
     ELSE
         INSERT INTO pgherald._backlog VALUES (id, run_at, priority, attempt, attempts_left, queue, key);
         INSERT INTO pgherald._hints VALUES (t, priority, queue, key);
@@ -45,6 +47,7 @@ DECLARE
     holder bigint;
     twin   record;
     start  timestamptz;
+    alone  boolean := false;
     unused boolean; -- an assignment costs less than PERFORM
 BEGIN
     priority := coalesce(priority, 0);
@@ -74,7 +77,6 @@ BEGIN
     start := run_at;
     IF unique_key IS NOT NULL THEN
         unused := pgherald._check_text('unique_key', unique_key, 1024);
-        key := coalesce(key, E'\x01unique ' || unique_key);
         twin := pgherald._take_unique_key(queue, unique_key, id, CASE on_duplicate WHEN 'debounce' THEN run_at END);
         IF twin.duplicate THEN
             UPDATE pgherald._jobs j SET kind = enqueue.kind, args = coalesce(enqueue.args, '{}'),
@@ -83,6 +85,8 @@ BEGIN
             UPDATE pgherald._dedupe d SET id = twin.previous WHERE d.queue = enqueue.queue AND d.dedupe_key = enqueue.dedupe_key;
             RETURN twin.previous;
         END IF;
+        alone := key IS NULL AND twin.previous IS NULL;
+        key := coalesce(key, E'\x01unique ' || unique_key);
         IF twin.previous IS NOT NULL THEN
             IF EXISTS (SELECT FROM pgherald._heads h WHERE h.id = twin.previous AND h.key IS DISTINCT FROM enqueue.key AND h.id <> ALL (coalesce(after, '{}'))) THEN
                 -- The twin runs under another key.
@@ -96,7 +100,7 @@ BEGIN
         start := 'infinity';
     END IF;
     INSERT INTO pgherald._jobs VALUES (id, run_at, now(), priority, max_attempts, queue, kind, key, coalesce(args, '{}'));
-    unused := pgherald._place(id, queue, key, priority, start, 0, max_attempts);
+    unused := pgherald._place(id, queue, key, priority, start, 0, max_attempts, alone);
     IF unique_key IS NOT NULL OR after IS NOT NULL THEN
         INSERT INTO pgherald._options VALUES (id, unique_key, after);
         IF after IS NOT NULL AND current_setting('transaction_isolation') <> 'serializable' THEN

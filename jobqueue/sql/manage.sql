@@ -113,9 +113,15 @@ BEGIN
     DELETE FROM pgherald._errors WHERE id = ANY (ids);
     DELETE FROM pgherald._jobs WHERE id = ANY (ids);
     DELETE FROM pgherald._progress WHERE ctid = ANY (ARRAY(SELECT ctid FROM pgherald._progress WHERE id = ANY (ids) FOR UPDATE SKIP LOCKED));
-    WITH gone AS (DELETE FROM pgherald._options WHERE id = ANY (ids) RETURNING id, unique_key)
+    -- A unique key without a row promises that its hidden key is free.
+    WITH gone AS (DELETE FROM pgherald._options WHERE id = ANY (ids) RETURNING unique_key)
     DELETE FROM pgherald._uniques WHERE ctid = ANY (ARRAY(
-        SELECT (SELECT ctid FROM pgherald._uniques WHERE queue = q AND unique_key = gone.unique_key AND id = gone.id FOR UPDATE SKIP LOCKED) FROM gone));
+        SELECT (SELECT ctid FROM pgherald._uniques u WHERE queue = q AND unique_key = gone.unique_key AND coalesce(
+                    (SELECT true FROM pgherald._jobs WHERE id = u.id),
+                    (SELECT true FROM pgherald._heads WHERE queue = q AND key = E'\x01unique ' || u.unique_key),
+                    (SELECT true FROM pgherald._backlog WHERE queue = q AND key = E'\x01unique ' || u.unique_key LIMIT 1)) IS NULL
+                FOR UPDATE SKIP LOCKED)
+        FROM gone WHERE unique_key IS NOT NULL));
     IF outcome <> 'completed' THEN
         INSERT INTO pgherald._removed SELECT unnest(ids), clock_timestamp() ON CONFLICT DO NOTHING;
         PERFORM pgherald._tell_waiting(q, ids);

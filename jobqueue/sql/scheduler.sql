@@ -72,7 +72,7 @@ BEGIN
             EXIT;
         END IF;
         IF pg_try_advisory_xact_lock(1885825125, hashtext(q)) THEN
-            settled := pgherald._settle_waits(q);
+            settled := pgherald._settle_waits(q, 'infinity', NULL);
             drained := pgherald._drain(q, 2000, 'infinity', NULL);
             IF settled.readied + drained.readied > 0 THEN
                 PERFORM pgherald._ring('pgherald_jobs_' || q);

@@ -62,7 +62,9 @@ BEGIN
     ELSIF EXISTS (SELECT FROM pgherald._waits WHERE predecessor = ANY (ended)) THEN
         FOR waiting IN
             WITH added AS (
-                INSERT INTO pgherald._rechecks SELECT now(), predecessor, id, queue FROM pgherald._waits WHERE predecessor = ANY (ended) RETURNING queue
+                -- These go first: unlike an enqueue's, they are likely to free a job.
+                INSERT INTO pgherald._rechecks SELECT '-infinity', predecessor, id, queue FROM pgherald._waits WHERE predecessor = ANY (ended)
+                RETURNING queue
             )
             SELECT DISTINCT queue FROM added
         LOOP
@@ -107,77 +109,118 @@ BEGIN
     RETURN 'unfinished';
 END $$;
 
--- _settle_waits consumes a batch of rechecks. It returns how many jobs became ready, and whether
--- it left rechecks that only time can settle. Needs the queue's lock.
-CREATE OR REPLACE FUNCTION pgherald._settle_waits(q text, OUT readied int, OUT undecided boolean) LANGUAGE plpgsql AS $$
+-- _free gives their own start back to those of these jobs that wait no more, and returns how many heads became
+-- ready. The caller has locked their rows; heads has the row of each, or NULL for one in the backlog.
+CREATE OR REPLACE FUNCTION pgherald._free(q text, ids bigint[], heads tid[]) RETURNS int LANGUAGE plpgsql AS $$
 DECLARE
-    batch   CONSTANT int := 4000;
-    tids    tid[] := ARRAY(SELECT ctid FROM pgherald._rechecks WHERE queue = q ORDER BY at LIMIT batch);
-    t       timestamptz;
-    others  text[];
-    met     bigint[];
-    doomed  bigint[];
-    causes  bigint[];
-    kept    int;
+    t       timestamptz := clock_timestamp();
+    readied int;
     soonest timestamptz;
 BEGIN
+    WITH free AS MATERIALIZED (
+        SELECT m.*, j.* FROM (SELECT DISTINCT * FROM unnest(ids, heads)) m(id, head),
+            LATERAL (SELECT key, run_at FROM pgherald._jobs WHERE id = m.id OFFSET 0) j
+        WHERE (SELECT true FROM pgherald._waits WHERE id = m.id LIMIT 1) IS NULL
+    ), behind AS (
+        UPDATE pgherald._backlog b SET run_at = (SELECT run_at FROM pgherald._jobs WHERE id = b.id) WHERE ctid = ANY (ARRAY(
+            SELECT (SELECT ctid FROM pgherald._backlog WHERE queue = q AND key = f.key AND id = f.id) FROM free f WHERE head IS NULL))
+    ), ready AS (
+        UPDATE pgherald._heads SET state = 'ready', due = t WHERE ctid = ANY (ARRAY(SELECT head FROM free WHERE run_at <= t)) AND NOT isfinite(due)
+    ), delayed AS (
+        UPDATE pgherald._heads h SET due = (SELECT run_at FROM pgherald._jobs WHERE id = h.id)
+        WHERE ctid = ANY (ARRAY(SELECT head FROM free WHERE run_at > t)) AND NOT isfinite(due)
+    )
+    SELECT count(head) FILTER (WHERE run_at <= t), min(run_at) FILTER (WHERE run_at > t) INTO readied, soonest FROM free;
+    PERFORM pgherald._announce(q, soonest, t);
+    RETURN readied;
+END $$;
+
+-- _settle_waits consumes a batch of rechecks, none later than the horizon, and ends the waits for the jobs
+-- that its own transaction has completed. It returns how many jobs became ready,
+-- whether there may be more, and whether it put back some that only time can settle. Needs the queue's lock.
+CREATE OR REPLACE FUNCTION pgherald._settle_waits(q text, horizon timestamptz, completed bigint[],
+    OUT readied int, OUT more boolean, OUT undecided boolean)
+LANGUAGE plpgsql AS $$
+DECLARE
+    batch  CONSTANT int := 4000;
+    tids   tid[] := ARRAY(SELECT ctid FROM pgherald._rechecks WHERE queue = q AND at <= horizon ORDER BY at LIMIT batch);
+    others text[];
+    met    bigint[];
+    heads  tid[];
+    doomed bigint[];
+    causes bigint[];
+BEGIN
     readied := 0;
+    more := cardinality(tids) = batch;
     undecided := false;
-    IF tids = '{}' THEN
+    IF tids = '{}' AND completed IS NULL THEN
         RETURN;
     END IF;
     WITH recheck AS (
-        DELETE FROM pgherald._rechecks WHERE ctid = ANY (tids) RETURNING predecessor, id
-    ), wait AS MATERIALIZED (
-        SELECT DISTINCT ON (w.tid) w.* FROM recheck r, LATERAL (
+        DELETE FROM pgherald._rechecks WHERE ctid = ANY (tids) RETURNING predecessor, id, at
+    ), judged AS MATERIALIZED (
+        -- The first two are the commonest answers of _fate, without its cost.
+        SELECT predecessor, id, coalesce(
+            CASE WHEN isfinite(at) THEN (SELECT 'unfinished' FROM pgherald._heads WHERE id = predecessor AND xmax = '0' AND state::text <> 'revoked') END,
+            (SELECT nullif(status, 'failed')::text FROM pgherald._outcomes WHERE id = predecessor),
+            pgherald._fate(predecessor)) AS fate
+        FROM recheck
+        UNION ALL
+        SELECT unnest(completed), NULL, 'completed'
+    ), ended AS MATERIALIZED (
+        SELECT w.*, fate = 'cancelled' AND must_succeed AS lost, queue = q AND fate IS NOT NULL AS decided,
+               CASE WHEN queue = q AND fate IS NOT NULL THEN (SELECT ctid FROM pgherald._heads h WHERE h.id = w.id FOR UPDATE SKIP LOCKED) END AS head
+        FROM judged r, LATERAL (
             SELECT ctid AS tid, * FROM pgherald._waits
             WHERE predecessor = r.predecessor AND id BETWEEN coalesce(r.id, 0) AND coalesce(r.id, 9223372036854775807)
             ORDER BY predecessor, id OFFSET 0) w
-    ), judged AS MATERIALIZED (
-        SELECT *, CASE WHEN queue = q THEN
-            coalesce((SELECT nullif(status, 'failed')::text FROM pgherald._outcomes WHERE id = predecessor), pgherald._fate(predecessor)) END AS fate
-        FROM wait
-    ), ended AS MATERIALIZED (
-        SELECT *, CASE WHEN fate IS NOT NULL THEN coalesce(
-            (SELECT true FROM pgherald._heads h WHERE h.id = w.id FOR UPDATE SKIP LOCKED),
-            (SELECT true FROM pgherald._backlog b WHERE b.id = w.id AND b.queue = q AND b.key = (SELECT key FROM pgherald._jobs WHERE id = w.id)
-             FOR UPDATE SKIP LOCKED)) END AS ours
-        FROM judged w WHERE fate IS NULL OR fate IN ('completed', 'cancelled') OR fate = 'failed' AND NOT must_succeed
+        WHERE fate IS DISTINCT FROM 'unfinished' AND (fate IS DISTINCT FROM 'failed' OR NOT must_succeed)
+    ), locked AS MATERIALIZED (
+        SELECT *, CASE WHEN head IS NOT NULL THEN true WHEN decided THEN (
+            SELECT true FROM pgherald._backlog b WHERE b.id = e.id AND b.queue = q AND b.key = (SELECT key FROM pgherald._jobs WHERE id = e.id)
+            FOR UPDATE SKIP LOCKED) END AS ours
+        FROM ended e
     ), again AS (
-        INSERT INTO pgherald._rechecks SELECT clock_timestamp(), predecessor, id, queue FROM ended WHERE ours IS NULL
+        INSERT INTO pgherald._rechecks SELECT clock_timestamp(), predecessor, id, queue FROM locked WHERE ours IS NULL
     ), dropped AS (
-        DELETE FROM pgherald._waits WHERE ctid = ANY (ARRAY(SELECT tid FROM ended WHERE ours)) RETURNING ctid AS tid
+        DELETE FROM pgherald._waits WHERE ctid = ANY (ARRAY(SELECT tid FROM locked WHERE ours))
     )
-    SELECT array_agg(id) FILTER (WHERE ours AND NOT lost), array_agg(id) FILTER (WHERE ours AND lost), array_agg(predecessor) FILTER (WHERE ours AND lost),
-           array_agg(DISTINCT queue) FILTER (WHERE queue <> q), count(*) FILTER (WHERE ours IS NULL AND queue = q)
-    INTO met, doomed, causes, others, kept
-    FROM (SELECT *, fate = 'cancelled' AND must_succeed AS lost FROM ended) e;
+    SELECT array_agg(id) FILTER (WHERE ours AND NOT lost), array_agg(head) FILTER (WHERE ours AND NOT lost),
+           array_agg(id) FILTER (WHERE ours AND lost), array_agg(predecessor) FILTER (WHERE ours AND lost),
+           array_agg(DISTINCT queue) FILTER (WHERE queue <> q), count(*) FILTER (WHERE ours IS NULL AND queue = q) > 0
+    INTO met, heads, doomed, causes, others, undecided FROM locked;
 
     FOR i IN 1..coalesce(cardinality(doomed), 0) LOOP
         PERFORM pgherald._withdraw(j, false, causes[i]) FROM pgherald._jobs j WHERE id = doomed[i];
     END LOOP;
-
-    t := clock_timestamp();
-    WITH free AS MATERIALIZED (
-        SELECT j.* FROM (SELECT DISTINCT unnest(met)) m(id), LATERAL (SELECT id, key, run_at FROM pgherald._jobs WHERE id = m.id OFFSET 0) j
-        WHERE (SELECT true FROM pgherald._waits WHERE id = m.id LIMIT 1) IS NULL
-    ), placed AS MATERIALIZED (
-        SELECT *, (SELECT ctid FROM pgherald._heads WHERE id = f.id AND due = 'infinity') AS head FROM free f
-    ), behind AS (
-        UPDATE pgherald._backlog b SET run_at = (SELECT run_at FROM pgherald._jobs WHERE id = b.id) WHERE ctid = ANY (ARRAY(
-            SELECT (SELECT ctid FROM pgherald._backlog WHERE queue = q AND key = p.key AND id = p.id) FROM placed p WHERE head IS NULL))
-    ), ready AS (
-        UPDATE pgherald._heads SET state = 'ready', due = t WHERE ctid = ANY (ARRAY(SELECT head FROM placed WHERE run_at <= t))
-    ), delayed AS (
-        UPDATE pgherald._heads h SET due = (SELECT run_at FROM pgherald._jobs WHERE id = h.id)
-        WHERE ctid = ANY (ARRAY(SELECT head FROM placed WHERE run_at > t))
-    )
-    SELECT count(head) FILTER (WHERE run_at <= t), min(run_at) FILTER (WHERE run_at > t) INTO readied, soonest FROM placed;
-
-    undecided := kept > 0;
-    IF cardinality(tids) = batch AND kept < batch THEN
-        others := others || q;
+    IF met IS NOT NULL THEN
+        readied := pgherald._free(q, met, heads);
     END IF;
     PERFORM pgherald._ring('pgherald_jobs_' || other) FROM unnest(others) other;
-    PERFORM pgherald._announce(q, soonest, t);
+END $$;
+
+-- _settle_for does a claim's share of the rechecks, and returns how many heads became ready. Needs the queue's lock.
+CREATE OR REPLACE FUNCTION pgherald._settle_for(q text, n int, completed bigint[]) RETURNS int LANGUAGE plpgsql AS $$
+DECLARE
+    started timestamptz := clock_timestamp();
+    readied int := 0;
+    settled record;
+BEGIN
+    IF NOT EXISTS (SELECT FROM pgherald._waits WHERE predecessor = ANY (completed)) THEN
+        completed := NULL;
+    END IF;
+    LOOP
+        settled := pgherald._settle_waits(q, started, completed);
+        completed := NULL;
+        readied := readied + settled.readied;
+        IF settled.undecided THEN
+            PERFORM pgherald._ring('pgherald_scheduler');
+        END IF;
+        IF NOT settled.more THEN
+            RETURN readied;
+        END IF;
+        EXIT WHEN pgherald._count_ready(q, n) = n;
+    END LOOP;
+    PERFORM pgherald._ring('pgherald_jobs_' || q);
+    RETURN readied;
 END $$;
