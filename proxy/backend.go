@@ -52,6 +52,10 @@ func (p *rolePool) Open(ctx context.Context, place *pool.Backend, _ pool.Owner) 
 	if b.conn, err = d.server.options.Upstream.Connect(ctx, login); err != nil {
 		return nil, err
 	}
+	if err = p.noteDefaults(ctx, b.conn); err != nil {
+		_ = b.conn.Close()
+		return nil, wire.Errorf("08006", "pgherald cannot open a backend: %v", err)
+	}
 	b.state, b.tls = session.NewBackend(session.Login{
 		ProcessID: b.conn.ProcessID, Parameters: b.conn.Parameters, Notices: b.conn.Notices, Triggered: p.identity.Load().LoginTrigger,
 	}), tlsVersion(b.conn.Conn)

@@ -8,6 +8,17 @@ import (
 	"github.com/pgherald/pgherald/internal/catalog"
 )
 
+// isolation says how the pool keeps its clients apart at present.
+func (p *rolePool) isolation() string {
+	switch {
+	case p.shared.Strict.Load():
+		return strictIsolation
+	case p.database.catalog.Peek().State == catalog.Unsure:
+		return "unsure"
+	}
+	return standardIsolation
+}
+
 // newCatalog returns the reader of a database's functions. Only clients start it, and Run waits for those first.
 func (s *Server) newCatalog(database string) *catalog.Reader {
 	return catalog.NewReader(catalog.Options{

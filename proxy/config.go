@@ -51,6 +51,8 @@ type Settings struct {
 type PoolSettings struct {
 	// Mode is "transaction" (the default) or "session".
 	Mode string
+	// Isolation is "standard" (the default) or "strict", which scrubs a backend each time that it changes client.
+	Isolation string
 	// Size bounds the pool's backends. Default 20.
 	Size int
 	// MinSize is how many backends stay open while the pool has clients. Default: none, for which an override says -1.

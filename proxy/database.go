@@ -49,6 +49,7 @@ func (s *Server) join(who *identity, proof auth.Identity) *rolePool {
 	if p == nil {
 		p = &rolePool{database: d, poolKey: key}
 		p.identity.Store(&proof)
+		p.shared.Strict.Store(s.settings.Load().of(key.alias, key.user).Isolation == strictIsolation)
 		p.Pool = s.pools.Add(key.alias, key.user, p, s.settings.Load().of(key.alias, key.user).forPool(), s.isPaused(key.alias))
 		d.mu.Lock()
 		d.pools[key] = p

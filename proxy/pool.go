@@ -1,12 +1,12 @@
 package proxy
 
 import (
-	"cmp"
 	"context"
 	"fmt"
 	"maps"
 	"slices"
 	"strings"
+	"sync"
 	"sync/atomic"
 	"time"
 
@@ -24,6 +24,7 @@ type rolePool struct {
 	database  *database
 	shared    session.Shared
 	identity  atomic.Pointer[auth.Identity] // of the latest login
+	noting    sync.Mutex                    // held to replace identity
 	lastFault atomic.Pointer[time.Time]     // when a failure to open a backend was last logged
 }
 
@@ -40,21 +41,6 @@ func (p *rolePool) KeyCheck() func(context.Context) error {
 			return nil // a login has brought a newer one meanwhile
 		}
 		return err
-	}
-}
-
-// noteLogin takes what a login has found out about the role.
-func (p *rolePool) noteLogin(identity auth.Identity) {
-	old := p.identity.Load()
-	identity.Secret = cmp.Or(identity.Secret, old.Secret) // a login by trust or certificate has none
-	if identity == *old {
-		return
-	}
-	switch p.identity.Store(&identity); {
-	case old.Defaults != identity.Defaults:
-		p.Retire() // its backends have the defaults of an earlier ALTER ROLE or ALTER DATABASE
-	case old.Secret != identity.Secret:
-		p.Retry()
 	}
 }
 

@@ -103,6 +103,7 @@ func (d *database) report(r *report.Proxy) {
 		byAlias[p.alias] = stats.Database
 		r.Pools = append(r.Pools, report.Pool{
 			Database: p.alias, User: p.user, Mode: d.server.settings.Load().of(p.alias, p.user).Mode, Size: stats.Size, Paused: stats.Paused,
+			Isolation:     p.isolation(),
 			ClientsActive: stats.Clients - stats.Waiting, ClientsWaiting: stats.Waiting, MaxWait: stats.LongestWait,
 			ServersActive: stats.Active, ServersIdle: stats.Idle, ServersLogin: stats.Opening,
 		})

@@ -184,7 +184,9 @@ func (s *Server) Reload(settings Settings) error {
 	defer s.steering.Unlock()
 	s.settings.Store(complete)
 	for _, p := range s.poolsOf("") {
-		p.Configure(complete.of(p.alias, p.user).forPool())
+		own := complete.of(p.alias, p.user)
+		p.Configure(own.forPool())
+		p.shared.Strict.Store(own.Isolation == strictIsolation)
 	}
 	return nil
 }

@@ -12,6 +12,9 @@ import (
 const (
 	transactionMode = "transaction"
 	sessionMode     = "session"
+
+	standardIsolation = "standard"
+	strictIsolation   = "strict"
 )
 
 // withDefaults checks the settings and returns a copy in which no default is left to fill in.
@@ -41,7 +44,7 @@ func (s Settings) withDefaults() (*Settings, error) {
 	if s.RequireTLS && s.TLS == nil {
 		return nil, fmt.Errorf("TLS is required but has no certificate")
 	}
-	s.Pool = s.Pool.over(PoolSettings{Mode: transactionMode, Size: 20, ReserveTimeout: 5 * time.Second, WaitTimeout: 30 * time.Second, IdleTimeout: 5 * time.Minute, Lifetime: time.Hour})
+	s.Pool = s.Pool.over(PoolSettings{Mode: transactionMode, Isolation: standardIsolation, Size: 20, ReserveTimeout: 5 * time.Second, WaitTimeout: 30 * time.Second, IdleTimeout: 5 * time.Minute, Lifetime: time.Hour})
 	s.MaxClients = cmp.Or(s.MaxClients, 20_000)
 	s.MaxChannels = cmp.Or(s.MaxChannels, 10_000)
 	s.MaxStatements = cmp.Or(s.MaxStatements, 10_000)
@@ -73,6 +76,9 @@ func (p PoolSettings) check() error {
 	if p.Mode != "" && p.Mode != transactionMode && p.Mode != sessionMode {
 		return fmt.Errorf("pool mode %q is neither %s nor %s", p.Mode, transactionMode, sessionMode)
 	}
+	if p.Isolation != "" && p.Isolation != standardIsolation && p.Isolation != strictIsolation {
+		return fmt.Errorf("isolation %q is neither %s nor %s", p.Isolation, standardIsolation, strictIsolation)
+	}
 	if min(p.Size, p.MaxDatabaseBackends, p.MaxRoleBackends, p.MinSize+1, p.ReserveSize+1) < 0 ||
 		min(p.ReserveTimeout, p.WaitTimeout, p.IdleTimeout, p.Lifetime, p.IdleInTransactionTimeout) < 0 {
 		return fmt.Errorf("a pool's size or timeout is negative")
@@ -84,6 +90,7 @@ func (p PoolSettings) check() error {
 func (p PoolSettings) over(base PoolSettings) PoolSettings {
 	return PoolSettings{
 		Mode:                     cmp.Or(p.Mode, base.Mode),
+		Isolation:                cmp.Or(p.Isolation, base.Isolation),
 		Size:                     cmp.Or(p.Size, base.Size),
 		MinSize:                  cmp.Or(p.MinSize, base.MinSize),
 		ReserveSize:              cmp.Or(p.ReserveSize, base.ReserveSize),

@@ -26,7 +26,7 @@ const (
 func (c *serveCommand) proxySettings() (proxy.Settings, error) {
 	settings := proxy.Settings{
 		Pool: proxy.PoolSettings{
-			Mode: c.PoolMode, Size: c.PoolSize, MaxDatabaseBackends: c.MaxDBConnections, MaxRoleBackends: c.MaxUserConnections,
+			Mode: c.PoolMode, Isolation: c.Isolation, Size: c.PoolSize, MaxDatabaseBackends: c.MaxDBConnections, MaxRoleBackends: c.MaxUserConnections,
 			MinSize: c.MinPoolSize, ReserveSize: c.ReservePoolSize,
 			ReserveTimeout:           limit(&c.ReservePoolTimeout, forever),
 			WaitTimeout:              limit(&c.QueryWaitTimeout, forever),
@@ -67,6 +67,7 @@ func (c *serveCommand) proxySettings() (proxy.Settings, error) {
 func (o poolOverride) poolSettings() proxy.PoolSettings {
 	return proxy.PoolSettings{
 		Mode: limit(o.PoolMode, ""), Size: limit(o.PoolSize, unlimited), MinSize: limit(o.MinPoolSize, -1), ReserveSize: limit(o.ReservePoolSize, -1),
+		Isolation:                limit(o.Isolation, ""),
 		WaitTimeout:              limit(o.QueryWaitTimeout, forever),
 		IdleTimeout:              limit(o.ServerIdleTimeout, forever),
 		Lifetime:                 limit(o.ServerLifetime, forever),

@@ -24,6 +24,7 @@ import (
 	"net"
 	"slices"
 	"sync/atomic"
+	"time"
 
 	"github.com/pgherald/pgherald/internal/auth/handshake"
 	"github.com/pgherald/pgherald/internal/auth/hba"
@@ -80,6 +81,8 @@ type Identity struct {
 	Defaults string
 	// LoginTrigger is set if the database has a login event trigger.
 	LoginTrigger bool
+	// Seen is when Postgres was asked for all this.
+	Seen time.Time
 }
 
 // Authenticator is safe for concurrent use.

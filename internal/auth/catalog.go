@@ -2,8 +2,6 @@ package auth
 
 import (
 	"context"
-	"crypto/sha256"
-	"encoding/hex"
 	"errors"
 	"fmt"
 	"strconv"
@@ -196,6 +194,7 @@ func badEncoding(err error) bool {
 }
 
 func (c *lookupConn) execute(ctx context.Context, statement, user, database string) (entry, error) {
+	seen := time.Now()
 	result := c.ExecPrepared(ctx, statement, [][]byte{[]byte(user), append([]byte{}, database...)}, nil, nil).Read()
 	if result.Err != nil || len(result.Rows) == 0 {
 		return entry{}, result.Err
@@ -204,9 +203,8 @@ func (c *lookupConn) execute(ctx context.Context, statement, user, database stri
 	if len(row) != 6 {
 		return entry{}, fmt.Errorf("the look-up returned %d columns", len(row))
 	}
-	defaults := sha256.Sum256(row[3]) // settings can be long, and can be secrets
 	return entry{
 		role: string(row[0]), database: string(row[1]), expired: string(row[2]) == "t",
-		defaults: hex.EncodeToString(defaults[:16]), password: string(row[4]), loginTrigger: string(row[5]) == "true",
+		defaults: string(row[3]), loginTrigger: string(row[4]) == "true", password: string(row[5]), seen: seen,
 	}, nil
 }

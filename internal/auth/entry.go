@@ -3,15 +3,29 @@ package auth
 import (
 	"fmt"
 	"strings"
+	"time"
 
 	"github.com/pgherald/pgherald/wire"
 )
 
 const defaultQuery = "SELECT rolname, rolpassword FROM pg_catalog.pg_authid WHERE rolname = $1"
 
+// defaultsSQL is Identity.Defaults and LoginTrigger, for the role r and the database d. It is a
+// hash, since settings can be long, and can be secrets. The second exists from Postgres 17 on.
+const defaultsSQL = `pg_catalog.hashtextextended(pg_catalog.concat(r.oid, ' ', d.oid, ' ', r.rolsuper, ' ', ARRAY(
+           SELECT pg_catalog.concat(s.setdatabase, ' ', s.setrole, ' ', s.setconfig)
+           FROM pg_catalog.pg_db_role_setting s
+           WHERE s.setdatabase = ANY (ARRAY[0::pg_catalog.oid, d.oid]) AND s.setrole = ANY (ARRAY[0::pg_catalog.oid, r.oid])
+           ORDER BY s.setdatabase, s.setrole)), 0),
+       pg_catalog.to_jsonb(d) -> 'dathasloginevt'`
+
+// SessionDefaultsSQL returns Identity.Defaults and LoginTrigger for the session that runs it.
+const SessionDefaultsSQL = `SET LOCAL transaction_isolation = 'read committed'; SET LOCAL search_path = pg_catalog; SELECT ` + defaultsSQL + `
+FROM pg_roles r, pg_database d WHERE r.rolname = session_user AND d.datname = current_database()`
+
 // lookupSQL returns no row for an unknown role. Apart from the password, which
 // is filled in, it reads only what every role may read. Database limit -2 marks
-// an interrupted DROP DATABASE. The last column exists from Postgres 17 on.
+// an interrupted DROP DATABASE.
 const lookupSQL = `
 SELECT CASE WHEN NOT r.rolcanlogin THEN 'nologin'
             WHEN r.rolconnlimit = 0 AND NOT r.rolsuper THEN 'full'
@@ -23,13 +37,8 @@ SELECT CASE WHEN NOT r.rolcanlogin THEN 'nologin'
             WHEN d.datconnlimit = 0 AND NOT r.rolsuper THEN 'full'
             ELSE 'open' END,
        r.rolvaliduntil < pg_catalog.now(),
-       pg_catalog.concat(r.oid, ' ', d.oid, ' ', r.rolsuper, ' ', ARRAY(
-           SELECT pg_catalog.concat(s.setdatabase, ' ', s.setrole, ' ', s.setconfig)
-           FROM pg_catalog.pg_db_role_setting s
-           WHERE s.setdatabase = ANY (ARRAY[0::pg_catalog.oid, d.oid]) AND s.setrole = ANY (ARRAY[0::pg_catalog.oid, r.oid])
-           ORDER BY s.setdatabase, s.setrole)),
-       %s,
-       pg_catalog.to_jsonb(d) -> 'dathasloginevt'
+       ` + defaultsSQL + `,
+       %s
 FROM pg_catalog.pg_roles r LEFT JOIN pg_catalog.pg_database d ON d.datname = $2
 WHERE r.rolname = $1`
 
@@ -42,6 +51,7 @@ type entry struct {
 	defaults       string
 	loginTrigger   bool
 	password       string
+	seen           time.Time // when it was asked for
 }
 
 // statementFor embeds the operator's query, so that a login takes one round trip.

@@ -65,7 +65,7 @@ func (l *login) run(ctx context.Context) (Identity, error) {
 	if _, known := l.memory.recall(l.user); l.entry.role == "open" && (!known || l.entry.password != "" || l.accepted != upstream.Secret{}) {
 		l.memory.keep(l.user, remembered{l.entry, l.accepted})
 	}
-	return Identity{Secret: secret, Defaults: l.entry.defaults, LoginTrigger: l.entry.loginTrigger}, l.entry.admit(l.user, l.database)
+	return Identity{Secret: secret, Defaults: l.entry.defaults, LoginTrigger: l.entry.loginTrigger, Seen: l.entry.seen}, l.entry.admit(l.user, l.database)
 }
 
 func (l *login) byTrust(ctx context.Context) (upstream.Secret, error) {

@@ -3,17 +3,29 @@
 // goroutine: bytes and events go in, bytes and calls to a Host come out. The
 // caller serialises all calls to one Session.
 //
+// # Parts
+//
+// The session knows the phases, and the order in which its parts act. Each part
+// is a package with private state that knows neither the session nor another:
+//
+//   - pipeline: what was sent to a backend, and which reply is owed to whom;
+//   - settings: a client's settings as a value, and how a transaction changed them;
+//   - prepared: a client's statements and portals, and the cache of a backend;
+//   - channels: LISTEN's transaction, and the queue of notifications;
+//   - pins: why a client keeps its backend;
+//   - sqlscan: what a text may do.
+//
+// A part's state changes when Postgres's reply confirms it, or with an undo that
+// the pipeline runs if the message is refused or skipped.
+//
 // # A query
 //
-// A client's message waits until the session has a backend whose settings are
-// the client's. It is then forwarded, undecoded but for names, and the reply
-// that it is owed joins the backend's queue of expectations. Replies are
-// matched against that queue, which is how the proxy's own messages stay hidden
-// and how an error takes back what the skipped messages would have done.
+// A client's message waits until the session has a backend. A guard gives that
+// the client's settings, and the message follows in the same write, undecoded
+// but for names. The scanner says what it may do, and command tags confirm it.
 //
-// At a ReadyForQuery outside a transaction the session settles: it asks the
-// backend about whatever the scanner saw that might have changed (settings,
-// temporary tables, locks), brings its subscriptions in line, gives the backend
+// At a ReadyForQuery outside a transaction the session settles: it reads back
+// what is still uncertain, brings its subscriptions in line, gives the backend
 // back unless something pins it, sends the notifications that are due, and only
 // then the ReadyForQuery. A client that changed nothing and does not listen
 // settles without a message.
@@ -22,19 +34,28 @@
 // may change the session, the next waits for the reply, so that state is never
 // guessed.
 //
-// # Waiting
+// # Steps
 //
-// There are no continuations. Forwarding and settling are lists of steps, each
-// of which either finds its condition met or starts something and returns
-// false. After any event the list runs again from the top.
+// There are no continuations. Starting, forwarding and settling are lists of
+// steps. A step is done, has failed, or starts something and returns what it
+// waits for. After any event the list runs again from the top.
 //
 // # Notifications
 //
-// They come from a Feed, in commit order, and stay there while the client is in
+// They come from a feed, in commit order, and stay there while the client is in
 // a transaction or a query. A listening client passes a barrier before its
 // transaction starts and another after it ends. What precedes the first is
 // delivered at once, as Postgres would have; between the two, the backend's
 // process id means this client; what precedes the second precedes
 // ReadyForQuery. A loss closes the client with FATAL or, if it asked for that,
 // becomes a WARNING at its place in the stream.
+//
+// # Words
+//
+//   - barrier: a place in the feed that every notification committed before it was asked for precedes;
+//   - gap: a stretch of the feed in which notifications are missing;
+//   - guard: statements ahead of a client's message, with no Sync, so that Postgres skips the message if one fails;
+//   - pin: a reason for which a client keeps its backend between transactions;
+//   - read-back: a hidden query for what a transaction has left on its backend;
+//   - scrub: DISCARD ALL, for a backend that may hold something of another client's.
 package session

@@ -94,8 +94,6 @@ type Config struct {
 	Settings []settings.Pair
 	// KeepBackend selects session pooling.
 	KeepBackend bool
-	// Strict scrubs a backend that another client has used, however sure the catalog is.
-	Strict bool
 	// LoginTrigger is set if the database has a login event trigger, which only a fresh backend runs.
 	LoginTrigger bool
 	// WarnOnLoss applies unless the client sets pgherald.on_loss.

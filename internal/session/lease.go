@@ -77,7 +77,7 @@ func (s *Session) guard() {
 		view, alterations := s.scanner.view, s.config.Catalog.Alterations()
 		switch {
 		case b.edition == ranNothing:
-		case s.config.Strict || view.State != catalog.Complete || view.Edition != b.edition:
+		case s.config.Pool.Strict.Load() || view.State != catalog.Complete || view.Edition != b.edition:
 			scrub = pins.Scrub
 			b.scrubbed()
 			b.edition = ranNothing

@@ -10,6 +10,9 @@ import (
 
 // Shared is what the sessions of one pool learn for each other. The zero value is ready to use.
 type Shared struct {
+	// Strict has a backend scrubbed whenever it changes client, however sure the catalog is.
+	Strict atomic.Bool
+
 	readsSequences atomic.Bool
 	triggered      atomic.Pointer[settings.Set]  // the parameters of the last login that has run a trigger
 	greetings      table[settings.Set, greeting] // by the settings that were asked for

@@ -11,7 +11,7 @@ import (
 
 // views are what SHOW can show.
 var views = map[string]statement{
-	"POOLS": view("database user #cl_active #cl_waiting #sv_active #sv_idle #sv_login #maxwait #maxwait_us pool_mode #pool_size #paused", pools),
+	"POOLS": view("database user #cl_active #cl_waiting #sv_active #sv_idle #sv_login #maxwait #maxwait_us pool_mode #pool_size #paused isolation", pools),
 	"CLIENTS": view("type user database replication state addr #port local_addr #local_port connect_time #wait #wait_us tls application_name "+
 		"#prepared_statements #pid #server_pid pinned #channels #lag_bytes #id #query_count #notify_count", clients),
 	"SERVERS":      view("type user database state addr #port local_addr #local_port connect_time #remote_pid tls #prepared_statements #client_pid", servers),
@@ -46,7 +46,7 @@ func pools(m *monitor.Monitor) (rows [][]any) {
 	for _, p := range m.Proxy.Report().Pools {
 		rows = append(rows, []any{
 			p.Database, p.User, p.ClientsActive, p.ClientsWaiting, p.ServersActive, p.ServersIdle, p.ServersLogin,
-			p.MaxWait / time.Second, (p.MaxWait % time.Second).Microseconds(), p.Mode, p.Size, p.Paused,
+			p.MaxWait / time.Second, (p.MaxWait % time.Second).Microseconds(), p.Mode, p.Size, p.Paused, p.Isolation,
 		})
 	}
 	return rows

@@ -40,6 +40,7 @@ type User struct {
 type Pool struct {
 	Database, User string
 	Mode           string // transaction or session
+	Isolation      string // standard, strict, or unsure: strict for as long as the catalog cannot be trusted
 	Size           int
 	Paused         bool
 

@@ -58,6 +58,7 @@ var (
 	poolServers = declare("pool_servers", "Backends of a pool that are active, idle or in login.", "database", "user", "state")
 	poolSize    = declare("pool_size", "The most backends that a pool may have.", "database", "user")
 	poolPaused  = declare("pool_paused", "1 between PAUSE and RESUME.", "database", "user")
+	poolUnsure  = declare("pool_unsure", "1 while backends are scrubbed between clients because the list of functions cannot be trusted.", "database", "user")
 	poolMaxWait = declare("pool_max_wait_seconds", "How long the first waiting client has waited.", "database", "user")
 
 	transactions    = declare("transactions_total", "Transactions relayed.", "database")
@@ -156,6 +157,7 @@ func (c *collector) collectPools(values samples) {
 		values.add(poolServers, float64(p.ServersLogin), database, user, "login")
 		values.add(poolSize, float64(p.Size), database, user)
 		values.add(poolPaused, oneIf(p.Paused), database, user)
+		values.add(poolUnsure, oneIf(p.Isolation == "unsure"), database, user)
 		values.add(poolMaxWait, p.MaxWait.Seconds(), database, user)
 	}
 	for _, d := range proxy.Databases {

@@ -96,7 +96,7 @@ func (p *Pipeline[N]) Inline(statements []string, note N, each *Hooks, succeeded
 
 // Guard sends statements ahead of a client's message, with no Sync in between: if one fails, Postgres skips that
 // message. The first, unless it is empty, runs by itself and must commit at once, as DISCARD ALL does; the
-// others are one transaction. It destroys the unnamed statement. The last Execute gets the hooks.
+// others are one transaction. It destroys the unnamed statement. The last message gets the hooks.
 func (p *Pipeline[N]) Guard(first string, statements []string, last *Hooks) {
 	var none N
 	if first != "" {
@@ -109,5 +109,7 @@ func (p *Pipeline[N]) Guard(first string, statements []string, last *Hooks) {
 		}
 		p.run("", "COMMIT", none, nil)
 	}
-	p.requests[len(p.requests)-1].Hooks, p.inBatch = last, false
+	// A timeout that expires as the last statement commits is raised at the next message, which must not be the client's.
+	p.inBatch = false
+	p.Close("", last)
 }

@@ -60,7 +60,7 @@ func TestAGuardHasNoSyncAndLeavesNoBatch(t *testing.T) {
 	var p Pipeline[int]
 	last := Then(func() {})
 	p.Guard("DISCARD ALL", []string{"SET a = 1"}, last)
-	if pending := p.Pending(); kinds(&p) != "PBEPBEPBEPBE" || p.InBatch() || p.OwesClient() || pending[len(pending)-1].Hooks != last {
+	if pending := p.Pending(); kinds(&p) != "PBEPBEPBEPBEC" || p.InBatch() || p.OwesClient() || pending[len(pending)-1].Hooks != last {
 		t.Errorf("sent %s, in a batch: %v", kinds(&p), p.InBatch())
 	}
 }
