@@ -128,6 +128,9 @@ func (f *fixture) prune() {
 	f.exec("SELECT pgherald.configure('keep_published', NULL)")
 }
 
+const leaders = `SELECT count(*) FROM pg_locks l JOIN pg_database d ON d.oid = l.database
+	WHERE datname = current_database() AND (classid, objid) = (1885825124, 2) AND granted`
+
 // schedule returns once a scheduler leads. The tracer may be nil.
 func (f *fixture) schedule(dsn string, tracer pgx.QueryTracer) {
 	s := &scheduler.Scheduler{Remind: time.Hour, Connect: func(ctx context.Context, notified pgconn.NotificationHandler) (*pgx.Conn, error) {

@@ -28,6 +28,7 @@ func (f *fixture) contains(text string, parts ...string) {
 func TestPlainListenersHearBothOnEveryRoute(t *testing.T) {
 	f := newFixture(t)
 	hub := cmdtest.Serve(t, f.dsn, "--grpc-listen", "127.0.0.1:0", "--http-listen", "127.0.0.1:0", "--pool-size", "1")
+	f.await("1", leaders) // only the leader exports the figures
 	gateway := cmdtest.Start(t, "gateway", "--upstream", f.dsn, "--hub", hub.GRPCAddr, "--auth", "trust", "--listen", "127.0.0.1:0")
 	var listeners []listener
 	for _, dsn := range []string{f.dsn, hub.DSN(f.database), gateway.DSN(f.database)} {
@@ -42,14 +43,18 @@ func TestPlainListenersHearBothOnEveryRoute(t *testing.T) {
 		l.hears("a:x", "b:1 y")
 	}
 
-	response, err := http.Get("http://" + hub.HTTPAddr + "/metrics")
-	f.ok(err)
 	defer http.DefaultClient.CloseIdleConnections()
-	defer func() { _ = response.Body.Close() }()
-	metrics, err := io.ReadAll(response.Body)
-	f.ok(err)
 	label := `{database="` + f.database + `"} `
-	f.contains(string(metrics), "pgherald_messages_staged"+label+"0", "pgherald_messages_oldest_staged_seconds"+label+"0", "pgherald_messages_total"+label+"2")
+	var metrics []byte
+	pgtest.Eventually(t, "the metrics, which may be a second old, count both", func() bool {
+		response, err := http.Get("http://" + hub.HTTPAddr + "/metrics")
+		f.ok(err)
+		defer func() { _ = response.Body.Close() }()
+		metrics, err = io.ReadAll(response.Body)
+		f.ok(err)
+		return strings.Contains(string(metrics), "pgherald_messages_total"+label+"2\n")
+	})
+	f.contains(string(metrics), "pgherald_messages_staged"+label+"0", "pgherald_messages_oldest_staged_seconds"+label+"0")
 }
 
 func TestTheSubcommandPublishesListsAndTails(t *testing.T) {

@@ -42,7 +42,7 @@ func TestEveryCommittedMessageArrivesOnceAndInOrderThroughFaults(t *testing.T) {
 	s.ctx = t.Context() // many rounds take long, and each wait has its own limit
 	s.exec("CREATE TABLE sent (payload text NOT NULL)")
 	s.sequencer = cmdtest.Serve(t, s.dsn)
-	s.await("1", "SELECT count(*) FROM pg_locks WHERE (classid, objid) = (1885825124, 2) AND granted")
+	s.await("1", leaders)
 	s.proxy = cmdtest.Serve(t, s.dsn, "--grpc-listen", "127.0.0.1:0")
 
 	writing, stopWriting := context.WithCancel(s.ctx)
