@@ -4,7 +4,8 @@
 //
 // [Enqueue] inserts a job in the caller's transaction, so the job exists exactly if that
 // commits. The commit rings the queue's channel. A [Worker] with a free slot then claims
-// the job, unless an earlier job of its key is unfinished, and holds a lease on it, which
+// the job, unless an earlier job of its key is unfinished, it waits for others
+// ([Spec.After]) or the queue is at its [Limits], and holds a lease on it, which
 // it extends while the handler runs. What the handler returns is stored with the
 // worker's next claim: nil completes the job, and an error schedules a retry, which keeps
 // the job's place in its key. A job that has used up its attempts is kept as failed, and
