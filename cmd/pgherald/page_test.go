@@ -7,6 +7,7 @@ import (
 	"encoding/json"
 	"os"
 	"os/exec"
+	"sync"
 	"testing"
 
 	"github.com/jackc/pgx/v5"
@@ -45,7 +46,7 @@ func TestTheWebConsoleInChromium(t *testing.T) {
 	mustExec(t, db, "UPDATE pgherald.relay_set_aside SET event_id = "+quoted)
 
 	listener := pgtest.Connect(t, p.DSN(database))
-	mustExec(t, listener, "SET application_name = "+quoted+"; LISTEN orders; LISTEN "+pgx.Identifier{markup}.Sanitize())
+	mustExec(t, listener, "SET application_name = "+quoted+"; LISTEN orders; LISTEN ticks; LISTEN "+pgx.Identifier{markup}.Sanitize())
 	mustExec(t, listener, "BEGIN; SELECT 1")
 	mustExec(t, pgtest.Connect(t, p.DSN(database)+"&application_name=migrator"), "SELECT pg_advisory_lock(1), pg_notify('orders', repeat('x', 5000))")
 
@@ -58,7 +59,15 @@ func TestTheWebConsoleInChromium(t *testing.T) {
 		"markup": markup, "ids": ids, "executablePath": browser, "screenshots": os.Getenv("PGHERALD_SCREENSHOTS"),
 	})
 	ctx, cancel := context.WithTimeout(t.Context(), 4*pgtest.Patience)
+	var ticker sync.WaitGroup
+	defer ticker.Wait()
 	defer cancel()
+	notifier := pgtest.Connect(t, dsn)
+	ticker.Go(func() {
+		for ctx.Err() == nil && !notifier.IsClosed() {
+			_, _ = notifier.Exec(ctx, "NOTIFY ticks; SELECT pg_sleep(0.2)") // if this fails, the page shows no rate
+		}
+	})
 	node := exec.CommandContext(ctx, "node", "--test-reporter=spec", "../../internal/ops/web/browser/console.test.js")
 	node.Env = append(os.Environ(), "CONSOLE_TEST="+string(settings))
 	output, err := node.CombinedOutput()

@@ -4,6 +4,7 @@ import (
 	"archive/tar"
 	"bytes"
 	"crypto/x509"
+	"errors"
 	"io"
 	"net/http"
 	"os"
@@ -34,7 +35,7 @@ func unpack(t *testing.T, archive io.Reader) (dir string) {
 	t.Helper()
 	dir = t.TempDir()
 	files := tar.NewReader(archive)
-	for header, err := files.Next(); err != io.EOF; header, err = files.Next() {
+	for header, err := files.Next(); !errors.Is(err, io.EOF); header, err = files.Next() {
 		path := filepath.Join(dir, must(header, err).Name)
 		if header.Typeflag == tar.TypeDir {
 			err = os.MkdirAll(path, 0o755)

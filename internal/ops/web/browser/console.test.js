@@ -188,6 +188,8 @@ test("clients and channels are searched, and a row set aside opens", async () =>
   await page.getByRole("searchbox").fill("MIGRA");
   await page.keyboard.press("Enter");
   await rows(1);
+  await open("channels?search=ticks");
+  await sees("[data-label='Per second']", /[1-9]/);
   await open("channels?search=absent");
   await sees("main", "No channel matches");
   await open("set-aside/DB");
