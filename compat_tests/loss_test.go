@@ -105,6 +105,7 @@ func TestOverflowWarnsAtThePlaceOfTheGap(t *testing.T) {
 	s.direct.run(fmt.Sprintf("SELECT count(pg_notify('ch', rpad(i::text, 7000))) FROM generate_series(1, %d) i", count))
 	s.direct.run("NOTIFY done")
 	witness.hears("")
+	pgtest.Eventually(t, "the queue overflows", func() bool { return strings.Contains(s.Log(), "queue_overflow") })
 	seen := listener.run("COMMIT")
 	s.direct.run(fmt.Sprintf("NOTIFY ch, '%d'", count+1))
 	seen = append(seen, listener.run("SELECT 1")...)

@@ -146,8 +146,13 @@ func newScene(t *testing.T, settings proxy.Settings) scene {
 // newSceneVia has the proxy reach the shared server by way of addr.
 func newSceneVia(t *testing.T, addr string, settings proxy.Settings) scene {
 	t.Helper()
+	return newSceneIn(t, rig.Layout{}, addr, settings)
+}
+
+func newSceneIn(t *testing.T, layout rig.Layout, addr string, settings proxy.Settings) scene {
+	t.Helper()
 	database := pgtest.Database(t, pgtest.Shared(t))
-	return scene{rig.Start(t, dsn(addr, "postgres"), settings), t, database, connect(t, postgres(t), database)}
+	return scene{layout.Start(t, dsn(addr, "postgres"), settings), t, database, connect(t, postgres(t), database)}
 }
 
 func (s scene) connect(parameters ...string) client {

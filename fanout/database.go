@@ -9,9 +9,9 @@ import (
 	"github.com/pgherald/pgherald/listener"
 )
 
-// inlineWakes is how many subscribers the source's goroutine wakes by itself.
-// So few cost less than the hand-over, and need not wait behind a long sweep.
-const inlineWakes = 4
+// inlineWakes is how many subscribers the source's goroutine wakes by itself, those of small
+// channels first. So few cost less than the hand-over, and need not wait behind a long sweep.
+const inlineWakes = 8
 
 // A sweep of largeAudience sockets takes some twenty times senderHeadStart.
 const (
@@ -25,11 +25,10 @@ type database struct {
 	name     string
 	listener *listener.Listener
 	stop     context.CancelFunc
-	stopped  <-chan struct{}
 	hurry    chan struct{} // signals that someone waits for a barrier
 
-	// woken are the subscribers to wake at the next Flush; the source's goroutine only.
-	woken []*Subscriber
+	// These are the subscribers to wake at the next Flush, by itself and by the sweepers; the source's goroutine only.
+	prompt, woken []*Subscriber
 
 	// mu guards what follows, and every channel, cursor and Subscriber of the
 	// database. It is taken before the listener's lock.
@@ -40,7 +39,9 @@ type database struct {
 	subscribers int
 	behind      []*Subscriber // those whose queue is not empty
 	closer      *time.Timer
-	pace        pace
+	unaudited   int64       // bytes since the last audit
+	auditor     *time.Timer // runs while a queue is past its bound
+	inGap       bool
 }
 
 type membership struct {
@@ -63,10 +64,10 @@ func (db *database) Notification(frame []byte) {
 	if ch != nil {
 		db.publish(ch, frame)
 	}
-	due := db.pace.advance(len(frame), db.router)
+	due := db.auditDue(len(frame))
 	db.mu.Unlock()
 	if due {
-		db.regulate()
+		db.enforce()
 	}
 }
 
@@ -91,13 +92,17 @@ func (db *database) publish(ch *channel, frame []byte) {
 	db.sequence++
 	db.router.totalBytes.Add(added.cost())
 	added.cursors = len(ch.caughtUp)
+	list := &db.woken
+	if len(db.prompt)+len(ch.caughtUp) <= inlineWakes {
+		list = &db.prompt
+	}
 	for _, c := range ch.caughtUp {
 		s := c.subscriber
 		c.next = added
 		s.enqueue(c)
 		if s.armed {
 			s.armed = false
-			db.woken = s.appendIfUnqueued(db.woken)
+			*list = s.appendIfUnqueued(*list)
 		}
 	}
 	clear(ch.caughtUp)
@@ -106,13 +111,12 @@ func (db *database) publish(ch *channel, frame []byte) {
 
 // Flush wakes the subscribers that have got something since the last.
 func (db *database) Flush() {
-	if len(db.woken) <= inlineWakes {
-		sweep(db.woken)
-	} else {
+	if sweep(db.prompt); len(db.woken) > 0 {
 		db.router.sweepers.add(db.woken)
 	}
+	clear(db.prompt)
 	clear(db.woken)
-	db.woken = db.woken[:0]
+	db.prompt, db.woken = db.prompt[:0], db.woken[:0]
 }
 
 // Gap records a loss for every subscriber that listens.
@@ -131,9 +135,10 @@ func (db *database) Restored() {
 // tell records loss for the listening subscribers to whom it is news.
 func (db *database) tell(loss Loss, isNews func(*Subscriber) bool) (told int) {
 	db.mu.Lock()
+	db.inGap = loss.Reason != reasonRestored
 	for _, c := range db.cursors {
 		if s := c.subscriber; c.active && isNews(s) {
-			s.inGap = loss.Reason != reasonRestored
+			s.inGap = db.inGap
 			s.record(loss)
 			db.woken = s.appendIfUnqueued(db.woken)
 			told++

@@ -10,13 +10,11 @@
 // to a socket without blocking. Whatever arrives during a sweep joins the next
 // write, so the busier the channel, the cheaper each delivery.
 //
-// When subscribers fall behind, the Router asks why. If the consumers are short
-// of time, or if the clients that lag are together reading fast, it stops reading
-// the source, and Postgres's queue takes the burst. A client that is in a
-// transaction is never waited for, and one that has stopped or trickles for about
-// a second at most. Its queue grows to its bound, is emptied, and a Loss takes
-// its place. Queues are measured each time the stream has carried a 64th of the
-// bound, and may pass it by that much.
+// The source is always read, so that no barrier and no quiet channel waits for a
+// slow subscriber. When the logs together pass their bound, the subscribers that
+// are furthest behind have their queues emptied, and a Loss takes their place.
+// So does one that is past its own bound, is stalled, and has read nothing for a
+// second. Queues are measured each time the stream has carried a 64th of a bound.
 //
 // When the source is lost, each subscriber finds a Loss behind what was already
 // queued, and another where the stream is whole again: only from there on can a

@@ -56,6 +56,8 @@ type HubOptions struct {
 	// History says how to connect to a database, to read what pgherald.publish has kept there. If it
 	// is nil or returns nil, Subscribe takes no positions for that database.
 	History func(database string) *pgx.ConnConfig
+	// Cluster, if set, is told to gateways, which refuse a hub on another than their own.
+	Cluster Cluster
 }
 
 // Hub serves a Router's notifications over gRPC, to gateways and to other services.
@@ -142,6 +144,9 @@ func (h *Hub) serverOptions() []grpc.ServerOption {
 			defer h.streams.Add(-1)
 			if h.streams.Add(1) > maxStreams {
 				return status.Errorf(codes.ResourceExhausted, "the hub already serves %d streams", maxStreams)
+			}
+			if err := h.options.Cluster.tell(stream); err != nil {
+				return err
 			}
 			return handle(service, stream)
 		}),

@@ -72,7 +72,7 @@ func (r *resumer) follow(ctx context.Context) error {
 	woken, listening := make(chan struct{}, 1), make(chan error, 1)
 	s := r.hub.router.Subscribe(r.request.GetDatabase(), func() { signal(woken) })
 	defer s.Close()
-	s.SetStalled(InTransaction) // Nobody is to wait for a stream that reads history.
+	s.SetStalled(InTransaction) // What overflows meanwhile is read from history too.
 	s.Listen(r.request.GetChannels(), func(err error) { listening <- err })
 	select {
 	case err := <-listening:

@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"container/heap"
 	"math"
+	"time"
 
 	"github.com/pgherald/pgherald/internal/notification"
 )
@@ -30,12 +31,16 @@ type channel struct {
 	name       string
 	head, tail *entry
 	carried    tally
+	rate       float64 // notifications a second, as of last
+	last       time.Time
 	cursors    int       // active or not
 	caughtUp   []*cursor // the active cursors with nothing to read
 }
 
 func (ch *channel) append(frame []byte, sequence uint64) *entry {
 	added := &entry{frame: bytes.Clone(frame), sequence: sequence, before: ch.carried}
+	now := time.Now()
+	ch.rate, ch.last = ch.rateAt(now)+1/rateMemory.Seconds(), now
 	ch.carried.count++
 	ch.carried.bytes += int64(len(frame))
 	if ch.head == nil {
@@ -45,6 +50,13 @@ func (ch *channel) append(frame []byte, sequence uint64) *entry {
 	}
 	ch.tail = added
 	return added
+}
+
+// rateMemory is the time constant of a channel's rate.
+const rateMemory = 2 * time.Second
+
+func (ch *channel) rateAt(now time.Time) float64 {
+	return ch.rate * math.Exp(-float64(now.Sub(ch.last))/float64(rateMemory))
 }
 
 // trim drops the entries that everyone has read, and returns their cost.
@@ -150,12 +162,13 @@ func (s *Subscriber) move(c *cursor, to *entry) {
 	}
 	if freed := c.channel.trim(); freed > 0 {
 		s.db.router.totalBytes.Add(-freed)
+		s.db.router.garbage.Add(freed)
 	}
 	if len(s.queue) == 0 {
 		s.db.behind = removeAt(s.db.behind, s.behindIndex, func(moved *Subscriber) { moved.behindIndex = s.behindIndex })
 		s.armed = true
 		s.pastOwners = nil
-		s.db.pace.release(s)
+		s.stuckSince = time.Time{}
 	}
 }
 

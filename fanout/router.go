@@ -29,7 +29,7 @@ func Postgres(connect func(ctx context.Context, database string) (*pgconn.PgConn
 
 // Options configure a Router. A zero field takes its default.
 type Options struct {
-	// MaxSubscriberBytes bounds the notifications queued for one subscriber. Default 8 MiB.
+	// MaxSubscriberBytes bounds the notifications queued for a subscriber that is stalled, and reads nothing for a second. Default 8 MiB.
 	MaxSubscriberBytes int
 	// MaxTotalBytes bounds the memory of all queues; what they share counts once. Default 256 MiB.
 	MaxTotalBytes int
@@ -42,10 +42,11 @@ type Router struct {
 	source   Source
 	log      *slog.Logger
 	sweepers *sweepers
-	began    time.Time
+	wasteful chan struct{} // signals that there is much garbage
 
 	maxSubscriberBytes, maxTotalBytes atomic.Int64
 	totalBytes                        atomic.Int64
+	garbage                           atomic.Int64 // bytes that have left the queues since the last collection
 	counters                          counters
 	shedding                          sync.Mutex // taken before mu
 
@@ -61,7 +62,7 @@ type Router struct {
 func New(source Source, options Options) *Router {
 	r := &Router{
 		source: source, log: cmp.Or(options.Log, slog.Default()),
-		sweepers: newSweepers(), began: time.Now(), databases: map[string]*database{},
+		sweepers: newSweepers(), wasteful: make(chan struct{}, 1), databases: map[string]*database{},
 	}
 	r.ctx, r.stop = context.WithCancel(context.Background())
 	r.SetLimits(options.MaxSubscriberBytes, options.MaxTotalBytes)
@@ -76,6 +77,9 @@ func (r *Router) SetLimits(maxSubscriberBytes, maxTotalBytes int) {
 
 // Run delivers until ctx ends, closes the connections to the source and returns nil.
 func (r *Router) Run(ctx context.Context) error {
+	var collector sync.WaitGroup
+	defer collector.Wait()
+	collector.Go(func() { r.collect(ctx) })
 	r.sweepers.run(ctx)
 	r.mu.Lock()
 	r.stop()
@@ -100,7 +104,7 @@ func (r *Router) Subscribe(database string, wake func()) *Subscriber {
 	db.mu.Lock()
 	defer db.mu.Unlock()
 	db.subscribers++
-	return &Subscriber{db: db, wake: wake, armed: true, grace: maxGrace}
+	return &Subscriber{db: db, wake: wake, armed: true}
 }
 
 // Reconnect replaces every connection to the source, for when the primary has
@@ -121,9 +125,8 @@ func (r *Router) allDatabases() []*database {
 func (r *Router) open(name string) *database {
 	ctx, stop := context.WithCancel(r.ctx)
 	db := &database{
-		router: r, name: name, stop: stop, stopped: ctx.Done(), hurry: make(chan struct{}, 1),
+		router: r, name: name, stop: stop, hurry: make(chan struct{}, 1),
 		channels: map[string]*channel{}, cursors: map[membership]*cursor{},
-		pace: pace{resume: make(chan struct{}, 1)},
 	}
 	db.listener = listener.New(r.source(name), db)
 	r.databases[name] = db

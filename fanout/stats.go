@@ -9,7 +9,6 @@ import (
 
 type counters struct {
 	received, delivered atomic.Uint64
-	paused              atomic.Int64
 	losses              [len(reasons)]atomic.Uint64
 }
 
@@ -18,7 +17,7 @@ type Stats struct {
 	Received    uint64            // notifications from the source
 	Delivered   uint64            // notifications read by subscribers
 	Losses      map[string]uint64 // subscribers told, for every Loss.Reason
-	Paused      time.Duration     // how long sources have waited for subscribers, summed
+	Paused      time.Duration     // always 0, since sources never wait for subscribers
 	QueuedBytes int               // what Options.MaxTotalBytes bounds
 	Databases   []DatabaseStats   // those with subscribers, by name
 }
@@ -42,7 +41,7 @@ type ChannelStats struct {
 func (r *Router) Stats() Stats {
 	stats := Stats{
 		Received: r.counters.received.Load(), Delivered: r.counters.delivered.Load(),
-		Losses: map[string]uint64{}, Paused: time.Duration(r.counters.paused.Load()),
+		Losses:      map[string]uint64{},
 		QueuedBytes: int(r.totalBytes.Load()),
 	}
 	for i, reason := range reasons {
@@ -75,4 +74,20 @@ func (r *Router) Channels() []ChannelStats {
 		return cmp.Or(cmp.Compare(a.Database, b.Database), cmp.Compare(a.Name, b.Name))
 	})
 	return list
+}
+
+// Rate returns a channel's notifications a second, over the last few.
+func (r *Router) Rate(database, channel string) float64 {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	db := r.databases[database]
+	if db == nil {
+		return 0
+	}
+	db.mu.Lock()
+	defer db.mu.Unlock()
+	if ch := db.channels[channel]; ch != nil {
+		return ch.rateAt(time.Now())
+	}
+	return 0
 }

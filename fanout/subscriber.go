@@ -12,12 +12,11 @@ import (
 type Stall uint8
 
 const (
-	// Flowing means that only the consumer's own work delays Read. The source waits for it.
+	// Flowing means that only the consumer's own work delays Read. Options.MaxSubscriberBytes does not apply.
 	Flowing Stall = iota
-	// SocketFull means that the client's socket refuses bytes. The source waits
-	// only while such clients, taken together, are reading fast.
+	// SocketFull means that the client's socket refuses bytes.
 	SocketFull
-	// InTransaction means that the client is in a transaction or a query. The source never waits.
+	// InTransaction means that the client is in a transaction or a query.
 	InTransaction
 )
 
@@ -34,18 +33,14 @@ type Subscriber struct {
 	armed       bool // the next notification calls wake
 	closed      bool
 	inGap       bool // it was told of a gap, and not yet of its end
-	awaited     bool // the paused source waits for it
 	stall       Stall
 	queue       queue
 	behindIndex int
 	cursors     []*cursor
 	losses      []*Loss
 	owner       owner
-	pastOwners  []owner       // those that still apply to something queued
-	rate        float64       // bytes per second lately, as of lastRead
-	lastRead    time.Duration // on the Router's clock
-	grace       time.Duration // how much longer it may hold the source up by itself
-	neglected   time.Duration // how long the source has waited for it, Flowing, since lastRead
+	pastOwners  []owner   // those that still apply to something queued
+	stuckSince  time.Time // when its queue was found past its bound, unless it has read since
 }
 
 // Listen adds channels, or none if it fails; those that s has are unaffected.
@@ -91,7 +86,7 @@ func (s *Subscriber) activate(wanted []*cursor, granted bool) {
 		case granted && settled:
 			spare = append(spare, c.channel.name)
 		case granted:
-			c.active, s.inGap = true, false
+			c.active, s.inGap = true, s.inGap && s.db.inGap
 			c.catchUp()
 		case !settled && c.requests == 0:
 			s.db.removeCursor(c)
@@ -158,7 +153,7 @@ func (s *Subscriber) Read(dst []byte, limit int) ([]byte, *Loss) {
 	dst, count := s.take(dst, start+min(max(limit, 1), math.MaxInt-start), end)
 	if count > 0 {
 		s.db.router.counters.delivered.Add(count)
-		s.noteRead(len(dst) - start)
+		s.stuckSince = time.Time{}
 	}
 	if len(s.losses) == 0 || len(s.queue) > 0 && s.queue[0].next.sequence < end {
 		return dst, nil
@@ -194,14 +189,11 @@ func (s *Subscriber) channelCount() int {
 	return len(s.cursors)
 }
 
-// SetStalled says why s is not being read, which decides whether the source waits for it.
+// SetStalled says why s is not being read, which decides whether its own bound applies.
 func (s *Subscriber) SetStalled(stall Stall) {
 	s.db.mu.Lock()
 	defer s.db.mu.Unlock()
 	s.stall = stall
-	if stall == InTransaction {
-		s.db.pace.release(s)
-	}
 }
 
 // Close drops the channels and the queue. Calls under way still get their done.

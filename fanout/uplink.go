@@ -30,6 +30,8 @@ const (
 	// hubSilence is how long a stream may miss its heartbeats, or take to open.
 	hubSilence    = 4 * time.Second
 	watchInterval = 500 * time.Millisecond
+	// otherClusterInterval is longer, since each look costs both sides a connection to Postgres.
+	otherClusterInterval = 5 * time.Second
 )
 
 // UplinkOptions configure an Uplink.
@@ -43,6 +45,8 @@ type UplinkOptions struct {
 	Token string
 	// Name stands for this gateway in the hub's log and statistics.
 	Name string
+	// Cluster, if set, is that of the gateway's own Postgres. A hub on another is refused.
+	Cluster Cluster
 	// Log gets a line when a hub is found or lost. Default slog.Default().
 	Log *slog.Logger
 }
@@ -184,12 +188,16 @@ func (u *Uplink) Run(ctx context.Context, cancel func(ctx context.Context, key [
 				if ctx.Err() != nil {
 					return
 				}
+				pause := watchInterval
+				if errors.As(err, &otherCluster{}) {
+					pause, warned = otherClusterInterval, false
+				}
 				if wasHeard || !warned {
 					warned = true
 					u.options.Log.Warn("hub cannot be used", "hub", addr, "error", status.Convert(err).Message())
 				}
 				select {
-				case <-time.After(watchInterval):
+				case <-time.After(pause):
 				case <-ctx.Done():
 				}
 			}
@@ -211,7 +219,7 @@ func (u *Uplink) watch(ctx context.Context, hub int, cancel func(context.Context
 	streamCtx, dog := newWatchdog(u.withHeaders(ctx))
 	defer dog.stop()
 
-	stream, err := pgheraldv1.NewHubClient(conn).WatchCancels(streamCtx)
+	stream, err := pgheraldv1.NewHubClient(conn).WatchCancels(u.options.Cluster.ask(streamCtx))
 	if err != nil {
 		return dog.explain(err)
 	}
@@ -222,7 +230,11 @@ func (u *Uplink) watch(ctx context.Context, hub int, cancel func(context.Context
 			return dog.explain(err)
 		}
 		dog.arm()
-		if u.watched[hub].Swap(conn) == nil {
+		if u.watched[hub].Load() == nil {
+			if err := u.options.Cluster.compare(streamCtx, stream); err != nil {
+				return err
+			}
+			u.watched[hub].Store(conn)
 			u.options.Log.Info("hub reached", "hub", u.options.Hubs[hub])
 		}
 		if offer.GetOffer() == 0 {

@@ -92,6 +92,9 @@ func (l *hubLink) open(ctx context.Context) error {
 }
 
 func (l *hubLink) greet(ctx context.Context, stream *hubStream) (err error) {
+	if l.session == "" {
+		ctx = l.uplink.options.Cluster.ask(ctx)
+	}
 	if stream.Hub_AttachClient, err = pgheraldv1.NewHubClient(stream.conn).Attach(ctx); err != nil {
 		return err
 	}
@@ -108,6 +111,9 @@ func (l *hubLink) greet(ctx context.Context, stream *hubStream) (err error) {
 	}
 	if welcome.GetSession() == "" || l.session != "" && welcome.GetSession() != l.session {
 		return status.Error(codes.Aborted, "the hub did not confirm the session")
+	}
+	if err := l.uplink.options.Cluster.compare(ctx, stream); err != nil {
+		return err
 	}
 	l.session = welcome.GetSession()
 	return nil

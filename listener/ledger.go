@@ -7,6 +7,10 @@ import (
 	"time"
 )
 
+// piece bounds the channels that a round takes from several calls, brings back after a gap, or drops. Postgres searches
+// its list of channels for each one, so a round of 100,000 would take half a minute, in which nothing is heard.
+const piece = 1000
+
 // request is one call to Listen.
 type request struct {
 	channels []string
@@ -20,6 +24,7 @@ type request struct {
 type round struct {
 	listen, unlisten []string
 	requests         []request
+	restores         int // how many of the ledger's missing channels it deals with
 }
 
 // ledger decides what each round holds. It does no I/O and takes no lock.
@@ -28,8 +33,9 @@ type ledger struct {
 	heard    map[string]struct{} // what the link listens on
 	released map[string]struct{} // channels to unlisten, unless they are wanted again by then
 	queue    []request
-	sent     *round // the round under way
-	whole    bool   // the link has been given the channels that were held before it
+	sent     *round   // the round under way
+	missing  []string // channels that were held before the link, and that it may lack
+	served   bool     // the link has answered a round
 	lastUsed time.Time
 }
 
@@ -41,7 +47,10 @@ func (g *ledger) inUse() bool {
 	return len(g.held) > 0 || len(g.queue) > 0 || g.sent != nil && len(g.sent.requests) > 0
 }
 
-func (g *ledger) hasWork() bool { return len(g.queue) > 0 || len(g.released) > 0 }
+func (g *ledger) hasWork() bool { return len(g.queue) > 0 || len(g.released) > 0 || len(g.missing) > 0 }
+
+// whole reports whether the link hears every channel that is held.
+func (g *ledger) whole() bool { return g.served && len(g.missing) == 0 }
 
 // release reports whether a channel lost its last reference.
 func (g *ledger) release(channels []string) (freed bool) {
@@ -63,15 +72,33 @@ func (g *ledger) startRound(evenIfEmpty bool) *round {
 	switch {
 	case g.sent != nil:
 		return nil
-	case !g.whole && len(g.held) > 0:
-		g.sent = &round{listen: slices.Collect(maps.Keys(g.held))}
 	case len(g.queue) > 0 && g.queue[0].alone:
 		g.sent = g.roundFor(1)
 	case g.hasWork() || evenIfEmpty:
-		g.sent = g.roundFor(len(g.queue))
+		count := 0
+		// Calls do not share the first piece: if that is refused, as on a standby, the link is of no use.
+		for size := 0; count < len(g.queue) && size < piece && (g.served || len(g.missing) == 0); count++ {
+			size += g.unheard(g.queue[count].channels)
+		}
+		g.sent = g.roundFor(count)
 		g.sent.unlisten = g.takeReleased(g.sent.requests)
+		g.sent.restores = min(len(g.missing), piece)
+		for _, channel := range g.missing[:g.sent.restores] {
+			if _, heard := g.heard[channel]; !heard && g.held[channel] > 0 {
+				g.sent.listen = append(g.sent.listen, channel)
+			}
+		}
 	}
 	return g.sent
+}
+
+func (g *ledger) unheard(channels []string) (count int) {
+	for _, channel := range channels {
+		if _, heard := g.heard[channel]; !heard {
+			count++
+		}
+	}
+	return count
 }
 
 // roundFor takes the first count requests off the queue.
@@ -103,9 +130,13 @@ func (g *ledger) takeReleased(requests []request) (unlisten []string) {
 		}
 	}
 	for channel := range g.released {
+		if len(unlisten) == piece {
+			return unlisten
+		}
 		if _, heard := g.heard[channel]; heard && g.held[channel] == 0 {
 			unlisten = append(unlisten, channel)
 		}
+		delete(g.released, channel)
 	}
 	g.released = map[string]struct{}{}
 	return unlisten
@@ -125,7 +156,7 @@ func (g *ledger) finishRound(refusal error) ([]request, error) {
 	if refusal != nil {
 		return g.refuse(finished, refusal)
 	}
-	g.whole = true
+	g.served, g.missing = true, g.missing[finished.restores:]
 	for _, channel := range finished.unlisten {
 		delete(g.heard, channel)
 	}
@@ -155,7 +186,7 @@ func (g *ledger) refuse(refused *round, refusal error) ([]request, error) {
 			}
 		}
 	}
-	if len(refused.requests) == 1 && len(refused.unlisten) == 0 {
+	if len(refused.requests) == 1 && len(refused.unlisten) == 0 && refused.restores == 0 {
 		return refused.requests, nil
 	}
 	g.queue = append(refused.requests, g.queue...)
@@ -167,7 +198,7 @@ func (g *ledger) disconnect() {
 	if g.sent != nil {
 		g.queue = append(g.sent.requests, g.queue...)
 	}
-	g.sent, g.whole = nil, false
+	g.sent, g.served, g.missing = nil, false, slices.Collect(maps.Keys(g.held))
 	g.heard, g.released = map[string]struct{}{}, map[string]struct{}{}
 }
 

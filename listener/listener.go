@@ -41,7 +41,7 @@ type Handler interface {
 // Sink is the part of a Handler that a Link feeds.
 type Sink interface {
 	// Notification gets a whole, well-formed NotificationResponse, which is valid
-	// during the call. It may block to slow the source down.
+	// during the call. While it blocks, nothing is read and no call is answered.
 	Notification(frame []byte)
 	// Flush is called before the link waits for more.
 	Flush()
@@ -128,7 +128,7 @@ func (l *Listener) Reconnect() {
 func (l *Listener) Connected() bool {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	return l.ledger.whole
+	return l.ledger.whole()
 }
 
 // Run serves until ctx ends. Calls that are then unanswered, and later ones, fail.
@@ -137,13 +137,13 @@ func (l *Listener) Run(ctx context.Context) {
 	backOff := minBackOff
 	for l.awaitWork(ctx) {
 		began := time.Now()
-		wasWhole, err := l.serve(ctx)
+		served, err := l.serve(ctx)
 		if ctx.Err() != nil {
 			return
 		}
 		lasted := time.Since(began) > linger
-		l.reportFailure(err, wasWhole, lasted)
-		if wasWhole && lasted {
+		l.reportFailure(err, served, lasted)
+		if served && lasted {
 			backOff = minBackOff
 			continue
 		}
@@ -201,7 +201,7 @@ func (l *Listener) rest(ctx context.Context, backOff time.Duration) {
 }
 
 // serve runs one link from dial to close.
-func (l *Listener) serve(ctx context.Context) (wasWhole bool, err error) {
+func (l *Listener) serve(ctx context.Context) (served bool, err error) {
 	ctx, hangUp := context.WithCancelCause(ctx)
 	defer hangUp(nil)
 	l.mu.Lock()
@@ -228,9 +228,9 @@ func (l *Listener) serve(ctx context.Context) (wasWhole bool, err error) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	l.hangUp = nil
-	wasWhole = l.ledger.whole
+	served = l.ledger.served
 	l.ledger.disconnect()
-	return wasWhole, err
+	return served, err
 }
 
 func (l *Listener) write(ctx context.Context, link Link) error {
@@ -275,11 +275,12 @@ func (l *Listener) read(link Link) error {
 		if l.ledger.hasWork() {
 			l.signal()
 		}
+		whole := l.ledger.whole()
 		l.mu.Unlock()
 		if err != nil {
 			return err
 		}
-		if l.broken && refusal == nil {
+		if l.broken && whole {
 			l.broken = false
 			l.handler.Restored()
 		}
@@ -290,7 +291,7 @@ func (l *Listener) read(link Link) error {
 }
 
 // reportFailure tells the handler and the callers that a link has ended or could not be had.
-func (l *Listener) reportFailure(cause error, wasWhole, lasted bool) {
+func (l *Listener) reportFailure(cause error, served, lasted bool) {
 	if errors.Is(cause, errIdle) {
 		return
 	}
@@ -299,11 +300,11 @@ func (l *Listener) reportFailure(cause error, wasWhole, lasted bool) {
 		answer = wire.Errorf("08006", "cannot listen for notifications: %v", cause)
 	}
 	l.mu.Lock()
-	if l.outage = nil; l.broken && !wasWhole && lasted {
+	if l.outage = nil; l.broken && !served && lasted {
 		l.outage = answer
 	}
-	gap := len(l.ledger.held) > 0 && !l.broken
-	failed := l.ledger.expire(wasWhole || errors.Is(cause, errMoved))
+	gap := len(l.ledger.held) > 0 && (!l.broken || served) // a link that was not yet whole may have had new callers
+	failed := l.ledger.expire(served || errors.Is(cause, errMoved))
 	l.mu.Unlock()
 	if gap {
 		l.broken = true

@@ -31,7 +31,7 @@ func FuzzReceive(f *testing.F) {
 	f.Add(wire.Append(nil, 'A', "pid.unended"))
 	f.Add([]byte("A\xff\xff\xff\xff"))
 	f.Fuzz(func(t *testing.T, stream []byte) {
-		link := newPostgresLink(scriptedSocket{script: bytes.NewReader(stream)})
+		link := newPostgresLink(scriptedSocket{script: bytes.NewReader(stream)}, "18.0")
 		sink := sinkFunc(func(frame []byte) {
 			fields, _ := notification.Parse(frame)
 			if !bytes.Equal(notification.Append(nil, fields), frame) {

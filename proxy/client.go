@@ -60,6 +60,7 @@ type client struct {
 	// timer is the login's timeout, and later the one for staying idle beyond idleUntil.
 	timer     *time.Timer
 	idleUntil time.Time
+	alarm     *time.Timer // the session's
 	// grants are backends that go to other clients once this one is unlocked.
 	grants pool.Grants
 	// announced holds a bit for each session.Announcement that has yet to be acted on.

@@ -1,6 +1,8 @@
 package proxy
 
 import (
+	"time"
+
 	"github.com/pgherald/pgherald/fanout"
 	"github.com/pgherald/pgherald/internal/pool"
 	"github.com/pgherald/pgherald/internal/session"
@@ -109,6 +111,14 @@ func (h *host) Disconnect(reason session.Reason, err error) {
 func (h *host) AwaitCatalog() {
 	c := (*client)(h)
 	h.pool.database.catalog.Await(func() { c.do(c.session.CatalogRead) })
+}
+
+func (h *host) WakeAfter(delay time.Duration) {
+	if c := (*client)(h); h.alarm == nil {
+		h.alarm = time.AfterFunc(delay, func() { c.do(c.session.Wake) })
+	} else {
+		h.alarm.Reset(delay)
+	}
 }
 
 func (h *host) Finished() { h.stage = finished }

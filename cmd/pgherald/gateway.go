@@ -25,19 +25,19 @@ type gatewayCommand struct {
 }
 
 func (c *gatewayCommand) Run(ctx context.Context, log *slog.Logger, invoked *invocation) error {
-	uplink, err := c.newUplink(log)
+	var s *server
+	uplink, err := c.newUplink(log, func(ctx context.Context) (string, error) { return s.upstream.Cluster(ctx) })
 	if err != nil {
 		return settingsError{err}
 	}
-	s, err := newServer(invoked, log, uplink)
-	if err != nil {
+	if s, err = newServer(invoked, log, uplink); err != nil {
 		return err
 	}
 	return s.run(ctx)
 }
 
-func (c *gatewayCommand) newUplink(log *slog.Logger) (_ *fanout.Uplink, err error) {
-	options := fanout.UplinkOptions{Token: c.HubToken, Name: c.GatewayName, Log: log}
+func (c *gatewayCommand) newUplink(log *slog.Logger, cluster fanout.Cluster) (_ *fanout.Uplink, err error) {
+	options := fanout.UplinkOptions{Token: c.HubToken, Name: c.GatewayName, Cluster: cluster, Log: log}
 	for _, addr := range c.Hub {
 		options.Hubs = append(options.Hubs, strings.TrimSpace(addr))
 	}

@@ -41,12 +41,16 @@ func (s *Session) deliver() {
 		return
 	}
 	stall := channels.Busy
-	if s.mayDeliver() {
+	if s.phase == settling || s.waiting == forFeed {
+		stall = channels.Flowing // it is the proxy that keeps the client waiting
+	}
+	delivers := s.mayDeliver()
+	if delivers {
 		if stall = channels.Flowing; s.sendNotifications(true) == forSocket {
 			stall = channels.SocketFull
 		}
 	}
-	if s.inbox != nil && stall != channels.Flowing && !s.warnsOnLoss() {
+	if s.inbox != nil && (!delivers || stall != channels.Flowing) && !s.warnsOnLoss() {
 		s.lose(s.inbox.Loss())
 	}
 	if s.inbox != nil {

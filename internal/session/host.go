@@ -1,6 +1,8 @@
 package session
 
 import (
+	"time"
+
 	"github.com/pgherald/pgherald/internal/catalog"
 	"github.com/pgherald/pgherald/internal/session/channels"
 	"github.com/pgherald/pgherald/internal/session/prepared"
@@ -23,6 +25,8 @@ type Host interface {
 	Subscribe() channels.Feed
 	// AwaitCatalog has CatalogRead follow, once the catalog is up to date or that has taken too long.
 	AwaitCatalog()
+	// WakeAfter has Wake follow after a while, in place of any that is still to come.
+	WakeAfter(time.Duration)
 	// Flush writes Session.Out and reports whether the client has taken all of it.
 	Flush() bool
 	// Welcome returns the client's BackendKeyData.

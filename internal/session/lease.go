@@ -26,8 +26,10 @@ func (s *Session) begin(m *message, found *sqlscan.Result) outcome {
 	wantsTempBuffers := found != nil && found.Effects.Has(sqlscan.SetsTempBuffers) || s.settings.Current().Has("temp_buffers") && s.backend.settings != s.settings.Current()
 	if wantsTempBuffers && s.backend.usedTemp && s.Pinned() == "" {
 		s.release(Discard) // temp_buffers can no longer be set on it
-		s.inbox.Outdate()
 		return s.begin(m, found)
+	}
+	if m.kind != 'Q' && found != nil && has(found, sqlscan.Listen) {
+		s.openInbox() // a feed that is silent is better found out before the batch holds the backend
 	}
 	if o := s.catchUp(nil); o != done {
 		return o
@@ -53,17 +55,13 @@ func (s *Session) acquire(want Want) outcome {
 
 func (s *Session) attach(b *Backend) {
 	s.backend = b
-	switch {
-	case s.last == lease{b, b.leases}:
-	case b.leases == 0 && !b.foreign:
-		b.alterations = s.config.Catalog.Alterations()
+	s.inbox.Outdate()
+	if s.last != (lease{b, b.leases}) {
 		s.statements.Unnamed.SetOnBackend(false)
-	default:
-		b.foreign, b.sequences = true, earlierClient
-		s.statements.Unnamed.SetOnBackend(false)
-		for _, name := range b.cache.Names() {
-			b.Close(name, nil)
-			b.cache.SetNamed(name, nil)
+		if b.foreign = b.foreign || b.leases > 0; b.foreign {
+			b.sequences = earlierClient
+		} else {
+			b.alterations = s.config.Catalog.Alterations()
 		}
 	}
 	b.leases++
@@ -74,6 +72,10 @@ func (s *Session) attach(b *Backend) {
 func (s *Session) guard() {
 	b, scrub, statements := s.backend, "", []string(nil)
 	if b.foreign {
+		for _, name := range b.cache.Names() {
+			b.Close(name, nil)
+			b.cache.SetNamed(name, nil)
+		}
 		view, alterations := s.scanner.view, s.config.Catalog.Alterations()
 		switch {
 		case b.edition == ranNothing:
@@ -113,7 +115,6 @@ func (s *Session) guardFailed(err error) {
 	s.in.rewind()
 	s.tx.begun, s.tx.batch = false, noBatch
 	s.statements.Unnamed.EndBatch()
-	s.inbox.Outdate()
 	switch s.tx.retries++; {
 	case retry:
 	case s.phase == starting:
@@ -224,7 +225,6 @@ func (s *Session) loseBackend(err error) {
 	if s.canChangeBackend() {
 		s.tx.retries++
 		s.tx.begun = false
-		s.inbox.Outdate()
 	} else {
 		s.disconnect(BackendLost, cmp.Or(s.backend.fatal, err))
 	}

@@ -2,6 +2,7 @@ package session
 
 import (
 	"slices"
+	"time"
 
 	"github.com/pgherald/pgherald/internal/session/channels"
 	"github.com/pgherald/pgherald/internal/session/settings"
@@ -12,13 +13,44 @@ import (
 // maxActions bounds the LISTEN, UNLISTEN and SAVEPOINT statements that one transaction is followed through.
 const maxActions = 100_000
 
+// lateBarrier is how long a client waits for a barrier with a backend that others want.
+const lateBarrier = 20 * time.Millisecond
+
 // join is the step that asks the feed for channels, or for a mere barrier.
 func (s *Session) join(names []string) outcome {
+	s.openInbox()
+	if s.inbox.Join(names); s.backend != nil {
+		s.host.WakeAfter(s.barrierPatience())
+	}
+	return s.await(forFeed)
+}
+
+func (s *Session) openInbox() {
 	if s.inbox == nil {
 		s.inbox = &channels.Inbox{Feed: s.host.Subscribe()}
 	}
-	s.inbox.Join(names)
-	return s.await(forFeed)
+}
+
+// barrierPatience doubles with each backend that is given up, so that a feed that is merely far away gets its turn.
+func (s *Session) barrierPatience() time.Duration { return lateBarrier << min(s.tx.lateBarriers, 5) }
+
+// yieldBackend lets other clients have the backend while this one waits for a barrier that is late.
+func (s *Session) yieldBackend() {
+	b := s.backend
+	switch {
+	case s.Pinned() != "" || len(b.Pending()) > 0 || b.cancels > 0:
+	case s.tx.begun && (s.phase != settling || s.channels.Changed() && s.channels.Added()):
+		// It has the client's transaction, or alone knows when its LISTEN has committed.
+	case !s.host.Contended():
+		s.host.WakeAfter(s.barrierPatience())
+	case s.tx.begun:
+		// Its process id must mean this client until the barrier has passed, so no other may use it.
+		s.release(Discard)
+		s.inbox.SetOwn(b.processID, s.processID)
+	default:
+		s.tx.lateBarriers++
+		s.release(Reuse)
+	}
 }
 
 // FeedPassed ends a Feed.Listen. It must be called at that place in the stream.
@@ -26,10 +58,15 @@ func (s *Session) FeedPassed(err error) {
 	if s.waiting != forFeed {
 		return
 	}
-	s.channels.Subscribed(s.inbox.Passed(err))
+	early := s.phase == relaying && s.channels.Changed() // the feed has channels whose LISTEN has yet to run
+	if s.channels.Subscribed(s.inbox.Passed(err)); early {
+		s.inbox.Postpone()
+	}
 	if s.backend != nil {
 		// Whatever earlier clients sent from this backend is in the queue by now.
 		s.inbox.SetOwn(s.backend.processID, s.processID)
+	} else {
+		s.inbox.SetOwn(0, 0)
 	}
 	s.waiting = done
 	s.Advance()

@@ -97,10 +97,11 @@ type transaction struct {
 	// unanswered is what the messages in flight may do, beyond their effects.
 	unanswered unanswered
 	// effects are those that no part follows.
-	effects  sqlscan.Effects
-	batches  int // forwarded
-	retries  int
-	handover *channels.Handover
+	effects      sqlscan.Effects
+	batches      int // forwarded
+	retries      int
+	lateBarriers int
+	handover     *channels.Handover
 }
 
 // batch is how far the client's extended-protocol messages since its last Sync have come.
@@ -218,6 +219,13 @@ func (s *Session) CatalogRead() {
 	if s.waiting == forCatalog {
 		s.waiting = done
 		s.Advance()
+	}
+}
+
+// Wake follows Host.WakeAfter.
+func (s *Session) Wake() {
+	if s.backend != nil && s.waiting == forFeed {
+		s.yieldBackend()
 	}
 }
 

@@ -1,11 +1,13 @@
 package session
 
 import (
+	"bytes"
 	"encoding/binary"
 	"encoding/hex"
 	"maps"
 	"slices"
 	"strings"
+	"time"
 
 	"github.com/pgherald/pgherald/internal/catalog"
 	"github.com/pgherald/pgherald/internal/session/channels"
@@ -268,7 +270,7 @@ type world struct {
 	held                int // the index of the session's backend
 	wantsBackend, full  bool
 	reason              Reason
-	wantsCatalog        bool
+	wantsCatalog, wakes bool
 	finished            bool
 	faults              []string
 }
@@ -309,6 +311,7 @@ func (w *world) StopWaiting() bool {
 
 func (w *world) Release(fate Fate) {
 	p := w.processes[w.held]
+	p.in = bytes.TrimPrefix(p.in, wire.Append(nil, 'H')) // unlike Postgres, a process answers without waiting for it
 	if fate == Reuse && (len(p.channels)+len(p.in)+len(p.out) > 0 || p.status != 'I' || p.skipping) {
 		w.faults = append(w.faults, "a backend was given back in use")
 	}
@@ -332,11 +335,12 @@ func (w *world) Flush() bool {
 }
 
 func (w *world) Exhausted() bool                   { return false }
-func (w *world) Contended() bool                   { return false }
+func (w *world) Contended() bool                   { return w.choose(2) == 1 }
 func (w *world) Welcome() (uint32, []byte)         { return clientID, []byte("1234") }
 func (w *world) Announce(Announcement)             {}
 func (w *world) Disconnect(reason Reason, _ error) { w.reason = reason }
 func (w *world) AwaitCatalog()                     { w.wantsCatalog = true }
+func (w *world) WakeAfter(time.Duration)           { w.wakes = true }
 func (w *world) Finished()                         { w.finished = true }
 
 // cut takes a piece of any size from the start of data.
@@ -387,6 +391,7 @@ func (w *world) run() {
 			f.passAt = -1
 			s.FeedPassed(nil)
 		})
+		when(w.wakes && s.waiting == forFeed && s.backend != nil, func() { w.wakes = false; s.Wake() })
 		if len(events) == 0 {
 			return
 		}

@@ -6,6 +6,7 @@ import (
 	"context"
 	"log/slog"
 	"net"
+	"slices"
 	"strings"
 	"sync"
 	"testing"
@@ -19,13 +20,31 @@ import (
 // Proxy trusts every role, on a free loopback port.
 type Proxy struct {
 	*proxy.Server
-	Addr string
-	Stop func() // also happens when the test ends
-	log  logBuffer
+	Router *fanout.Router
+	Addr   string
+	Stop   func() // also happens when the test ends
+	// HubLink is a gateway's path to its hub.
+	HubLink *Link
+	log     logBuffer
+}
+
+// Layout says how a proxy gets its notifications.
+type Layout struct {
+	// Gateway has them come from a hub; with HubLink, by a path that can be spoilt.
+	Gateway, HubLink bool
+	// ListenDSN, if set, is where they are listened for.
+	ListenDSN string
+	Fanout    fanout.Options
 }
 
 // Start runs a proxy in front of the server at dsn. A test that fails shows its log.
 func Start(t testing.TB, dsn string, settings proxy.Settings) *Proxy {
+	t.Helper()
+	return Layout{}.Start(t, dsn, settings)
+}
+
+// Start is the function of that name for this layout.
+func (l Layout) Start(t testing.TB, dsn string, settings proxy.Settings) *Proxy {
 	t.Helper()
 	must := func(err error) {
 		t.Helper()
@@ -33,26 +52,48 @@ func Start(t testing.TB, dsn string, settings proxy.Settings) *Proxy {
 			t.Fatal(err)
 		}
 	}
+	listen := func() net.Listener {
+		listener, err := net.Listen("tcp", "127.0.0.1:0")
+		must(err)
+		return listener
+	}
 	p := &Proxy{}
 	log := slog.New(slog.NewTextHandler(&p.log, nil))
 	postgres, err := upstream.New(dsn)
 	must(err)
+	source := postgres
+	if l.ListenDSN != "" {
+		source, err = upstream.New(l.ListenDSN)
+		must(err)
+	}
 	authenticator, err := auth.New(auth.Config{Upstream: postgres, Log: log, Mode: auth.Trust})
 	must(err)
-	router := fanout.New(fanout.Postgres(postgres.ConnectService), fanout.Options{Log: log})
-	p.Server, err = proxy.New(proxy.Options{Upstream: postgres, Auth: authenticator, Notifications: router, Log: log}, settings)
+	l.Fanout.Log = log
+	p.Router = fanout.New(fanout.Postgres(source.ConnectService), l.Fanout)
+	stops := []func(){authenticator.Close, background(t, p.Router.Run)}
+	if l.Gateway {
+		socket, hub := listen(), fanout.NewHub(p.Router, fanout.HubOptions{Cluster: source.Cluster})
+		addr := socket.Addr().String()
+		if l.HubLink {
+			p.HubLink = NewLink(t, addr)
+			addr = p.HubLink.Addr
+		}
+		uplink, err := fanout.NewUplink(fanout.UplinkOptions{Hubs: []string{addr}, Cluster: postgres.Cluster, Log: log})
+		must(err)
+		p.Router = fanout.New(uplink.Source(), l.Fanout)
+		stops = append(stops, background(t, func(ctx context.Context) error { return hub.Run(ctx, socket) }), background(t, p.Router.Run))
+	}
+	p.Server, err = proxy.New(proxy.Options{Upstream: postgres, Auth: authenticator, Notifications: p.Router, Log: log}, settings)
 	must(err)
-	listener, err := net.Listen("tcp", "127.0.0.1:0")
-	must(err)
+	listener := listen()
 	p.Addr = listener.Addr().String()
+	stops = append(stops, background(t, func(ctx context.Context) error { return p.Run(ctx, listener) }))
 
-	stopRouter := background(t, router.Run)
-	stopServer := background(t, func(ctx context.Context) error { return p.Run(ctx, listener) })
 	stopped := false
 	p.Stop = sync.OnceFunc(func() {
-		stopServer()
-		stopRouter()
-		authenticator.Close()
+		for _, stop := range slices.Backward(stops) {
+			stop()
+		}
 		stopped = true
 	})
 	t.Cleanup(func() {

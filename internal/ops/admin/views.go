@@ -23,7 +23,7 @@ var views = map[string]statement{
 	"USERS":    view("name #pool_size pool_mode #max_user_connections #current_connections #current_client_connections", users),
 	"LISTS":    view("list #items", lists),
 	"CONFIG":   show(columns("key value default changeable"), settings),
-	"CHANNELS": view("database channel #listeners #notifications #lag_bytes", channels),
+	"CHANNELS": view("database channel #listeners #notifications #lag_bytes #per_second", channels),
 	"GATEWAYS": view("name database state addr #port connect_time #channels #notifications #lag_bytes #resumes", gateways),
 	"QUEUES":   show(columns("database queue #paused #pending #ready #in_progress #failed #oldest_ready_ms #oldest_xact_ms"), queues),
 	"RELAYS":   view("name database table mode destination state #relayed #set_aside #lag_ms #lag_bytes #retained_wal_bytes error", relays),
@@ -94,7 +94,7 @@ func settings(_ context.Context, s *session) (rows [][]any, _ error) {
 
 func channels(m *monitor.Monitor) (rows [][]any) {
 	for _, c := range m.Router.Channels() {
-		rows = append(rows, []any{c.Database, c.Name, c.Subscribers, c.Notifications, c.QueuedBytes})
+		rows = append(rows, []any{c.Database, c.Name, c.Subscribers, c.Notifications, c.QueuedBytes, int(m.Router.Rate(c.Database, c.Name) + 0.5)})
 	}
 	return rows
 }

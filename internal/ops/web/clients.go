@@ -33,11 +33,12 @@ type client struct {
 }
 
 type channel struct {
-	Database      string `json:"database"`
-	Name          string `json:"name"`
-	Listeners     int    `json:"listeners"`
-	Notifications uint64 `json:"notifications"`
-	QueuedBytes   int    `json:"queued_bytes"`
+	Database      string  `json:"database"`
+	Name          string  `json:"name"`
+	Listeners     int     `json:"listeners"`
+	Notifications uint64  `json:"notifications"`
+	QueuedBytes   int     `json:"queued_bytes"`
+	PerSecond     float64 `json:"per_second"`
 }
 
 func mentions(search string, texts ...string) bool {
@@ -96,7 +97,7 @@ func (s *Site) channels(r *http.Request) (any, error) {
 	})
 	rows := []channel{}
 	for _, c := range found[:min(len(found), limit)] {
-		rows = append(rows, channel{monitor.Printable(c.Database), monitor.Printable(c.Name), c.Subscribers, c.Notifications, c.QueuedBytes})
+		rows = append(rows, channel{monitor.Printable(c.Database), monitor.Printable(c.Name), c.Subscribers, c.Notifications, c.QueuedBytes, s.Monitor.Router.Rate(c.Database, c.Name)})
 	}
 	return map[string]any{"channels": rows, "total": len(found)}, nil
 }

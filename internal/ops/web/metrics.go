@@ -76,7 +76,7 @@ var (
 	losses        = declare("notification_losses_total", "How often a listener was told that it had lost notifications.", "reason")
 	queuedBytes   = declare("notification_queued_bytes", "Notifications that wait for listeners; max_total_lag bounds this.")
 	maxLag        = declare("listener_max_lag_bytes", "Notifications that wait for the slowest client; max_client_lag bounds this.")
-	sourcePaused  = declare("notification_backpressure_seconds_total", "Time for which notifications were left in Postgres because the proxy was behind.")
+	sourcePaused  = declare("notification_backpressure_seconds_total", "Always 0, since the shared connection is always read.")
 
 	gatewaySessions = declare("gateway_sessions", "On a hub: pairs of gateway and database that are connected, or away and able to resume.", "state")
 	gatewayLag      = declare("gateway_max_lag_bytes", "On a hub: the most that one session has yet to acknowledge; grpc_replay_size bounds this.")

@@ -13,8 +13,15 @@ import (
 	"github.com/pgherald/pgherald/wire"
 )
 
-// maxHeard bounds what is kept of the notifications that a backend delivers.
-const maxHeard = 8 << 20
+// Of the notifications that a backend delivers, maxPayloads bytes are kept whole. Of
+// the rest, up to maxHeard, only the channel is, which suffices if the feed has them too.
+const (
+	maxPayloads = 16 << 20
+	maxHeard    = 64 << 20
+)
+
+// abridged is the type of a message that stands for a notification without its payload.
+const abridged = 'a'
 
 // Stage is how far a Handover has come.
 type Stage uint8
@@ -50,6 +57,10 @@ func (h *Handover) SetLate() { h.late = true }
 // Hear takes a notification from the backend, whose own it marks as the client's. If it is not whole, only its start is there.
 func (h *Handover) Hear(frame []byte, whole bool, backend, client uint32) {
 	if h.full = h.full || !whole || len(h.heard)+len(frame) > maxHeard; h.full || len(frame) < wire.HeaderSize+senderSize {
+		return
+	}
+	if len(h.heard) > maxPayloads {
+		h.heard = wire.Append(h.heard, abridged, "\x00\x00\x00\x00", channelOf(frame), "\x00")
 		return
 	}
 	h.heard = append(h.heard, frame...)
@@ -88,7 +99,10 @@ func (h *Handover) Merge(set *Set, in *Inbox, encodings Encodings, closesOnLoss 
 			}
 		}
 		fromFeed = append(merge(fromFeed[:feedCut], fromBackend[:backendCut], established, h.late), fromFeed[feedCut+1:]...)
-	} else if fromFeed = slices.DeleteFunc(fromFeed, isMarker); loss == nil {
+	}
+	count := len(fromFeed)
+	fromFeed = slices.DeleteFunc(fromFeed, func(frame []byte) bool { return frame[0] == abridged || isMarker(frame) })
+	if loss == nil && (feedCut < 0 || backendCut < 0 || len(fromFeed) < count) {
 		loss = wire.Errorf("08006", "notifications sent while LISTEN took effect may have been lost")
 	}
 	if in.due, in.heldLoss = 0, cmp.Or(loss, untranslatable); len(fromFeed) > 0 {
@@ -110,7 +124,9 @@ func merge(fromFeed, fromBackend [][]byte, established map[string]bool, late boo
 			if both := remaining[name] > 0 && channelOf(fromFeed[i]) == name; both || remaining[name] == 0 {
 				// Of an old channel, what only the backend has is what the feed has delivered already. Of a new
 				// one that the feed got in time, it is from before the LISTEN, and its place among the rest is unknown.
-				if old, listening := established[name]; listening && (both || !old && late) {
+				if old, listening := established[name]; listening && both && fromBackend[j][0] == abridged {
+					merged = append(merged, fromFeed[i])
+				} else if listening && (both || !old && late) {
 					merged = append(merged, fromBackend[j])
 				}
 				if j--; both {

@@ -72,6 +72,9 @@ func (in *Inbox) Passed(err error) (joined []string) {
 	return joined
 }
 
+// Postpone makes nothing of the feed due before the next barrier.
+func (in *Inbox) Postpone() { in.due = 0 }
+
 // TakeRefusal returns, once, why the feed refused the last channels.
 func (in *Inbox) TakeRefusal() (err error) {
 	if in != nil {

@@ -85,6 +85,7 @@ export async function channelsView(route) {
           ["Listeners", (channel) => count(channel.listeners), "number"],
           ["Per second", rate, "number"],
           ["Notifications", (channel) => count(channel.notifications), "number"],
+          ["Per second", (channel) => count(Math.round(channel.per_second)), "number"],
           ["Queued", (channel) => bytes(channel.queued_bytes), "number"],
         ]),
   ];

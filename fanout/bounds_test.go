@@ -17,11 +17,6 @@ import (
 
 const kB = 1000
 
-// withOverhead is the memory of a full queue: a frame of 7 kB takes a block of 8 KiB.
-func withOverhead(limit int64) int64 {
-	return ((limit+limit/auditShare)/(7*kB) + 2) * (8<<10 + entryOverhead)
-}
-
 // reader stands for a client whose socket is always full, and takes a chunk at each interval.
 type reader struct {
 	*client
@@ -112,73 +107,51 @@ func (s *simulation) wantWhole(size int, readers ...*reader) {
 	}
 }
 
-func TestACrowdThatKeepsReadingIsWaitedFor(t *testing.T) {
+func TestABacklogBelowTheTotalBoundDropsNoReaderAndDelaysNobody(t *testing.T) {
 	simulate(t, Options{MaxSubscriberBytes: 1 << 20}, func(s *simulation) {
-		subscribe(s.t, s.Router, "db", "a bystander")
 		var crowd []*reader
-		for i := range 60 {
-			crowd = append(crowd, s.reader("a", 500*kB+i*kB, nil))
+		for i := range 200 {
+			crowd = append(crowd, s.reader("a", 100*kB+i*kB, nil))
 		}
-		trickler := s.reader("a", 50*kB, nil)
-		took := s.burst(4200*kB, "a")
+		if took := s.burst(4200*kB, "a"); took > 0 || s.peak > 5000*kB {
+			s.t.Errorf("the burst took %v and %d bytes", took, s.peak)
+		}
+		if stats := s.Channels()[0]; stats.QueuedBytes != 4200*kB || s.Rate("db", "a") != 600/rateMemory.Seconds() {
+			s.t.Errorf("the channel shows %+v", stats)
+		}
 		s.wantWhole(4200*kB, crowd...)
-		if trickler.losses.Load() == 0 || took > 9*time.Second || s.peak > withOverhead(1<<20) {
-			s.t.Errorf("the burst took %v and %d bytes; the trickler had %d losses", took, s.peak, trickler.losses.Load())
+	})
+}
+
+func TestOnlyASubscriberThatIsStalledForASecondMeetsItsOwnBound(t *testing.T) {
+	simulate(t, Options{}, func(s *simulation) {
+		began := time.Now()
+		hiccup := s.reader("a", 50000*kB, func(*reader) bool { return time.Since(began) < 900*time.Millisecond })
+		stalled := map[Stall]*client{}
+		for _, stall := range []Stall{Flowing, SocketFull, InTransaction} {
+			stalled[stall] = subscribe(s.t, s.Router, "db", "a")
+			stalled[stall].SetStalled(stall)
+		}
+		s.burst(35000*kB, "a")
+		time.Sleep(time.Minute)
+		s.wantWhole(35000*kB, hiccup)
+		for stall, c := range stalled {
+			if (c.Loss() == nil) != (stall == Flowing) {
+				s.t.Errorf("with stall %d the loss is %v", stall, c.Loss())
+			}
 		}
 	})
 }
 
-func TestASlowClientHarmsOnlyItself(t *testing.T) {
-	const size = 70000 * kB // 0.7 s for the healthy client
-	stopsEarly := func(r *reader) bool { return r.bytes.Load() > 5000*kB }
-	for name, start := range map[string]func(*simulation) *reader{
-		"stopped":  func(s *simulation) *reader { return s.reader("a", 100000*kB, stopsEarly) },
-		"trickles": func(s *simulation) *reader { return s.reader("a", 300*kB, nil) },
-		"is slow":  func(s *simulation) *reader { return s.reader("a", 5000*kB, nil) },
-		"in a transaction": func(s *simulation) *reader {
-			r := s.reader("a", kB, nil)
-			r.SetStalled(InTransaction)
-			return r
-		},
-	} {
-		t.Run(name, func(t *testing.T) {
-			simulate(t, Options{}, func(s *simulation) {
-				healthy, slow := s.reader("a", 100000*kB, nil), start(s)
-				took := s.burst(size, "a")
-				s.wantWhole(size, healthy)
-				if s.Stats().Losses[reasonOverflow] == 0 || took > 2500*time.Millisecond || s.peak > withOverhead(8<<20) || slow.Lag() > 9<<20 {
-					s.t.Errorf("the burst took %v and %d bytes; losses are %v", took, s.peak, s.Stats().Losses)
-				}
-			})
-		})
-	}
-}
-
-func TestAFastReaderSurvivesAHiccup(t *testing.T) {
-	simulate(t, Options{}, func(s *simulation) {
-		subscribe(s.t, s.Router, "db", "a bystander")
-		began := time.Now()
-		r := s.reader("a", 50000*kB, func(*reader) bool {
-			return time.Since(began) > 200*time.Millisecond && time.Since(began) < 1100*time.Millisecond
-		})
-		s.burst(35000*kB, "a")
-		s.wantWhole(35000*kB, r)
-	})
-}
-
-func TestAModestReaderIsWaitedForWhileNobodyElseIsKeptWaiting(t *testing.T) {
-	simulate(t, Options{}, func(s *simulation) {
-		r := s.reader("a", 2000*kB, nil)
-		s.burst(35000*kB, "a")
-		s.wantWhole(35000*kB, r)
-	})
-}
-
-func TestTheSourceWaitsForAConsumerThatIsBehindButNotForever(t *testing.T) {
-	simulate(t, Options{}, func(s *simulation) {
-		c := subscribe(s.t, s.Router, "db", "a")
-		if took := s.burst(10500*kB, "a"); took < flowingPatience || took > flowingPatience+time.Second || c.Loss() == nil {
-			s.t.Errorf("the burst took %v and left %v", took, c.Loss())
+func TestAnEndlessFloodDropsThoseFurthestBehindAndNoOther(t *testing.T) {
+	simulate(t, Options{MaxTotalBytes: 10000 * kB}, func(s *simulation) {
+		fast, slow := s.reader("a", 20000*kB, nil), s.reader("a", 1000*kB, nil)
+		for range 50 {
+			s.burst(1400*kB, "a")
+			time.Sleep(100 * time.Millisecond)
+		}
+		if s.wantWhole(50*1400*kB, fast); slow.losses.Load() == 0 || s.peak > 10000*kB {
+			s.t.Errorf("the peak was %d bytes, and the slow reader had %d losses", s.peak, slow.losses.Load())
 		}
 	})
 }
@@ -187,9 +160,9 @@ func TestAnOverflowSaysHowMuchWasLost(t *testing.T) {
 	simulate(t, Options{MaxSubscriberBytes: 70 * kB}, func(s *simulation) {
 		c := subscribe(s.t, s.Router, "db", "a", "b")
 		c.SetStalled(InTransaction)
-		if took := s.burst(84*kB, "a", "b"); took != 0 {
-			s.t.Errorf("the source waited %v for a transaction", took)
-		}
+		s.burst(77*kB, "a", "b")
+		time.Sleep(2 * stallPatience)
+		s.burst(7*kB, "a", "b")
 		if err := c.Loss().Err(); err.Code != "54000" || !strings.HasPrefix(err.Message, "22 notifications were lost") {
 			s.t.Errorf("told %v", err)
 		}
