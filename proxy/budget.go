@@ -1,14 +1,10 @@
 package proxy
 
 import (
-	"cmp"
-	"maps"
 	"math"
 	"runtime"
-	"slices"
 	"time"
 
-	"github.com/pgherald/pgherald/internal/catalog"
 	"github.com/pgherald/pgherald/internal/socket/sockets"
 )
 
@@ -52,7 +48,7 @@ func (s *Server) applyBudget() {
 	}
 }
 
-// relieveShortages keeps the catalog readers to a quarter of the connections while those are short.
+// relieveShortages frees the catalog readers of databases that have no backend, without waiting for the next tick.
 func (s *Server) relieveShortages() {
 	for {
 		select {
@@ -60,24 +56,10 @@ func (s *Server) relieveShortages() {
 		case <-s.life.Done():
 			return
 		}
-		s.restCatalogs()
-		time.Sleep(50 * time.Millisecond) // a reader does not rest in its first read
-		s.restCatalogs()
-	}
-}
-
-// restCatalogs lets the readers of the busiest databases go on.
-func (s *Server) restCatalogs() {
-	busy := map[*database]int{}
-	for _, p := range s.poolsOf("") {
-		if stats := p.Stats(); p.database.catalog.Peek().State != catalog.Resting {
-			busy[p.database] += stats.Active + stats.Waiting
+		for _, d := range s.allDatabases() {
+			d.restIfUnused()
 		}
-	}
-	readers := slices.SortedFunc(maps.Keys(busy), func(a, b *database) int { return cmp.Or(busy[b]-busy[a], cmp.Compare(a.name, b.name)) })
-	pooled, reserved := s.pools.Usage()
-	for _, d := range readers[min(len(readers), (pooled+reserved)/4):] {
-		d.catalog.Rest()
+		time.Sleep(10 * time.Millisecond) // the signals come with every query while a shortage lasts
 	}
 }
 

@@ -34,6 +34,13 @@ func (d *database) allPools() []*rolePool {
 	return slices.Collect(maps.Values(d.pools))
 }
 
+// restIfUnused closes the catalog reader's connection if the database has no backend.
+func (d *database) restIfUnused() {
+	if !slices.ContainsFunc(d.allPools(), func(p *rolePool) bool { return len(p.Conns()) > 0 }) {
+		d.catalog.Rest()
+	}
+}
+
 // join returns the pool of a client that has authenticated, which must leave it again.
 func (s *Server) join(who *identity, proof auth.Identity) *rolePool {
 	name, key := who.database, poolKey{who.alias, who.user}
@@ -77,9 +84,7 @@ func (s *Server) tend() {
 		d.mu.Lock()
 		maps.DeleteFunc(d.pools, func(_ poolKey, p *rolePool) bool { return p.RemoveIfUnused() })
 		d.mu.Unlock()
-		if !slices.ContainsFunc(d.allPools(), func(p *rolePool) bool { return len(p.Conns()) > 0 }) {
-			d.catalog.Rest()
-		}
+		d.restIfUnused()
 		if len(d.pools) == 0 {
 			delete(s.databases, name)
 		}

@@ -56,7 +56,7 @@ func (s *Set) signalShortage() {
 }
 
 func (s *Set) shed() {
-	for s.budget.exceeded() && s.closeIdlest(s.budget) {
+	for s.budget.exceeded() && s.closeIdlest(s.budget, time.Now()) {
 	}
 }
 
@@ -64,7 +64,7 @@ func (s *Set) shed() {
 // slots. It closes the longest idle backend, and keeps the pools from taking its place for a moment.
 func (s *Set) MakeRoom() {
 	s.update(func(time.Time, *Grants) {
-		if s.closeIdlest(s.budget) {
+		if s.closeIdlest(s.budget, time.Now()) {
 			s.budget.ceiling = max(1, s.budget.open-s.budget.closing-1) // without the one that was refused
 		} else {
 			s.signalShortage()

@@ -3,6 +3,9 @@ package pool
 import (
 	"context"
 	"errors"
+	"fmt"
+	"sync"
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -38,6 +41,7 @@ func TestReservedConnectionsComeBeforeBackends(t *testing.T) {
 	default:
 		t.Error("no shortage was signalled")
 	}
+	first.opened = first.opened.Add(-starvation) // it has had its turn
 	release(p, first, nil)
 	if err := reserve(t.Context()); err != nil || !waiter.waits() {
 		t.Fatalf("the backend went to the waiter, or %v", err)
@@ -86,4 +90,32 @@ func TestTheLastBackendOutlivesItsKey(t *testing.T) {
 	s.refuseWith(nil)
 	p.Retry()
 	s.awaitOpen(0)
+}
+
+func TestBusyPoolsTakeTurnsWithoutChurn(t *testing.T) {
+	s := newServer(t)
+	s.SetBudget(2 + spare)
+	began, served := time.Now(), [3]atomic.Int64{}
+	allServed := func() bool { return min(served[0].Load(), served[1].Load(), served[2].Load()) > 1000 }
+	var crowd sync.WaitGroup
+	for i := range served {
+		p := s.pool(fmt.Sprint(i), "role", Settings{Size: 2})
+		for range 2 {
+			u := newUser(t, p)
+			crowd.Go(func() {
+				for ; !allServed(); served[i].Add(1) {
+					b, err := u.ask(Want{}).answer()
+					if err != nil {
+						t.Error(err)
+						return
+					}
+					release(p, b, nil)
+				}
+			})
+		}
+	}
+	crowd.Wait()
+	if _, _, opened := s.counts(); opened > 2*(2+int(time.Since(began)/grace)) {
+		t.Errorf("%d backends were opened in %v", opened, time.Since(began))
+	}
 }

@@ -10,8 +10,8 @@
 //
 // Pools share limits: those of a database, those of a role, and the budget of
 // the process. A pool that is held up by one has the longest idle backend under
-// that limit closed. If none is idle, the next that is released makes way,
-// unless its own pool needs it more. When Postgres refuses a connection for lack
+// that limit closed. If none is idle for long enough, a larger pool gives up a busy
+// one, so that pools take turns. When Postgres refuses a connection for lack
 // of slots, what is open at that moment acts as such a limit until the next [Set.Tend].
 //
 // While Postgres is away, clients wait and the pool keeps trying. When it refuses

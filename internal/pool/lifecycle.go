@@ -34,7 +34,7 @@ func (p *Pool) grow(now time.Time) {
 	if p.waiters.length <= p.opening {
 		obstacle = nil // MinSize displaces nothing
 	}
-	if p.block(obstacle); obstacle != nil && obstacle.closing == 0 && !p.set.closeIdlest(obstacle) && obstacle.scope == ofProcess {
+	if p.block(obstacle); obstacle != nil && obstacle.closing == 0 && !p.set.closeIdlest(obstacle, now.Add(-grace)) && obstacle.scope == ofProcess {
 		p.set.signalShortage()
 	}
 }
@@ -218,7 +218,8 @@ func (p *Pool) unusable(b *Backend) bool {
 
 func (p *Pool) outworn(b *Backend, now time.Time) bool {
 	return p.unusable(b) || now.Sub(b.opened) > p.settings.Lifetime && p.canSpareOne(now) ||
-		p.open-p.closing > p.settings.Size+p.settings.ReserveSize || slices.ContainsFunc(p.limits[:], (*limit).exceeded) && !p.hasLastWayIn()
+		p.open-p.closing > p.settings.Size+p.settings.ReserveSize ||
+		slices.ContainsFunc(p.limits[:], (*limit).exceeded) && now.Sub(b.opened) > starvation && !p.hasLastWayIn()
 }
 
 // prune closes the idle backends that should go.

@@ -6,8 +6,14 @@ import (
 	"time"
 )
 
-// starvation is how long a pool waits, at a shared limit, before a larger pool gives up a backend for it.
-const starvation = 250 * time.Millisecond
+// Opening a backend costs as much as a hundred short queries, so busy pools must not take each other's at every turn.
+const (
+	// grace is how long a backend must have been idle to be closed for another pool.
+	grace = 50 * time.Millisecond
+	// starvation is how long a pool waits before a larger pool gives up a busy
+	// backend for it, and how long that backend serves its own pool first.
+	starvation = 250 * time.Millisecond
+)
 
 // The scopes of a pool's limits.
 const (
@@ -53,27 +59,34 @@ func (p *Pool) block(by *limit) {
 	case by == nil && p.blockedBy != nil:
 		s.blocked = slices.DeleteFunc(s.blocked, func(other *Pool) bool { return other == p })
 	}
-	p.blockedBy = by
+	if p.blockedBy = by; by != nil && !p.set.rechecking {
+		p.set.rechecking = true
+		time.AfterFunc(grace/2, func() {
+			p.set.update(func(now time.Time, g *Grants) {
+				p.set.rechecking = false
+				p.set.unblock(now, g)
+			})
+		})
+	}
 }
 
-// unblock lets the pools that were held up try again, the longest waiting first.
+// unblock lets the pools that were held up try again, the smallest first, then the longest waiting.
 func (s *Set) unblock(now time.Time, g *Grants) {
 	if len(s.blocked) == 0 {
 		return
 	}
 	for _, p := range slices.SortedFunc(slices.Values(s.blocked), func(a, b *Pool) int {
-		// A pool without a backend has no other way to be served.
-		return cmp.Or(cmp.Compare(min(a.open, 1), min(b.open, 1)), cmp.Compare(b.waiters.longestWait(now), a.waiters.longestWait(now)))
+		return cmp.Or(cmp.Compare(a.open, b.open), cmp.Compare(b.waiters.longestWait(now), a.waiters.longestWait(now)))
 	}) {
 		p.dispatch(now, g)
 	}
 }
 
-// closeIdlest closes the longest idle backend under a limit, and reports whether there was one.
-func (s *Set) closeIdlest(l *limit) bool {
+// closeIdlest closes the longest idle backend under a limit, and reports whether one had been idle since before that time.
+func (s *Set) closeIdlest(l *limit, since time.Time) bool {
 	var idlest *Pool
 	for p := range l.pools {
-		if len(p.idle) > 0 && !p.hasLastWayIn() && (idlest == nil || p.idle[0].since.Before(idlest.idle[0].since)) {
+		if len(p.idle) > 0 && !p.idle[0].since.After(since) && !p.hasLastWayIn() && (idlest == nil || p.idle[0].since.Before(idlest.idle[0].since)) {
 			idlest = p
 		}
 	}
@@ -88,12 +101,13 @@ func (p *Pool) owesAnother(now time.Time) bool {
 	if len(p.set.blocked) == 0 || p.hasLastWayIn() {
 		return false
 	}
+	starving := 0
 	for _, other := range p.set.blocked {
-		if l := other.blockedBy; other == p || p.limits[l.scope] != l || other.waiters.length <= other.opening {
+		l := other.blockedBy
+		if p.limits[l.scope] != l || other.open >= p.open-p.closing || other.waiters.longestWait(now) < starvation {
 			continue
 		}
-		wait := other.waiters.longestWait(now)
-		if p.waiters.length == 0 || wait > starvation && wait > p.waiters.longestWait(now) && other.open < p.open {
+		if starving++; starving > l.closing {
 			return true
 		}
 	}

@@ -13,13 +13,14 @@ type Set struct {
 	background sync.WaitGroup // opens and closes backends
 	short      chan struct{}
 
-	mu       sync.Mutex // guards the rest, and the pools
-	budget   *limit     // has all pools
-	named    [ofProcess]map[string]*limit
-	allowed  int // to all connections together, or 0
-	blocked  []*Pool
-	numbered uint64
-	changed  chan struct{} // if not nil, it is closed at the next update
+	mu         sync.Mutex // guards the rest, and the pools
+	budget     *limit     // has all pools
+	named      [ofProcess]map[string]*limit
+	allowed    int // to all connections together, or 0
+	blocked    []*Pool
+	rechecking bool // a timer will look at the blocked pools
+	numbered   uint64
+	changed    chan struct{} // if not nil, it is closed at the next update
 }
 
 // NewSet returns a set without pools, which opens backends until ctx ends.

@@ -36,6 +36,8 @@ func lists(m *monitor.Monitor) [][]any {
 		{"databases", len(r.Names)}, {"users", len(r.Users)}, {"pools", len(r.Pools)},
 		{"used_clients", r.Clients - r.LoggingIn}, {"login_clients", r.LoggingIn},
 		{"used_servers", r.Backends}, {"service_servers", r.ServiceConnections}, {"max_servers", r.MaxServerConnections},
+		// PgBouncer's caches, which agents expect to find. There are none here.
+		{"free_clients", 0}, {"free_servers", 0}, {"dns_names", 0}, {"dns_zones", 0}, {"dns_queries", 0}, {"dns_pending", 0},
 	}
 }
 
