@@ -24,7 +24,7 @@ END $$;
 
 -- These get more parameters.
 DROP FUNCTION pgherald.enqueue, pgherald._place, pgherald._parse_jobs, pgherald.claim, pgherald._exchange, pgherald._promote,
-    pgherald._complete_many, pgherald.complete, pgherald._end_attempt;
+    pgherald._complete_many, pgherald.complete, pgherald._end_attempt, pgherald._fire_timers;
 
 -- started_at and worker are those of the latest attempt. limited: it started under max_running.
 ALTER TABLE pgherald._heads ADD limited boolean NOT NULL DEFAULT false, ADD started_at timestamptz, ADD worker text;
@@ -91,6 +91,9 @@ CREATE TABLE pgherald._limits (
     rate        int,
     per         interval NOT NULL
 );
+
+-- Has a value once any queue has had max_running.
+CREATE SEQUENCE pgherald._limits_used;
 
 -- A row for each claim under a rate. The counts run on, so two rows give the starts between them.
 CREATE TABLE pgherald._starts (

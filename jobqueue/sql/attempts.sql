@@ -27,7 +27,7 @@ BEGIN
     -- The table is for an attempt that is older than the limit. A serializable read of it could cause conflicts.
     IF head.limited THEN
         PERFORM pgherald._ring('pgherald_jobs_' || head.queue);
-    ELSIF current_setting('transaction_isolation') <> 'serializable' THEN
+    ELSIF pgherald._used('pgherald._limits_used') AND current_setting('transaction_isolation') <> 'serializable' THEN
         PERFORM pgherald._ring('pgherald_jobs_' || queue) FROM pgherald._limits WHERE queue = head.queue AND max_running IS NOT NULL;
     END IF;
     IF head.state = 'revoked' THEN
@@ -45,7 +45,12 @@ BEGIN
         INSERT INTO pgherald._outcomes
         VALUES (job, t, CASE verdict WHEN 'complete' THEN 'completed'::pgherald._outcome ELSE 'failed' END, job_attempt, head.queue,
                 head.started_at, head.worker, result);
-        PERFORM pgherald._hint(head.queue, head.key), pgherald._tell_waiting(head.queue, ARRAY[job]);
+        IF head.key IS NOT NULL THEN
+            PERFORM pgherald._hint(head.queue, head.key);
+        END IF;
+        IF pgherald._used('pgherald._waits_used') THEN
+            PERFORM pgherald._tell_waiting(head.queue, ARRAY[job]);
+        END IF;
         RETURN true;
     END IF;
 
@@ -69,10 +74,11 @@ BEGIN
 END $$;
 
 -- _fire_timers ends a batch of the delays and leases that are over at t, and returns whether more are.
-CREATE OR REPLACE FUNCTION pgherald._fire_timers(q text, t timestamptz) RETURNS boolean LANGUAGE plpgsql AS $$
+CREATE OR REPLACE FUNCTION pgherald._fire_timers(q text, t timestamptz, known pgherald._marks DEFAULT NULL)
+RETURNS boolean LANGUAGE plpgsql AS $$
 DECLARE
     batch   CONSTANT int := 1000;
-    mark    pgherald._marks := pgherald._mark(q);
+    mark    pgherald._marks := coalesce(known, pgherald._mark(q));
     tids    tid[] := ARRAY(SELECT ctid FROM pgherald._heads
                            WHERE queue = q AND state = 'delayed' AND due BETWEEN least(mark.first_delay, mark.look_back_to) AND t
                            ORDER BY due LIMIT batch FOR UPDATE SKIP LOCKED);

@@ -158,12 +158,15 @@ DECLARE
     t        timestamptz := clock_timestamp();
     freed    text[];
     finished bigint[];
-    readied  int;
+    readied  int := 0;
     promoted record;
     ids      bigint[];
     attempts int[];
     direct   boolean;
     paused   boolean;
+    limited  boolean;
+    hinted   boolean;
+    unused   boolean; -- an assignment costs less than PERFORM
     limits   pgherald._limits;
     room     int; -- NULL without limits
     mark     pgherald._marks;
@@ -202,17 +205,26 @@ BEGIN
     END IF;
 
     PERFORM pg_advisory_xact_lock(1885825125, hashtext(q));
+    mark := pgherald._mark(q);
     IF timers THEN
-        PERFORM pgherald._fire_timers(q, clock_timestamp());
+        unused := pgherald._fire_timers(q, clock_timestamp(), mark);
     END IF;
-    paused := EXISTS (SELECT FROM pgherald._paused WHERE queue = q);
-    SELECT * INTO limits FROM pgherald._limits WHERE queue = q;
-    IF FOUND THEN
+    SELECT EXISTS (SELECT FROM pgherald._paused WHERE queue = q), EXISTS (SELECT FROM pgherald._limits WHERE queue = q),
+           (SELECT true FROM pgherald._hints WHERE queue = q ORDER BY priority DESC NULLS LAST, turn DESC LIMIT 1) -- the dead are at the front
+    INTO paused, limited, hinted;
+    IF limited THEN
+        SELECT * INTO limits FROM pgherald._limits WHERE queue = q;
         room := (pgherald._allowance(limits, clock_timestamp())).room;
     END IF;
     n := CASE WHEN paused THEN 0 ELSE least(n, room) END;
-    readied := pgherald._settle_for(q, n, finished);
-    readied := readied + pgherald._drain_for(q, n, freed);
+    IF pgherald._used('pgherald._waits_used') THEN
+        readied := pgherald._settle_for(q, n, finished);
+        hinted := true; -- it may have cancelled a key's head
+    END IF;
+    IF hinted THEN
+        readied := readied + pgherald._drain_for(q, n, freed);
+        mark := pgherald._mark(q);
+    END IF;
 
     t := clock_timestamp();
     IF freed IS NOT NULL THEN
@@ -223,7 +235,6 @@ BEGIN
         attempts := promoted.started_attempts;
         readied := readied + promoted.readied;
     END IF;
-    mark := pgherald._mark(q);
     started := pgherald._start(mark, q, n - coalesce(cardinality(ids), 0), t, lease, claimer, limits.max_running IS NOT NULL);
     ids := ids || started.ids;
     attempts := attempts || started.attempts;

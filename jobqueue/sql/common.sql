@@ -91,6 +91,10 @@ RETURN pgherald._check_queue(queue)
         WHEN max_attempts NOT BETWEEN 1 AND 10000 THEN pgherald._reject('max_attempts', 'between 1 and 10000', max_attempts::text)
         ELSE true END;
 
+-- _used spares a database the cost of a feature that it has never used.
+CREATE OR REPLACE FUNCTION pgherald._used(feature regclass) RETURNS boolean LANGUAGE sql
+RETURN pg_sequence_last_value(feature) IS NOT NULL;
+
 -- NULL means for ever.
 CREATE OR REPLACE FUNCTION pgherald._setting(setting text, q text) RETURNS interval LANGUAGE plpgsql STABLE AS $$
 BEGIN

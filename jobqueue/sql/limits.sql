@@ -35,14 +35,18 @@ BEGIN
     END IF;
 END $$;
 
+CREATE OR REPLACE FUNCTION pgherald._held_back(q text) RETURNS boolean LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN EXISTS (SELECT FROM pgherald._paused WHERE queue = q)
+        OR EXISTS (SELECT FROM pgherald._limits l WHERE queue = q AND (pgherald._allowance(l, clock_timestamp())).room = 0);
+END $$;
+
 -- _worth_a_claim returns whether a claim might get something from the queue. One snapshot
 -- serves it throughout, so a hint that is turning into a head is seen as one or the other.
 CREATE OR REPLACE FUNCTION pgherald._worth_a_claim(q text) RETURNS boolean LANGUAGE plpgsql STABLE AS $$
 BEGIN
-    RETURN NOT EXISTS (SELECT FROM pgherald._paused WHERE queue = q)
-        AND (pgherald._count_ready(q, 1) > 0 OR EXISTS (SELECT FROM pgherald._hints WHERE queue = q)
-             OR EXISTS (SELECT FROM pgherald._rechecks WHERE queue = q))
-        AND NOT EXISTS (SELECT FROM pgherald._limits l WHERE queue = q AND (pgherald._allowance(l, clock_timestamp())).room = 0);
+    RETURN (pgherald._count_ready(q, 1) > 0 OR EXISTS (SELECT FROM pgherald._hints WHERE queue = q)
+            OR EXISTS (SELECT FROM pgherald._rechecks WHERE queue = q)) AND NOT pgherald._held_back(q);
 END $$;
 
 -- limit_queue replaces the queue's limits. With neither max_running nor rate it has none.
@@ -58,6 +62,7 @@ BEGIN
     ELSIF per NOT BETWEEN interval '1 millisecond' AND interval '366 days' THEN
         PERFORM pgherald._reject('per', 'between 1 millisecond and 366 days', per::text);
     END IF;
+    PERFORM nextval('pgherald._limits_used') WHERE max_running IS NOT NULL;
     IF max_running IS NULL AND rate IS NULL THEN
         DELETE FROM pgherald._limits l WHERE l.queue = limit_queue.queue;
     ELSE

@@ -15,7 +15,7 @@ BEGIN
             (SELECT queue FROM pgherald._hints WHERE queue > q AND queue < coalesce(marked, '~') ORDER BY queue LIMIT 1),
             (SELECT queue FROM pgherald._rechecks WHERE queue > q AND queue < coalesce(marked, '~') ORDER BY queue LIMIT 1));
         EXIT WHEN q IS NULL;
-        IF pgherald._worth_a_claim(q) THEN
+        IF (CASE WHEN q = marked THEN pgherald._worth_a_claim(q) ELSE NOT pgherald._held_back(q) END) THEN
             PERFORM pg_notify('pgherald_jobs_' || q, '');
         END IF;
     END LOOP;

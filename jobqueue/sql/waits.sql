@@ -25,7 +25,7 @@ DECLARE
     -- There a read would make the transaction conflict with others.
     blind CONSTANT boolean := current_setting('transaction_isolation') = 'serializable';
 BEGIN
-    IF pg_sequence_last_value('pgherald._waits_used') IS NULL THEN
+    IF NOT pgherald._used('pgherald._waits_used') THEN
         PERFORM nextval('pgherald._waits_used');
     END IF;
     WITH added AS (
@@ -53,12 +53,12 @@ CREATE OR REPLACE FUNCTION pgherald._tell_waiting(q text, ended bigint[]) RETURN
 DECLARE
     waiting text;
 BEGIN
-    IF current_setting('transaction_isolation') IN ('repeatable read', 'serializable') THEN
+    IF NOT pgherald._used('pgherald._waits_used') THEN
+        RETURN;
+    ELSIF current_setting('transaction_isolation') IN ('repeatable read', 'serializable') THEN
         -- The snapshot may not show who waits.
-        IF pg_sequence_last_value('pgherald._waits_used') IS NOT NULL THEN
-            INSERT INTO pgherald._rechecks SELECT clock_timestamp(), unnest(ended), NULL, q;
-            PERFORM pgherald._ring('pgherald_jobs_' || q), pgherald._ring('pgherald_scheduler');
-        END IF;
+        INSERT INTO pgherald._rechecks SELECT clock_timestamp(), unnest(ended), NULL, q;
+        PERFORM pgherald._ring('pgherald_jobs_' || q), pgherald._ring('pgherald_scheduler');
     ELSIF EXISTS (SELECT FROM pgherald._waits WHERE predecessor = ANY (ended)) THEN
         FOR waiting IN
             WITH added AS (
