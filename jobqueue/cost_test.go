@@ -12,6 +12,9 @@ import (
 	"github.com/pgherald/pgherald/internal/testkit/pgtest"
 )
 
+// aloneFixture is for a test that runs beside no other, whose transactions would keep dead rows in its way.
+func aloneFixture(t *testing.T) *fixture { return emptyFixture(t).migrated() }
+
 // entriesRead returns the median of a few runs, each in a transaction of its own.
 func (f *fixture) entriesRead(sql string) int {
 	f.Helper()
@@ -37,7 +40,7 @@ const (
 )
 
 func TestTheCostOfAClaimDoesNotFollowExtendedLeases(t *testing.T) {
-	f := newFixture(t)
+	f := aloneFixture(t)
 	f.exec(enqueuePlain, 6400, 1)
 	before := f.entriesRead(claimHundred)
 	f.exec("SELECT pgherald._extend_many(array_agg(id), array_agg(attempt), '1 hour') FROM pgherald.claim('q', 5000, '1 ms')")
@@ -52,8 +55,7 @@ func TestTheCostOfAClaimDoesNotFollowExtendedLeases(t *testing.T) {
 }
 
 func TestTheCostOfAClaimDoesNotFollowAnOldTransaction(t *testing.T) {
-	// Alone, since each transaction that ends anywhere in the cluster makes claims look back to its start.
-	f := emptyFixture(t).migrated()
+	f := aloneFixture(t)
 	f.exec(enqueuePlain, 8000, 2)
 	before := f.entriesRead(claimHundred)
 	f.execIn(f.begin(pgx.RepeatableRead), "SELECT pg_current_xact_id()")

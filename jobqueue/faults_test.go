@@ -122,7 +122,7 @@ func TestAStaleWorkerCannotReleaseTheKey(t *testing.T) {
 
 // The cost is counted in rows read, which does not depend on the machine.
 func TestTheCostOfAClaimDoesNotFollowTheBacklog(t *testing.T) {
-	f := newFixture(t)
+	f := aloneFixture(t)
 	f.exec("VACUUM ANALYZE") // so that the plans are made for empty tables
 	conn := pgtest.Connect(t, f.dsn)
 	const tick = "SELECT pgherald._tick(), pgherald._ring_ready(), pgherald._prune()"
