@@ -34,6 +34,8 @@ const section = (name) => page.getByRole("region", { name });
 const rows = (count) =>
   page.waitForFunction((count) => document.querySelectorAll("main:not([aria-busy]) tbody tr").length === count, count);
 
+const refresh = () => page.evaluate(() => dispatchEvent(new Event("refresh")));
+
 async function sees(place, ...texts) {
   let found = typeof place === "string" ? page.locator(place) : place;
   for (const hasText of texts) found = found.filter({ hasText });
@@ -107,7 +109,7 @@ test("jobs are filtered and paged, and a refresh spares what is being typed", as
   await link("Newest").click();
   await rows(50);
   await page.getByLabel("Kind").fill("rece");
-  await page.waitForResponse(/\/queues$/);
+  await Promise.all([page.waitForResponse(/\/queues$/), refresh()]);
   await page.keyboard.type("ipt\n");
   await rows(20);
   await page.getByLabel("Key").fill("nobody");
@@ -211,6 +213,7 @@ test("loading and failed states say what to do, and the page recovers", async ()
   await button("Try again").click();
   await sees(row("migrator"));
   await page.route("**/api/clients", (route) => route.abort());
+  await refresh();
   await sees("#stale", "out of date");
   await sees(row("migrator"));
   await page.unrouteAll();
