@@ -6,7 +6,6 @@ import (
 	"fmt"
 	"math/rand/v2"
 	"regexp"
-	"slices"
 	"strings"
 	"sync"
 	"testing"
@@ -17,7 +16,7 @@ import (
 	"github.com/pgherald/pgherald/wire"
 )
 
-var adverseCases = flag.String("adverse-cases", "testdata/settings.cases,testdata/functions.cases,testdata/listen.cases",
+var adverseCases = flag.String("adverse-cases", "testdata/settings.cases,testdata/functions.cases,testdata/answers.cases",
 	"the files of cases to play with an intruder and a saboteur")
 
 // unaskedState lists what a client has that it has not asked for.
@@ -31,14 +30,22 @@ const unaskedState = `SELECT name FROM pg_settings WHERE source = 'session' AND 
 // intruder returns a function that takes the backend that was last given back, looks for what another client has left
 // on it, and keeps it until the next call. So each transaction of a conversation gets a backend that has changed hands.
 func intruder(t *testing.T, addr, database string) func() error {
-	clients := []client{connect(t, addr, database, "application_name", "intruder"), connect(t, addr, database, "application_name", "intruder")}
+	var last client
+	count := 0
 	return func() error {
-		slices.Reverse(clients)
-		seen := clients[0].Query("BEGIN; " + unaskedState + "; COMMIT; BEGIN")
+		// A new client with a name of its own has no backend that the pool would prefer for it.
+		count++
+		next := connect(t, addr, database, "application_name", fmt.Sprint("intruder ", count))
+		seen := next.Query("BEGIN; " + unaskedState + "; COMMIT; BEGIN")
 		if seen.Err() != nil || len(seen.Only("DA")) > 0 {
 			return fmt.Errorf("the intruder got %v", seen)
 		}
-		return clients[1].Query("COMMIT").Err()
+		if last.Client != nil {
+			last.run("COMMIT")
+			last.Close()
+		}
+		last = next
+		return nil
 	}
 }
 
@@ -55,10 +62,10 @@ type saboteur struct {
 	allowed int
 }
 
-func (s *saboteur) allow() {
+func (s *saboteur) allow(count int) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	s.allowed = 2
+	s.allowed = count
 }
 
 func (s *saboteur) filter(frame []byte) []byte {
@@ -83,7 +90,8 @@ func startAdverse(t *testing.T, stage *conversation.Stage) string {
 	addr := rig.Start(t, dsn(rig.NewRelay(t, postgres(t), enemy.filter, nil), "postgres"), settings).Addr
 	intrude := intruder(t, addr, stage.Database)
 	stage.BeforeStep = func() error {
-		defer enemy.allow()
+		enemy.allow(0)
+		defer enemy.allow(2)
 		return intrude()
 	}
 	return addr

@@ -10,6 +10,7 @@ import (
 	"github.com/pgherald/pgherald/compat_tests/internal/conversation"
 	"github.com/pgherald/pgherald/compat_tests/internal/rig"
 	"github.com/pgherald/pgherald/internal/testkit/pgtest"
+	"github.com/pgherald/pgherald/proxy"
 )
 
 var (
@@ -24,7 +25,7 @@ func TestRandomConversations(t *testing.T) {
 	t.Parallel()
 	stage := conversation.Stage{Postgres: postgres(t), Database: pgtest.Database(t, pgtest.Shared(t)), Patience: *patience}
 	pgtest.Exec(t, dsn(stage.Postgres, stage.Database), conversation.RandomSchema)
-	server := rig.Start(t, dsn(stage.Postgres, "postgres"), poolOfFour())
+	server := rig.Start(t, dsn(stage.Postgres, "postgres"), withEveryShortcut())
 	failed := 0
 	for seed := *firstSeed; seed < *firstSeed+*runs && failed < *failures; seed++ {
 		c := conversation.Random(seed, strings.Split(*topics, ","))
@@ -34,6 +35,12 @@ func TestRandomConversations(t *testing.T) {
 			t.Errorf("\n%s\n%v", c, err)
 		}
 	}
+}
+
+func withEveryShortcut() proxy.Settings {
+	settings := poolOfFour()
+	settings.CacheUnnamedStatements = true
+	return settings
 }
 
 func playBoth(stage conversation.Stage, c conversation.Case, addr string) error {
@@ -52,7 +59,7 @@ func shrink(t *testing.T, stage conversation.Stage, c conversation.Case, cause e
 		if time.Now().After(deadline) {
 			return false
 		}
-		server := rig.Start(t, dsn(stage.Postgres, "postgres"), poolOfFour())
+		server := rig.Start(t, dsn(stage.Postgres, "postgres"), withEveryShortcut())
 		defer server.Stop()
 		err := playBoth(stage, smaller, server.Addr)
 		if _, differs := errors.AsType[*conversation.Difference](err); !differs {

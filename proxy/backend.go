@@ -72,7 +72,7 @@ func (p *rolePool) Open(ctx context.Context, place *pool.Backend, _ pool.Owner) 
 func (b *backend) release(fate session.Fate, g *pool.Grants) {
 	b.statements.Store(int32(b.state.Statements()))
 	if b.fate = fate; fate == session.Reuse && !b.dead.Load() {
-		b.pool.Release(b.place, nil, g)
+		b.pool.Release(b.place, b.state.Tag(), g)
 	} else {
 		b.pool.Discard(b.place)
 	}

@@ -163,6 +163,11 @@ func (c *client) flushClient() {
 		c.queries, c.notifies = c.queries+uint64(s.Counts.Queries), c.notifies+uint64(s.Counts.Notifies)
 		counters.queries.Add(uint64(s.Counts.Queries))
 		counters.transactions.Add(uint64(s.Counts.Transactions))
+		if more := s.Counts; more.Answered|more.SettingsApplied|more.ReadBacks != 0 {
+			counters.answered.Add(uint64(more.Answered))
+			counters.settingsApplied.Add(uint64(more.SettingsApplied))
+			counters.readBacks.Add(uint64(more.ReadBacks))
+		}
 		s.Counts = session.Counts{}
 	}
 }

@@ -39,6 +39,8 @@ type Settings struct {
 	MaxStatements int
 	// StatementCache bounds the statements kept prepared on one backend. Default 500.
 	StatementCache int
+	// CacheUnnamedStatements runs unnamed statements that repeat as prepared ones, which permits generic plans.
+	CacheUnnamedStatements bool
 	// LoginTimeout bounds the time from accept to the first ReadyForQuery. Default 30 s.
 	LoginTimeout time.Duration
 	// WarnOnLoss keeps a client that lost notifications connected and sends it

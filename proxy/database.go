@@ -26,6 +26,7 @@ type poolKey struct{ alias, user string }
 
 type counters struct {
 	transactions, queries, received, sent atomic.Uint64
+	answered, settingsApplied, readBacks  atomic.Uint64
 }
 
 func (d *database) allPools() []*rolePool {

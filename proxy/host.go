@@ -15,7 +15,7 @@ type host client
 func (h *host) Acquire(want session.Want) *session.Backend {
 	c := (*client)(h)
 	for {
-		place := h.pool.Acquire(&h.place, pool.Want{Fresh: want.Fresh}, &h.grants)
+		place := h.pool.Acquire(&h.place, pool.Want{Fresh: want.Fresh, Last: want.Last, Tag: want.Tag}, &h.grants)
 		if place == nil {
 			return nil
 		}

@@ -230,7 +230,7 @@ func (l *login) becomeClient(p *rolePool) (err error) {
 	config := session.Config{
 		Limits: session.Limits{Channels: l.settings.MaxChannels, Statements: l.settings.MaxStatements, StatementCache: l.settings.StatementCache},
 		Pool:   &p.shared, User: l.user, KeepBackend: c.keepsBackend, WarnOnLoss: l.settings.WarnOnLoss,
-		Catalog: p.database.catalog, Texts: &s.texts, LoginTrigger: p.identity.Load().LoginTrigger,
+		Catalog: p.database.catalog, Texts: &s.texts, CacheUnnamed: l.settings.CacheUnnamedStatements, LoginTrigger: p.identity.Load().LoginTrigger,
 	}
 	for _, setting := range l.startup.Settings {
 		config.Settings = append(config.Settings, settings.Pair(setting))

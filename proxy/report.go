@@ -115,6 +115,7 @@ func (d *database) report(r *report.Proxy) {
 	c := &d.counters
 	r.Databases = append(r.Databases, report.Database{
 		Name: d.name, Transactions: c.transactions.Load(), Queries: c.queries.Load(), Assignments: totals.Assignments,
+		Answered: c.answered.Load(), SettingsApplied: c.settingsApplied.Load(), ReadBacks: c.readBacks.Load(),
 		Received: c.received.Load(), Sent: c.sent.Load(), TransactionTime: totals.InUse, WaitTime: totals.Waited,
 	})
 }

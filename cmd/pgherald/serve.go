@@ -21,18 +21,19 @@ type serveCommand struct {
 	ApplicationNameAddHost bool `group:"Connections" reload:"" help:"Append the client's address to its application_name."`
 	JobScheduler           bool `group:"Connections" default:"true" negatable:"" help:"Run the job queue's scheduler in the databases that have its schema."`
 
-	Auth              string   `group:"Security" reload:"" default:"scram" enum:"scram,md5,password,cert,trust,hba" help:"How clients log in: ${enum}."`
-	AuthHBAFile       string   `group:"Security" reload:"" placeholder:"FILE" help:"The rules of --auth hba, in the format of pg_hba.conf."`
-	AuthFile          string   `group:"Security" reload:"" placeholder:"FILE" help:"Roles and their passwords, in the format of PgBouncer's userlist.txt."`
-	AuthQuery         string   `group:"Security" reload:"" placeholder:"SQL" help:"A query for the name and the verifier of the role $1, in place of reading pg_authid."`
-	AllowRemoteTrust  bool     `group:"Security" reload:"" help:"Allow --auth trust on an address other than loopback."`
-	AdminUsers        []string `group:"Security" reload:"" placeholder:"ROLE" help:"Who may use the admin console. By default, the service role."`
-	StatsUsers        []string `group:"Security" reload:"" placeholder:"ROLE" help:"Who may use SHOW in the admin console."`
-	JobDatabases      []string `group:"Security" placeholder:"NAME" help:"The databases, besides that of --upstream, whose job schema the service role runs. By default, all."`
-	ClientTLSCertFile string   `group:"Security" reload:"" placeholder:"FILE" help:"The certificate chain offered to clients, in PEM."`
-	ClientTLSKeyFile  string   `group:"Security" reload:"" placeholder:"FILE" help:"Its private key."`
-	ClientTLSCAFile   string   `group:"Security" reload:"" name:"client-tls-ca-file" placeholder:"FILE" help:"The authorities that vouch for clients' certificates, in PEM."`
-	ClientTLSSslmode  string   `group:"Security" reload:"" default:"allow" enum:"allow,require,verify-ca,verify-full" help:"Whether TCP clients must use TLS, or have a certificate too: ${enum}."`
+	Auth              string        `group:"Security" reload:"" default:"scram" enum:"scram,md5,password,cert,trust,hba" help:"How clients log in: ${enum}."`
+	AuthHBAFile       string        `group:"Security" reload:"" placeholder:"FILE" help:"The rules of --auth hba, in the format of pg_hba.conf."`
+	AuthFile          string        `group:"Security" reload:"" placeholder:"FILE" help:"Roles and their passwords, in the format of PgBouncer's userlist.txt."`
+	AuthQuery         string        `group:"Security" reload:"" placeholder:"SQL" help:"A query for the name and the verifier of the role $1, in place of reading pg_authid."`
+	LoginCacheTTL     time.Duration `group:"Security" reload:"" default:"1s" min:"0" help:"How long frequent logins may trust a look-up of their role. 0 asks each time."`
+	AllowRemoteTrust  bool          `group:"Security" reload:"" help:"Allow --auth trust on an address other than loopback."`
+	AdminUsers        []string      `group:"Security" reload:"" placeholder:"ROLE" help:"Who may use the admin console. By default, the service role."`
+	StatsUsers        []string      `group:"Security" reload:"" placeholder:"ROLE" help:"Who may use SHOW in the admin console."`
+	JobDatabases      []string      `group:"Security" placeholder:"NAME" help:"The databases, besides that of --upstream, whose job schema the service role runs. By default, all."`
+	ClientTLSCertFile string        `group:"Security" reload:"" placeholder:"FILE" help:"The certificate chain offered to clients, in PEM."`
+	ClientTLSKeyFile  string        `group:"Security" reload:"" placeholder:"FILE" help:"Its private key."`
+	ClientTLSCAFile   string        `group:"Security" reload:"" name:"client-tls-ca-file" placeholder:"FILE" help:"The authorities that vouch for clients' certificates, in PEM."`
+	ClientTLSSslmode  string        `group:"Security" reload:"" default:"allow" enum:"allow,require,verify-ca,verify-full" help:"Whether TCP clients must use TLS, or have a certificate too: ${enum}."`
 
 	PoolMode               string        `group:"Pools" reload:"" default:"transaction" enum:"transaction,session" help:"How long a client keeps a backend: ${enum}."`
 	Isolation              string        `group:"Pools" reload:"" default:"standard" enum:"standard,strict" help:"Whether a backend is scrubbed only when in doubt, or whenever it changes client: ${enum}."`
@@ -47,6 +48,7 @@ type serveCommand struct {
 	ServerLifetime         time.Duration `group:"Pools" reload:"" default:"1h" min:"0" help:"Close a backend of this age when it is next idle. 0 is never."`
 	IdleTransactionTimeout time.Duration `group:"Pools" reload:"" default:"0" min:"0" help:"Close a client that is idle in a transaction for so long. 0 is never."`
 	MaxPreparedStatements  int           `group:"Pools" reload:"" default:"500" min:"1" help:"The most statements kept prepared on one backend."`
+	CacheUnnamedStatements bool          `group:"Pools" reload:"" help:"Run unnamed statements that repeat as prepared ones, which permits generic plans."`
 
 	MaxClients          int           `group:"Limits" reload:"" default:"20000" min:"1" help:"The most client connections."`
 	ClientLoginTimeout  time.Duration `group:"Limits" reload:"" default:"30s" min:"0" help:"How long a login may take. 0 is no limit."`

@@ -39,13 +39,14 @@ func (c *serveCommand) proxySettings() (proxy.Settings, error) {
 		ConsoleAlias: c.ConsoleAlias, MaxServerConnections: c.MaxServerConnections, ApplicationNameAddHost: c.ApplicationNameAddHost,
 		LogConnections: c.LogConnections, LogDisconnections: c.LogDisconnections,
 
-		RequireTLS:     c.ClientTLSSslmode != "allow",
-		MaxClients:     c.MaxClients,
-		MaxChannels:    c.MaxClientChannels,
-		MaxStatements:  c.MaxClientStatements,
-		StatementCache: c.MaxPreparedStatements,
-		LoginTimeout:   limit(&c.ClientLoginTimeout, forever),
-		WarnOnLoss:     c.OnLoss == "warn",
+		RequireTLS:             c.ClientTLSSslmode != "allow",
+		MaxClients:             c.MaxClients,
+		MaxChannels:            c.MaxClientChannels,
+		MaxStatements:          c.MaxClientStatements,
+		StatementCache:         c.MaxPreparedStatements,
+		LoginTimeout:           limit(&c.ClientLoginTimeout, forever),
+		CacheUnnamedStatements: c.CacheUnnamedStatements,
+		WarnOnLoss:             c.OnLoss == "warn",
 	}
 	for name, override := range c.Databases {
 		pool := override.poolSettings()
@@ -126,7 +127,7 @@ func (c *serveCommand) verifyClients(config *tls.Config) error {
 func (c *serveCommand) authConfig(postgres *upstream.Server, log *slog.Logger) auth.Config {
 	return auth.Config{
 		Upstream: postgres, Log: log, Mode: c.Auth, UserFile: c.AuthFile, Query: c.AuthQuery,
-		HBAFile: c.AuthHBAFile, ClientCA: c.ClientTLSCAFile != "", ConsoleAlias: c.ConsoleAlias,
+		HBAFile: c.AuthHBAFile, ClientCA: c.ClientTLSCAFile != "", ConsoleAlias: c.ConsoleAlias, CacheTTL: c.LoginCacheTTL,
 	}
 }
 

@@ -69,6 +69,8 @@ type Config struct {
 	// auth_query, for roles that are not in UserFile. Without a UserFile it
 	// defaults to reading pg_authid; with one, to refusing those roles.
 	Query string
+	// CacheTTL is how long frequent logins may trust a look-up. 0 asks each time.
+	CacheTTL time.Duration
 }
 
 // Identity is what a successful login yields.
@@ -93,6 +95,7 @@ type Authenticator struct {
 	rules    atomic.Pointer[rules]
 	catalog  *catalog
 	memory   memory
+	recent   recent
 	checks   *batcher[passwordCheck, bool]
 }
 
@@ -104,6 +107,7 @@ type rules struct {
 
 	hba          hba.Rules
 	consoleAlias string
+	cacheTTL     time.Duration
 }
 
 // New reads the user file, and does not connect. Close releases what it starts.
@@ -127,7 +131,7 @@ func New(config Config) (*Authenticator, error) {
 
 // Reload applies config to the logins that begin from now on. After an error nothing has changed.
 func (a *Authenticator) Reload(config Config) error {
-	next := &rules{mode: cmp.Or(config.Mode, SCRAM), query: config.Query, consoleAlias: config.ConsoleAlias}
+	next := &rules{mode: cmp.Or(config.Mode, SCRAM), query: config.Query, consoleAlias: config.ConsoleAlias, cacheTTL: config.CacheTTL}
 	if err := next.loadMethods(config); err != nil {
 		return err
 	}

@@ -82,9 +82,11 @@ func (l *login) lookUp(ctx context.Context, query string) (err error) {
 		ctx, cancel = context.WithTimeout(ctx, consolePatience)
 		defer cancel()
 	}
-	l.entry, err = outlast(ctx, l, func() (entry, error) {
-		return l.catalog.lookUp(ctx, question{user: l.user, database: l.database, query: query})
-	})
+	l.question, l.generation = question{user: l.user, database: l.database, query: query}, l.upstream.Generation()
+	if l.entry, l.trusting = l.recent.recall(l.question, l.generation, l.rules.cacheTTL); l.trusting {
+		return nil
+	}
+	l.entry, err = outlast(ctx, l, func() (entry, error) { return l.catalog.lookUp(ctx, l.question) })
 	switch {
 	case err == nil:
 		l.memory.revise(l.user, l.entry, query != "")

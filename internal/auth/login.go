@@ -33,12 +33,22 @@ type login struct {
 	alias          string // the database as the client named it
 	waits          bool   // for a Postgres that is away
 
-	accepted upstream.Secret // the client's password, if Postgres has checked it
-	entry    entry           // what the catalog says
-	pending  []byte          // goes out with the next request
+	accepted   upstream.Secret // the client's password, if Postgres has checked it
+	entry      entry           // what the catalog says
+	question   question        // that entry answers
+	generation uint64          // of the upstream that was asked
+	trusting   bool            // an earlier login's answer
+	pending    []byte          // goes out with the next request
 }
 
-func (l *login) run(ctx context.Context) (Identity, error) {
+func (l *login) run(ctx context.Context) (_ Identity, err error) {
+	defer func() {
+		if err != nil {
+			l.recent.forget(l.question) // the next attempt looks again
+		} else if l.rules.cacheTTL > 0 && !l.trusting && l.database != consoleDatabase {
+			l.recent.keep(l.question, l.generation, l.rules.cacheTTL, l.entry)
+		}
+	}()
 	rule, err := l.chooseRule()
 	if err == nil {
 		err = l.checkCertificate(rule)
@@ -111,19 +121,25 @@ func (l *login) byChallenge(ctx context.Context, allowMD5 bool) (upstream.Secret
 		return upstream.Secret{}, err
 	}
 	if allowMD5 && doom == "" && stored.kind != scramVerifier {
-		return stored.secret, l.exchangeMD5(stored.md5Hash(l.user))
+		return l.byMD5(ctx, stored)
 	}
 	return l.bySCRAM(stored, doom)
 }
 
-func (l *login) exchangeMD5(hash string) error {
+func (l *login) byMD5(ctx context.Context, stored *credential) (upstream.Secret, error) {
 	salt := make([]byte, 4)
 	_, _ = rand.Read(salt) // it never fails
 	response, err := l.askPassword(handshake.AuthMD5, string(salt))
-	if err == nil && !hmac.Equal([]byte(response), []byte("md5"+md5Hex(hash+string(salt)))) {
-		err = l.failed(scram.ErrProof.Error())
+	for doom := ""; err == nil; stored, doom, err = l.findCredential(ctx) {
+		if doom == "" && stored.kind != scramVerifier && hmac.Equal([]byte(response), []byte("md5"+md5Hex(stored.md5Hash(l.user)+string(salt)))) {
+			return stored.secret, nil
+		}
+		if !l.trusting {
+			return upstream.Secret{}, l.failed(scram.ErrProof.Error())
+		}
+		l.recent.forget(l.question) // the password may just have been changed
 	}
-	return err
+	return upstream.Secret{}, err
 }
 
 // madeUpSalt is the same at each attempt, as a real one is.

@@ -2,8 +2,10 @@ package catalog
 
 // sessionSQL has names and sources come as the server's own bytes. Printing a view or an
 // SQL body locks its tables, for which the reader must not queue behind a migration.
+// It ends with the prefixes of the settings of extensions.
 const sessionSQL = `SET search_path = pg_catalog; SET client_encoding = SQL_ASCII; SET standard_conforming_strings = on; SET jit = off;
-	SET application_name = 'pgherald catalog'; SET lock_timeout = '400ms'; SET statement_timeout = 0; SET default_transaction_isolation = 'read committed'`
+	SET application_name = 'pgherald catalog'; SET lock_timeout = '400ms'; SET statement_timeout = 0; SET default_transaction_isolation = 'read committed';
+	SELECT 'plpgsql ' || coalesce(string_agg(DISTINCT lower(split_part(name, '.', 1)), ' '), '') FROM pg_settings WHERE name LIKE '%.%'`
 
 // anyCode stands for a source that is too long to scan.
 const anyCode = "DO ''; SELECT set_config(x, x, false)"

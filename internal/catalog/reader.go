@@ -17,6 +17,8 @@ import (
 	"errors"
 	"log/slog"
 	"reflect"
+	"slices"
+	"strings"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -55,6 +57,14 @@ type View struct {
 	Functions sqlscan.Functions
 	// Edition changes with Functions. It is 0 until the first read has succeeded.
 	Edition uint64
+	// extensions has the prefixes of the settings of the libraries that every backend loads.
+	extensions []string
+}
+
+// IsPlaceholder reports whether a setting is known to be one of the application's own, whose value nothing checks.
+func (v *View) IsPlaceholder(name string) bool {
+	prefix, _, custom := strings.Cut(name, ".")
+	return custom && v.Edition > 0 && !slices.Contains(v.extensions, prefix)
 }
 
 // Options say how a Reader gets at its database.
@@ -249,6 +259,7 @@ func (r *Reader) publish(functions sqlscan.Functions, err error, asked uint64) {
 		view.Functions = functions
 		view.Edition++
 	}
+	view.extensions = r.sources.extensions
 	if view.State = Complete; err != nil || asked < r.invalidated {
 		view.State = Unsure
 	}

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"maps"
 	"slices"
+	"strings"
 	"time"
 
 	"github.com/jackc/pgx/v5/pgconn"
@@ -37,6 +38,7 @@ type source struct {
 type sources struct {
 	conn        *pgconn.PgConn
 	fingerprint string
+	extensions  []string
 	code, links []source
 	functions   sqlscan.Functions
 }
@@ -63,10 +65,12 @@ func (s *sources) read(ctx context.Context, connect func(context.Context) (*pgco
 	if s.conn, err = connect(ctx); err != nil {
 		return nil, err
 	}
-	if _, err = s.conn.Exec(ctx, sessionSQL).ReadAll(); err != nil {
+	results, err := s.conn.Exec(ctx, sessionSQL).ReadAll()
+	if err != nil {
 		s.close()
 		return nil, err
 	}
+	s.extensions = strings.Fields(string(results[len(results)-1].Rows[0][0]))
 	return s.readChanges(ctx)
 }
 

@@ -30,6 +30,10 @@ type Backend struct {
 	listens    bool
 	usedTemp   bool
 	sequences  owner
+	// keptTurns counts down the transactions after which its client keeps it for a moment, and turns up those after which it has.
+	keptTurns, turns int
+	// heard is set if every notification that it has sent has reached the feeds.
+	heard bool
 
 	// foreign is set from when it changes client until that has made sure that nothing of the last is left.
 	foreign bool
@@ -42,15 +46,6 @@ type Backend struct {
 // ranNothing is the edition of a backend that is new or has been scrubbed.
 const ranNothing = math.MaxUint64
 
-// owner says whose values currval and lastval may return on a backend.
-type owner uint8
-
-const (
-	thisClient owner = iota
-	earlierClient
-	bothClients // this one has drawn a value since, which is the one that lastval returns
-)
-
 // note is what the session remembers of a request.
 type note struct {
 	// forQuery marks a hidden message sent on behalf of a simple query, which fails with it.
@@ -60,6 +55,8 @@ type note struct {
 	// unnamed marks a Parse of the unnamed statement: it is one more than the size of the body that was kept.
 	unnamed int
 	watch   *watch
+	// cached marks a message that stands for an unnamed Parse and its Bind.
+	cached bool
 }
 
 type request = pipeline.Request[note]
@@ -81,7 +78,7 @@ type Login struct {
 
 // NewBackend describes a connection that has just logged in.
 func NewBackend(login Login) *Backend {
-	b := &Backend{processID: login.ProcessID, parameters: settings.Of(login.Parameters), notices: login.Notices, foreign: login.Triggered}
+	b := &Backend{processID: login.ProcessID, parameters: settings.Of(login.Parameters), notices: login.Notices, foreign: login.Triggered, heard: !login.Triggered}
 	if !login.Triggered {
 		b.edition = ranNothing
 	}
@@ -90,6 +87,9 @@ func NewBackend(login Login) *Backend {
 
 // Statements returns how many statements it keeps prepared.
 func (b *Backend) Statements() int { return b.cache.Len() }
+
+// Tag stands for its settings, as Want.Tag does for a client's.
+func (b *Backend) Tag() any { return b.settings }
 
 // drain is the step that waits for every reply.
 func (b *Backend) drain() outcome {
@@ -111,11 +111,4 @@ func (b *Backend) trim(limit int) {
 func (b *Backend) newStatement(cacheSize int) string {
 	b.trim(cacheSize - 1)
 	return b.cache.NewName()
-}
-
-// drew records that the current client may have drawn a value from a sequence.
-func (b *Backend) drew() {
-	if b.sequences == earlierClient {
-		b.sequences = bothClients
-	}
 }

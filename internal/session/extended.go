@@ -52,6 +52,9 @@ func (s *Session) handleParse(m *message) outcome {
 	if len(name) > 0 {
 		return s.parseNamed(m, newStatement(name, text, types, found))
 	}
+	if s.config.CacheUnnamed && found.Plain() && found.Notifies == 0 && m.whole() && terminated && s.bindCached(m, text, types) {
+		return done
+	}
 	var st *statement // nothing is allocated for a plain one
 	body := m.body()
 	if !m.whole() {
@@ -146,6 +149,9 @@ func (s *Session) handleBind(m *message) outcome {
 			serverName = s.parseOnce(m, new(watch).edit([]byte(st.Text), s.channelEdits(st.Found), s.scanner.dialect), st.Types)
 		}
 		s.expect(s.expand(st.Found))
+		if len(portal) > 0 && has(st.Found, sqlscan.Lock, sqlscan.Unlock, sqlscan.UnlockAll, sqlscan.SetConfig) {
+			s.expect(st.Found.Unwatched()) // FETCH can run a named portal
+		}
 		s.expectBoundSettings(st.Found, rest, m.whole())
 		if len(st.Found.Statements)+len(st.Found.Executes)+st.Found.Notifies > 0 {
 			followed = st
@@ -273,9 +279,8 @@ func (s *Session) handleClose(m *message) outcome {
 	switch target, rest, ok := wire.CutString(m.body()); {
 	case !ok || len(rest) > 0 || len(target) == 0:
 	case target[0] == 'P':
-		if hooks = pipeline.Undoing(s.statements.SetPortal(target[1:], nil)); s.pins.Held()&pins.Cursor != 0 {
-			s.pins.MayCreate(pins.Cursor)
-		}
+		hooks = pipeline.Undoing(s.statements.SetPortal(target[1:], nil))
+		s.pins.MayRemove(pins.Cursor)
 	case target[0] != 'S':
 	case len(target) == 1:
 		hooks = pipeline.Then(s.statements.Unnamed.Drop)

@@ -43,6 +43,9 @@ type Host interface {
 type Want struct {
 	// Fresh demands one that is opened for this client.
 	Fresh bool
+	// Last prefers the one that the client had last, and Tag one whose Backend.Tag is the same.
+	Last bool
+	Tag  any
 }
 
 // Fate is what becomes of a released backend.
@@ -100,6 +103,8 @@ type Config struct {
 	KeepBackend bool
 	// LoginTrigger is set if the database has a login event trigger, which only a fresh backend runs.
 	LoginTrigger bool
+	// CacheUnnamed lets unnamed statements that repeat run as cached ones.
+	CacheUnnamed bool
 	// WarnOnLoss applies unless the client sets pgherald.on_loss.
 	WarnOnLoss bool
 }

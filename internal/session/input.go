@@ -51,38 +51,40 @@ type input struct {
 	ended  bool // nothing more will arrive
 	// blocked is set if the first unread message waits for something other than its own bytes.
 	blocked bool
-	// refusal, if set, is the answer to that message; joined is set once its channels have been asked for.
+	// refusal, if set, is the answer to that message.
 	refusal error
-	joined  bool
+	// joined is set once its channels have been asked for, and uncached once it has failed as a cached statement.
+	joined, uncached bool
 
 	hold hold
 	skip skip
 	copy copyState
 
-	// guarded is set while messages may have to be played again, for which they are kept in sent.
-	guarded bool
-	sent    bytepool.Queue
+	// guards counts the replies without which messages may have to be played again, for which they are kept in sent.
+	guards int
+	sent   bytepool.Queue
 }
 
 // consume follows a message that has been dealt with.
 func (in *input) consume(m *message) {
-	in.rest.remaining, in.refusal, in.joined = m.size-len(m.frame), nil, false
-	if in.guarded {
+	in.rest.remaining, in.refusal, in.joined, in.uncached = m.size-len(m.frame), nil, false, false
+	if in.guards > 0 {
 		in.sent.Append(m.frame)
 	}
 }
 
-// confirm records that no message will be played again.
+// confirm follows one of the replies that guards counts.
 func (in *input) confirm() {
-	in.guarded = false
-	in.sent.Reset()
+	if in.guards = max(in.guards-1, 0); in.guards == 0 {
+		in.sent.Reset()
+	}
 }
 
 // rewind makes the messages that were kept the next to be read.
 func (in *input) rewind() {
 	in.sent.Append(in.unread.Bytes())
 	in.unread, in.sent = in.sent, in.unread
-	in.hold = holdNone
+	in.hold, in.guards = holdNone, 0
 	in.confirm()
 }
 

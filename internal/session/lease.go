@@ -20,7 +20,7 @@ func (s *Session) begin(m *message, found *sqlscan.Result) outcome {
 	if s.tx.begun {
 		return s.restoreSettings(m.note())
 	}
-	if o := s.acquire(Want{}); o != done {
+	if o := s.acquire(Want{Last: s.last != lease{}, Tag: s.settings.Current()}); o != done {
 		return o
 	}
 	wantsTempBuffers := found != nil && found.Effects.Has(sqlscan.SetsTempBuffers) || s.settings.Current().Has("temp_buffers") && s.backend.settings != s.settings.Current()
@@ -31,11 +31,14 @@ func (s *Session) begin(m *message, found *sqlscan.Result) outcome {
 	if m.kind != 'Q' && found != nil && has(found, sqlscan.Listen) {
 		s.openInbox() // a feed that is silent is better found out before the batch holds the backend
 	}
-	if o := s.catchUp(nil); o != done {
+	if s.inbox != nil && s.backend.heard && m.kind == 'Q' && found.Plain() && found.Count == 1 && !found.Begins && m.whole() {
+		// The barrier behind it brings all that this one would, and still ahead of its ReadyForQuery.
+		s.inbox.SetOwn(s.backend.processID, s.processID)
+	} else if o := s.catchUp(nil); o != done {
 		return o
 	}
 	s.guard()
-	if s.backend.edition = min(s.backend.edition, s.scanner.view.Edition); s.in.guarded && !m.whole() {
+	if s.backend.edition = min(s.backend.edition, s.scanner.view.Edition); s.in.guards > 0 && !m.whole() {
 		return s.drain()
 	}
 	return done
@@ -92,10 +95,11 @@ func (s *Session) guard() {
 		statements, b.sequences = append(statements, discardSequences), thisClient
 	}
 	if wanted := s.settings.Current(); b.settings != wanted {
+		s.Counts.SettingsApplied++
 		statements, b.settings = append(statements, settings.Difference(b.settings, wanted)...), wanted
 	}
 	if scrub != "" || len(statements) > 0 {
-		s.in.guarded = true
+		s.in.guards++
 		s.statements.Unnamed.SetOnBackend(false)
 		b.Guard(scrub, statements, pipeline.Then(s.in.confirm))
 	}
@@ -112,9 +116,7 @@ func (s *Session) guardFailed(err error) {
 	interrupted := errorCode(err)[:2] == "57" || errorCode(err) == "25P04"
 	retry := (s.phase == starting || s.Pinned() == "") && (s.in.refusal != nil || s.tx.retries < maxRetries && (interrupted || b.leases > 1 && s.phase != starting))
 	s.release(Discard)
-	s.in.rewind()
-	s.tx.begun, s.tx.batch = false, noBatch
-	s.statements.Unnamed.EndBatch()
+	s.rewind()
 	switch s.tx.retries++; {
 	case retry:
 	case s.phase == starting:
@@ -122,6 +124,13 @@ func (s *Session) guardFailed(err error) {
 	default:
 		s.disconnect(StateLost, errSettings(err))
 	}
+}
+
+// rewind makes the messages that Postgres has skipped the next to be read.
+func (s *Session) rewind() {
+	s.in.rewind()
+	s.tx.begun, s.tx.batch = false, noBatch
+	s.statements.Unnamed.EndBatch()
 }
 
 func errSettings(err error) error {
@@ -150,23 +159,6 @@ func (s *Session) restoreSettings(n note) outcome {
 	return s.drain()
 }
 
-// What currval and lastval return stays on a backend and cannot be moved, but it can be
-// discarded, so that they fail rather than return another client's value. The guard does
-// that once its pool has seen them used.
-const discardSequences = "DISCARD SEQUENCES"
-
-// forgetForeignSequences is the step ahead of the pool's first statement that reads one.
-func (s *Session) forgetForeignSequences(m *message) outcome {
-	b := s.backend
-	if s.config.Pool.readsSequences.Store(true); b.sequences == thisClient || s.stillFailed() {
-		return done
-	}
-	if o := s.drain(); o != done || b.sequences == bothClients {
-		return o
-	}
-	return s.runFor(m, []string{discardSequences}, func() { b.sequences = thisClient })
-}
-
 func (s *Session) release(fate Fate) {
 	b := s.backend
 	if fate == Reuse && (b.mustClose || b.unread.Len() > 0 || b.reply.remaining > 0 || b.Out.Len() > 0) {
@@ -181,7 +173,8 @@ func (s *Session) release(fate Fate) {
 	if s.config.Catalog.Peek().State == catalog.Unsure && b.edition != ranNothing {
 		b.edition = 0
 	}
-	s.backend, s.last, s.in.guarded = nil, lease{b, b.leases}, false
+	b.keptTurns, b.turns = 0, 0
+	s.backend, s.last, s.in.guards = nil, lease{b, b.leases}, 0
 	if b.foreign {
 		s.last = lease{}
 	}
@@ -198,7 +191,7 @@ func (s *Session) handleFatal(frame []byte) {
 	switch {
 	case s.canChangeBackend() || s.phase >= leaving:
 		s.loseBackend(err)
-	case s.in.guarded:
+	case s.in.guards > 0:
 		s.guardFailed(err)
 	default:
 		s.pass(frame)

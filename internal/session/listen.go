@@ -65,6 +65,7 @@ func (s *Session) FeedPassed(err error) {
 	if s.backend != nil {
 		// Whatever earlier clients sent from this backend is in the queue by now.
 		s.inbox.SetOwn(s.backend.processID, s.processID)
+		s.backend.heard = s.phase == settling && err == nil
 	} else {
 		s.inbox.SetOwn(0, 0)
 	}
@@ -125,7 +126,7 @@ func (s *Session) subscribeAhead(found *sqlscan.Result) outcome {
 	if len(names) == 0 {
 		return done
 	}
-	if (s.in.guarded || s.backend.Boundaries() > 0) && s.drain() != done {
+	if (s.in.guards > 0 || s.backend.Boundaries() > 0) && s.drain() != done {
 		return forReplies
 	}
 	s.in.joined = true

@@ -103,6 +103,7 @@ func TestSessionFollowsTheModel(t *testing.T) {
 				serial++
 				// The sender may be a pooled backend that this client uses next, unless it holds that one now.
 				n := notification{100 + uint32(1-w.held), channel.Draw(t, "channel"), fmt.Sprint(serial)}
+				w.backends[1-w.held].heard = false // as when a client is forwarded there
 				w.publish(n)
 				if direct.publish(n); reference.status == 'I' {
 					reference.deliver()

@@ -15,8 +15,8 @@ func (s *Session) handleQuery(m *message) outcome {
 	}
 	found := s.expand(s.scanner.scan(text, m.whole() || terminated))
 	wellFormed := terminated && len(rest) == 0 && m.whole()
-	if wellFormed && s.canAnswer(found, text) {
-		return s.answer(found)
+	if values, known := s.canAnswer(found, text); known && wellFormed {
+		return s.answer(found, values)
 	}
 	if o := s.begin(m, found); o != done {
 		return o
@@ -108,7 +108,7 @@ func (s *Session) prepareFor(m *message, found *sqlscan.Result) outcome {
 		return o
 	}
 	if found.Effects.Has(sqlscan.ReadsSequences) {
-		if o := s.forgetForeignSequences(m); o != done {
+		if o := s.readSequences(m); o != done {
 			return o
 		}
 	}

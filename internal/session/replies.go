@@ -3,7 +3,9 @@ package session
 import (
 	"bytes"
 
+	"github.com/pgherald/pgherald/internal/session/pins"
 	"github.com/pgherald/pgherald/internal/session/settings"
+	"github.com/pgherald/pgherald/internal/session/sqlscan"
 	"github.com/pgherald/pgherald/wire"
 )
 
@@ -58,7 +60,7 @@ func (s *Session) readReplies(b *Backend, data []byte) (used int) {
 
 func (b *Backend) forwardsRows() bool {
 	pending := b.Pending()
-	return len(pending) > 0 && !pending[0].Hidden && (pending[0].Note.watch == nil || pending[0].Note.watch.hiding == 0)
+	return len(pending) > 0 && !pending[0].Hidden && (pending[0].Note.watch == nil || pending[0].Note.watch.ignoresRows())
 }
 
 // rowsSize extends the size of the first row of data over the rows that follow it.
@@ -109,12 +111,15 @@ func (s *Session) handleReply(kind byte, frame []byte) {
 // handleAnswer deals with a message of the reply to r.
 func (s *Session) handleAnswer(r request, kind byte, frame []byte) {
 	b, body := s.backend, frame[wire.HeaderSize:]
+	if r.Note.cached && kind == '2' {
+		s.boundCached(r.Note)
+	}
 	if !r.Hidden && kind != 'Z' && (r.Note.watch == nil || s.follow(r.Note.watch, kind, body)) {
 		s.passReply(frame)
 	}
 	switch {
 	case kind == 'C' && bytes.HasPrefix(body, []byte("INSERT")):
-		b.drew()
+		s.drew()
 	case kind == 'G' && r.Kind == 'E':
 		s.in.copy, s.in.hold = copying, holdButSync
 	case kind == 'G':
@@ -189,7 +194,10 @@ func (s *Session) handleError(frame []byte) {
 	case len(b.Pending()) == 0:
 		s.passReply(frame)
 		return
-	case s.in.guarded:
+	case b.Pending()[0].Note.cached:
+		s.cachedFailed(decodeError(body))
+		return
+	case s.in.guards > 0:
 		s.guardFailed(decodeError(body))
 		return
 	}
@@ -221,7 +229,9 @@ func (s *Session) handleError(frame []byte) {
 
 // passError gives the client the error of r, which aborts its transaction.
 func (s *Session) passError(r *request, frame []byte) {
-	switch {
+	switch hinted := s.withSequenceHint(frame); {
+	case hinted != nil && s.backend.reply.remaining == 0:
+		s.pass(hinted)
 	case r.Hooks != nil && r.Hooks.Substitute != nil:
 		s.sendError("ERROR", r.Hooks.Substitute)
 	case s.backend.reply.remaining == 0 && (r.Kind != 'P' && r.Note.statement != nil || r.Note.watch != nil):
@@ -233,6 +243,9 @@ func (s *Session) passError(r *request, frame []byte) {
 	s.settings.MayUndo()
 	if bytes.Contains(frame, []byte("\x00C42804\x00")) && bytes.Contains(frame, []byte("\x00Rplpgsql_")) {
 		s.config.Catalog.Alter() // DDL that went past the proxy has left a stale plan
+	}
+	if w := r.Note.watch; w != nil && has(w.found, sqlscan.Lock, sqlscan.Unlock, sqlscan.UnlockAll) {
+		s.pins.MayCreate(pins.Lock) // the error may have come between a call and its row
 	}
 	if r.Kind == 'Q' && r.Note.watch != nil {
 		s.followError(r.Note.watch, decodeError(frame[wire.HeaderSize:]).Code)

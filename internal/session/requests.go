@@ -91,7 +91,7 @@ func (s *Session) mustWait(m *message) bool {
 		return false
 	case in.hold == holdAll, in.hold == holdButSync && m.kind != 'S', len(b.Pending()) >= maxExpected:
 		return true
-	case in.guarded && (b.Boundaries() > 0 || !m.whole() || in.sent.Len() > smallWindow):
+	case in.guards > 0 && (b.Boundaries() > 0 || !m.whole() || in.sent.Len() > smallWindow):
 		return true
 	case b.Boundaries() == 0:
 		return false
@@ -158,7 +158,7 @@ func (s *Session) forwarded(kind byte, r request) outcome {
 	r.Kind = kind
 	s.backend.Expect(r)
 	s.inbox.Outdate()
-	s.tx.begun, s.in.rest.forward = true, true
+	s.tx.begun, s.in.rest.forward, s.backend.heard = true, true, false
 	switch {
 	case r.IsBoundary():
 		s.statements.Unnamed.EndBatch()
@@ -205,7 +205,7 @@ func (s *Session) fail(err error) outcome {
 
 // refuse answers m with its refusal, which aborts the transaction like any other error.
 func (s *Session) refuse(m *message) outcome {
-	if s.in.guarded && s.drain() != done {
+	if s.in.guards > 0 && s.drain() != done {
 		return forReplies
 	}
 	if s.tx.begun {

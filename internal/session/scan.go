@@ -61,7 +61,7 @@ func (c *scanner) review(found *sqlscan.Result) *sqlscan.Result {
 			found.Transparent = min(found.Transparent, statement.Index)
 		case sqlscan.Prepare, sqlscan.Deallocate:
 			found.Effects |= sqlscan.ReadsStatements | sqlscan.Pins
-		case sqlscan.Set, sqlscan.SetDefault:
+		case sqlscan.Set, sqlscan.SetDefault, sqlscan.SetConfig:
 			if !statement.Local {
 				found.Effects |= sqlscan.SetsBuiltin | sqlscan.SetsUnknown
 			}
@@ -148,13 +148,13 @@ func (s *Session) expect(found *sqlscan.Result) {
 		s.pins.MayCreate(pins.Lock)
 	}
 	if effects.Has(sqlscan.Unpins) {
-		s.pins.MayRemove()
+		s.pins.MayRemove(pins.Objects | pins.Lock)
 	}
 	if effects.Has(sqlscan.Taints) {
 		s.pins.Pin(pins.Taint)
 	}
 	if effects.Has(sqlscan.DrawsSequences) {
-		s.backend.drew()
+		s.drew()
 	}
 	if effects.Has(sqlscan.NeedsDatabaseAlone) {
 		s.host.Announce(DatabaseWanted)

@@ -62,11 +62,12 @@ type Session struct {
 	// ending, once set, closes the client as soon as no transaction is open.
 	ending *ending
 
-	in      input
-	tx      transaction
-	backend *Backend
-	last    lease // of the previous backend
-	scanner scanner
+	in        input
+	tx        transaction
+	backend   *Backend
+	last      lease // of the previous backend
+	scanner   scanner
+	sequences sequenceUse
 
 	settings   settings.Client
 	statements prepared.Client[sqlscan.Result]
@@ -78,6 +79,8 @@ type Session struct {
 // Counts are what a session has done.
 type Counts struct {
 	Queries, Transactions, Notifies uint32
+	// Answered counts statements that have needed no backend; SettingsApplied, the backends that had others than the client.
+	Answered, SettingsApplied, ReadBacks uint32
 }
 
 // The transaction states of ReadyForQuery.
@@ -224,8 +227,12 @@ func (s *Session) CatalogRead() {
 
 // Wake follows Host.WakeAfter.
 func (s *Session) Wake() {
-	if s.backend != nil && s.waiting == forFeed {
+	switch b := s.backend; {
+	case b == nil:
+	case s.waiting == forFeed:
 		s.yieldBackend()
+	case s.phase == relaying && !s.tx.begun && s.tx.batch == noBatch && len(b.Pending()) == 0 && b.cancels == 0 && s.Pinned() == "":
+		s.release(Reuse) // the moment after a write is over
 	}
 }
 

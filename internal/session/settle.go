@@ -31,7 +31,7 @@ func (s *Session) settle() outcome {
 		return o
 	}
 	if s.backend != nil && s.Pinned() == "" {
-		s.release(Reuse)
+		s.giveBack()
 	}
 	if s.tx.begun = false; s.tx.effects.Has(sqlscan.DefinesFunctions) {
 		// Whatever learns of the DDL from this client then finds the catalog up to date.
@@ -96,17 +96,24 @@ func (s *Session) readBack() outcome {
 		return done
 	}
 	if statements := s.settings.Show(); len(statements) > 0 {
-		return s.ask(statements, func(rows [][]string, _ error) { s.settings.Shown(rows, s.sameInBothEncodings) })
+		return s.ask(statements, func(rows [][]string, _ error) {
+			s.Counts.ReadBacks++
+			for _, learned := range s.settings.Shown(rows, s.sameInBothEncodings) {
+				s.config.Pool.known.put(learned.Name, learned.Value)
+			}
+		})
 	}
 	if !s.settings.NeedsReadBack() && !s.pins.Suspicious() && !s.channels.Opaque() {
 		if before := s.settings.Current(); s.settings.Changing() {
 			s.settings.Commit()
-			s.adoptedSettings(before, s.settings.Current())
+			b.settings = s.settings.Current()
+			s.checkSettings(before)
 		}
 		s.settings.Commit()
 		return done
 	}
 	s.tx.retries++
+	s.Counts.ReadBacks++
 	return s.ask(slices.Concat(s.settings.ReadBack(), s.pins.ReadBack(), s.channels.ReadBack()), func(rows [][]string, err error) {
 		if err == nil && len(rows) == 0 {
 			err = errors.New("the answer was empty")
@@ -154,10 +161,8 @@ func (s *Session) adopt(rows [][]string) {
 	if reading.Borrowed && s.phase != starting {
 		s.pins.Pin(pins.Setting)
 	}
-	if reading.Count > 2*settings.MaxChanges {
-		s.disconnect(StateLost, wire.Errorf("54000", "too many settings: a client may have %d", 2*settings.MaxChanges))
-	}
-	s.adoptedSettings(before, reading.Backend)
+	b.settings = reading.Backend
+	s.checkSettings(before)
 	s.channels.Adopt(reading.Others)
 	found := s.pins.Adopt(reading.Others, func(name string) bool { return b.cache.Named(name) != nil })
 	b.usedTemp = b.usedTemp || found.UsedTemp
@@ -168,11 +173,12 @@ func (s *Session) adopt(rows [][]string) {
 	}
 }
 
-func (s *Session) adoptedSettings(before, onBackend settings.Set) {
-	s.backend.settings = onBackend
-	if now := s.settings.Current(); now.Get(onLoss) != before.Get(onLoss) && s.phase == settling {
-		if err := checkOnLoss(now); err != nil {
-			s.sendError("WARNING", err)
-		}
+// checkSettings follows a change of the client's settings.
+func (s *Session) checkSettings(before settings.Set) {
+	now := s.settings.Current()
+	if now.Len() > 2*settings.MaxChanges {
+		s.disconnect(StateLost, wire.Errorf("54000", "too many settings: a client may have %d", 2*settings.MaxChanges))
+	} else if err := checkOnLoss(now); err != nil && now.Get(onLoss) != before.Get(onLoss) && s.phase != starting {
+		s.sendError("WARNING", err)
 	}
 }

@@ -16,6 +16,7 @@ type Shared struct {
 	readsSequences atomic.Bool
 	triggered      atomic.Pointer[settings.Set]  // the parameters of the last login that has run a trigger
 	greetings      table[settings.Set, greeting] // by the settings that were asked for
+	known          table[string, string]         // what Postgres has made of a statement: the value of a SET, or else the command tag
 	parsed         table[uint64, struct{}]       // the Parse messages that Postgres has accepted
 }
 
@@ -23,6 +24,7 @@ type Shared struct {
 func (p *Shared) Forget() {
 	p.greetings.clear()
 	p.parsed.clear()
+	p.known.clear()
 }
 
 // maxEntries is the size at which a table is emptied.

@@ -44,7 +44,7 @@ func (s *Session) start() outcome {
 		g = greeting{parameters: s.backend.parameters}
 		s.config.Pool.triggered.Store(&g.parameters)
 	case !known || len(claims) > 0 || s.backend != nil || s.config.KeepBackend:
-		if o := s.checkSettings(asked, claims); o != done {
+		if o := s.tryStartup(asked, claims); o != done {
 			return o
 		}
 		if g = (greeting{s.settings.Current(), s.backend.parameters, time.Now()}); len(asked.Key()) <= maxGreeting {
@@ -80,8 +80,8 @@ func (s *Session) refuseLogin(err error) {
 	s.disconnect(LoginFailed, err)
 }
 
-// checkSettings holds the steps that apply the settings to a backend, and read back what Postgres makes of them.
-func (s *Session) checkSettings(asked settings.Set, claims []string) outcome {
+// tryStartup holds the steps that apply the settings to a backend, and read back what Postgres makes of them.
+func (s *Session) tryStartup(asked settings.Set, claims []string) outcome {
 	if o := s.acquire(Want{}); o != done {
 		return o
 	}

@@ -81,7 +81,7 @@ func (s *Session) describe(m *message, st *statement, dialect prepared.Dialect, 
 				return
 			}
 			shape, same := st.Described(types, body)
-			b.cache.Store(shape, dialect, serverName)
+			b.cache.Store(shape, dialect, 0, serverName)
 			if st.Parsing = ""; !same {
 				s.in.refusal = errResultChanged
 			}
@@ -101,7 +101,7 @@ func (s *Session) prepareOnBackend(m *message, st *statement) (serverName string
 	}
 	current := s.dialect()
 	dialect := cmp.Or(st.Dialect, current)
-	if serverName = b.cache.LookUp(st.Shape(), dialect); serverName != "" {
+	if serverName = b.cache.LookUp(st.Shape(), dialect, 0); serverName != "" {
 		return serverName, done
 	}
 	// The client decodes rows by the description that it once got, so the Bind waits until the new one is known to match.

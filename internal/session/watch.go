@@ -1,9 +1,11 @@
 package session
 
 import (
+	"encoding/binary"
 	"slices"
 	"strings"
 
+	"github.com/pgherald/pgherald/internal/pgtext"
 	"github.com/pgherald/pgherald/internal/session/channels"
 	"github.com/pgherald/pgherald/internal/session/pins"
 	"github.com/pgherald/pgherald/internal/session/settings"
@@ -19,6 +21,8 @@ type watch struct {
 	// transparent counts the statements that run before anything has changed channels unseen.
 	transparent int
 
+	noticed bool // Postgres has sent a notice
+
 	edits []edit
 	// hiding counts down the statements that the proxy has put behind the last one.
 	hiding int
@@ -33,6 +37,8 @@ var tags = [sqlscan.Kinds]string{
 	sqlscan.Savepoint: "SAVEPOINT", sqlscan.Release: "RELEASE", sqlscan.RollbackTo: "ROLLBACK",
 	sqlscan.Set: "SET", sqlscan.Reset: "RESET", sqlscan.SetDefault: "SET", sqlscan.ResetAll: "RESET", sqlscan.DiscardAll: "DISCARD ALL",
 	sqlscan.Prepare: "PREPARE", sqlscan.Deallocate: "DEALLOCATE", sqlscan.DeallocateAll: "DEALLOCATE ALL", sqlscan.Copy: "COPY",
+	sqlscan.CloseAll: "CLOSE CURSOR ALL", sqlscan.Discard: "DISCARD",
+	sqlscan.Lock: "SELECT", sqlscan.Unlock: "SELECT", sqlscan.UnlockAll: "SELECT", sqlscan.SetConfig: "SELECT",
 }
 
 // verbs holds what each kind means to the client's channels.
@@ -73,15 +79,49 @@ func (s *Session) newWatch(found *sqlscan.Result, text []byte) *watch {
 	if !s.channels.Opaque() {
 		w.transparent = found.Transparent
 	}
-	if has(found, sqlscan.Prepare, sqlscan.Set) {
+	if has(found, sqlscan.Prepare) || len(text) <= 16*maxKnownText {
 		w.text = string(text)
 	}
 	return w
 }
 
+// ignoresRows reports whether those of the statement that runs are only the client's business.
+func (w *watch) ignoresRows() bool {
+	statements := w.found.Statements[w.next:]
+	return w.hiding == 0 && (len(statements) == 0 || statements[0].Index != w.index || statements[0].Kind < sqlscan.Lock)
+}
+
+// followRow takes the result of a statement's sole call, in either format.
+func (s *Session) followRow(statement sqlscan.Statement, row []byte) {
+	const header = 6 // the count of columns, and the size of the first
+	if len(row) < header || int(int32(binary.BigEndian.Uint32(row[2:]))) != len(row)-header {
+		if statement.Kind == sqlscan.SetConfig { // or else it is NULL, and nothing was called
+			s.expect(&sqlscan.Result{Settings: []string{statement.Name}})
+		}
+		return
+	}
+	value := string(row[header:])
+	switch succeeded := value != "f" && value != "\x00"; {
+	case statement.Kind == sqlscan.SetConfig:
+		// The encoding may have changed earlier in this transaction.
+		if !pgtext.IsASCII(value) || !s.settings.DidSetTo(statement.Name, value) {
+			s.expect(&sqlscan.Result{Settings: []string{statement.Name}})
+		}
+	case statement.Kind == sqlscan.UnlockAll:
+		s.pins.UnlockedAll()
+	case succeeded && statement.Kind == sqlscan.Lock:
+		s.pins.Locked()
+	case succeeded:
+		s.pins.Unlocked()
+	}
+}
+
 // follow reports whether the reply is the client's.
 func (s *Session) follow(w *watch, kind byte, body []byte) bool {
-	if kind != 'C' {
+	if kind == 'D' && w.hiding == 0 && !w.ignoresRows() {
+		s.followRow(w.found.Statements[w.next], body)
+	}
+	if w.noticed = w.noticed || kind == 'N'; kind != 'C' {
 		return w.hiding == 0
 	}
 	tag := strings.TrimSuffix(string(body), end)
@@ -122,18 +162,25 @@ func (s *Session) completed(w *watch, statement sqlscan.Statement, tag string) {
 		}
 		return
 	}
+	key := ""
+	if !w.noticed && isAnswerable(kind) {
+		key = strings.Clone(s.knownKey(statement, w.text))
+	}
+	if key != "" && kind != sqlscan.Set {
+		s.config.Pool.known.put(key, tag)
+	}
 	switch kind {
 	case sqlscan.Prepare:
 		s.preparedBySQL(statement, w)
 	case sqlscan.Deallocate:
-		if s.pins.MayRemove(); statement.Exact {
+		if s.pins.MayRemove(pins.Statement); statement.Exact {
 			s.dropStatement(statement.Name)
 		}
 	case sqlscan.DeallocateAll:
 		s.statements.Clear()
 		s.backend.cache.Clear()
 	case sqlscan.Set, sqlscan.Reset, sqlscan.SetDefault, sqlscan.ResetAll:
-		s.changedSetting(statement)
+		s.changedSetting(statement, key)
 	case sqlscan.DiscardAll:
 		s.discardedAll()
 		s.backend.scrubbed()
@@ -146,7 +193,7 @@ func (s *Session) completed(w *watch, statement sqlscan.Statement, tag string) {
 	}
 }
 
-func (s *Session) changedSetting(statement sqlscan.Statement) {
+func (s *Session) changedSetting(statement sqlscan.Statement, key string) {
 	followed := true
 	switch {
 	case statement.Kind == sqlscan.ResetAll:
@@ -155,7 +202,11 @@ func (s *Session) changedSetting(statement sqlscan.Statement) {
 	case !statement.Exact:
 		s.settings.MayChangeAny()
 	case statement.Kind == sqlscan.Set:
-		followed = s.settings.DidSet(statement.Name)
+		if value, known := s.config.Pool.known.get(key); known {
+			followed = s.settings.DidSetTo(statement.Name, value)
+		} else {
+			followed = s.settings.DidSet(statement.Name, key)
+		}
 	default:
 		followed = s.settings.DidReset(statement.Name)
 	}
@@ -187,6 +238,7 @@ func (s *Session) discardedAll() {
 	s.channels.Follow(channels.Commit, "")
 	s.settings.DidDiscardAll()
 	s.pins.Scrubbed()
+	s.sequences &^= hasDrawn
 	s.tx.effects &^= sqlscan.SetsUnknown
 }
 

@@ -9,7 +9,7 @@ import (
 )
 
 // Topics are what a random conversation can be about, besides transactions.
-var Topics = []string{"listen", "opaque", "savepoints", "errors", "settings", "roles", "statements", "pins", "extended", "pipelines", "reconnects"}
+var Topics = []string{"listen", "opaque", "savepoints", "errors", "settings", "roles", "statements", "pins", "extended", "pipelines", "reconnects", "answers"}
 
 // RandomSchema must exist in the database of a random conversation, as must the roles other and team.
 const RandomSchema = `
@@ -194,6 +194,9 @@ func (g *generator) statement() string {
 		choice{"", 6, g.oneOf("BEGIN")},
 		choice{"", 9, g.oneOf("COMMIT", "COMMIT", "COMMIT", "COMMIT", "END", "ROLLBACK", "ROLLBACK", "ABORT", "COMMIT AND CHAIN", "ROLLBACK AND CHAIN")},
 		choice{"", 1, g.oneOf("DISCARD ALL", "DISCARD PLANS", "SELECT 1")},
+		choice{"answers", 12, g.oneOf("SET work_mem = '5MB'", "SET work_mem = 'lots'", "SET TimeZone = 'asia/tokyo'", "SET app.tenant = 7", "SET DateStyle = German",
+			"SET DateStyle = 'ISO, YMD'", "SET DateStyle = SQL", "SET search_path = a, public", "RESET work_mem", "RESET TimeZone", "RESET app.tenant", "RESET ALL",
+			"DISCARD ALL", "CLOSE ALL", "DISCARD TEMP", "SET ROLE other", "RESET ROLE", "SET SESSION AUTHORIZATION DEFAULT", "SELECT pg_advisory_unlock_all()", showAll)},
 		choice{"savepoints", 6, g.oneOf("SAVEPOINT "+savepoint, "SAVEPOINT "+savepoint, "ROLLBACK TO "+savepoint, "RELEASE "+savepoint)},
 		choice{"errors", 3, g.oneOf("SELECT 1/0", "SELEC", "TABLE missing", "INSERT INTO public.doomed VALUES (1)")},
 		choice{"listen", 8, g.oneOf("LISTEN " + channel)},
@@ -206,7 +209,7 @@ func (g *generator) statement() string {
 			"SET SESSION AUTHORIZATION other", "RESET SESSION AUTHORIZATION", "SELECT current_user, session_user")},
 		choice{"statements", 3, func() string { return fmt.Sprintf("PREPARE %s AS SELECT %d", name, g.IntN(3)) }},
 		choice{"statements", 3, g.oneOf("EXECUTE "+name, "EXECUTE "+name, "DEALLOCATE "+name, "DEALLOCATE ALL")},
-		choice{"pins", 6, g.oneOf("SELECT pg_advisory_lock"+lock, "SELECT pg_advisory_unlock"+lock, "SELECT pg_advisory_unlock_all()",
+		choice{"pins", 6, g.oneOf("SELECT pg_advisory_lock"+lock, "SELECT pg_try_advisory_lock"+lock, "SELECT pg_advisory_unlock"+lock, "SELECT pg_advisory_unlock_all()",
 			"CREATE TEMP TABLE IF NOT EXISTS scratch(i int)", "DROP TABLE IF EXISTS scratch", "SELECT to_regclass('scratch')", "DISCARD TEMP",
 			"DECLARE c CURSOR WITH HOLD FOR SELECT generate_series(1, 9)", "FETCH c", "CLOSE c")},
 	)

@@ -77,6 +77,7 @@ func (a *averages) row(at time.Time, now report.Database) []any {
 		rate(now.Assignments, then.Assignments), rate(now.Transactions, then.Transactions), rate(now.Queries, then.Queries),
 		rate(now.Received, then.Received), rate(now.Sent, then.Sent),
 		mean(now.TransactionTime-then.TransactionTime, now.Transactions-then.Transactions), mean(now.WaitTime-then.WaitTime, now.Assignments-then.Assignments),
+		now.Answered, now.SettingsApplied, now.ReadBacks,
 	}
 }
 

@@ -31,7 +31,8 @@ var views = map[string]statement{
 }
 
 var statsView = show(columns("database #total_server_assignment_count #total_xact_count #total_query_count #total_received #total_sent #total_xact_time #total_wait_time "+
-	"#avg_server_assignment_count #avg_xact_count #avg_query_count #avg_recv #avg_sent #avg_xact_time #avg_wait_time"), stats)
+	"#avg_server_assignment_count #avg_xact_count #avg_query_count #avg_recv #avg_sent #avg_xact_time #avg_wait_time "+
+	"#total_answered_count #total_settings_applied_count #total_read_back_count"), stats)
 
 func show(columns []column, rows func(context.Context, *session) ([][]any, error)) statement {
 	return statement{tag: "SHOW", columns: columns, run: rows}

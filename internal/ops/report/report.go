@@ -57,6 +57,9 @@ type Database struct {
 	Name                  string
 	Transactions, Queries uint64
 	Assignments           uint64 // how often a backend was given to a client
+	Answered              uint64 // statements that have needed no backend
+	SettingsApplied       uint64 // how often a backend had other settings than its client
+	ReadBacks             uint64
 	Received, Sent        uint64 // bytes from and to clients
 	TransactionTime       time.Duration
 	WaitTime              time.Duration

@@ -53,6 +53,8 @@ func (r Reasons) String() string {
 // State is what one client has, or may have, on its backend. The zero value is nothing.
 type State struct {
 	held, suspected Reasons
+	// locks counts the advisory locks that are held, if each was seen to be taken. Otherwise it is 0.
+	locks int
 	// statements names those that PREPARE has made out of the scanner's sight.
 	statements []string
 }
@@ -79,7 +81,30 @@ func (s *State) Unpin(r Reasons) { s.held &^= r }
 func (s *State) MayCreate(r Reasons) { s.suspected |= r }
 
 // MayRemove records a statement that may remove some.
-func (s *State) MayRemove() { s.suspected |= s.held & (Objects | Lock) }
+func (s *State) MayRemove(r Reasons) { s.suspected |= s.held & r }
+
+// Locked records an advisory lock that was taken.
+func (s *State) Locked() {
+	if s.locks > 0 || s.held&Lock == 0 {
+		s.locks++
+	}
+	s.held |= Lock
+}
+
+// Unlocked records one that was released.
+func (s *State) Unlocked() {
+	switch s.locks {
+	case 0:
+		s.suspected |= s.held & Lock
+	case 1:
+		s.UnlockedAll()
+	default:
+		s.locks--
+	}
+}
+
+// UnlockedAll records that all were.
+func (s *State) UnlockedAll() { s.held, s.locks = s.held&^Lock, 0 }
 
 // Scrubbed records that Scrub has run.
 func (s *State) Scrubbed() {
@@ -124,6 +149,9 @@ type Reading struct {
 func (s *State) Adopt(rows [][]string, movable func(statement string) bool) (r Reading) {
 	if s.suspected&Statement != 0 {
 		r.Statements, s.statements = map[string]bool{}, nil
+	}
+	if s.suspected&Lock != 0 {
+		s.locks = 0
 	}
 	s.held &^= s.suspected | Doubt
 	for _, row := range rows {

@@ -51,15 +51,33 @@ func TestTheReadBackFindsEachReasonAndTheScrubEndsIt(t *testing.T) {
 		s.MayCreate(Objects | Lock)
 		check("after", c.want)
 		run(Scrub)
-		s.MayRemove()
+		s.MayRemove(Objects | Lock)
 		check("after the scrub of", c.want&BeyondScrub)
+	}
+}
+
+func TestLocksAreCountedUntilOneIsUnseen(t *testing.T) {
+	var s State
+	s.Locked()
+	s.Locked()
+	if s.Unlocked(); s.Held() != Lock || s.Suspicious() {
+		t.Errorf("one of two locks: %+v", s)
+	}
+	if s.Unlocked(); s.Possible() != 0 {
+		t.Errorf("no lock: %+v", s)
+	}
+	s.MayCreate(Lock)
+	s.Adopt([][]string{{"k", "t"}}, nil)
+	s.Locked()
+	if s.Unlocked(); s.Held() != Lock || !s.Suspicious() {
+		t.Errorf("an unknown number: %+v", s)
 	}
 }
 
 func TestOnlyWhatIsSuspectedIsAsked(t *testing.T) {
 	var s State
 	s.Pin(Taint | Setting)
-	if s.MayRemove(); len(s.ReadBack()) > 0 {
+	if s.MayRemove(Objects | Lock); len(s.ReadBack()) > 0 {
 		t.Errorf("asks %q", s.ReadBack())
 	}
 	if s.MayCreate(Lock); len(s.ReadBack()) != 1 {

@@ -121,6 +121,13 @@ func (p *Pipeline[N]) Pop() {
 	}
 }
 
+// HideRest keeps the replies to all pending requests from the client.
+func (p *Pipeline[N]) HideRest() {
+	for i := range p.Pending() {
+		p.Pending()[i].Hidden = true
+	}
+}
+
 // Flush asks Postgres for the replies that it holds back.
 func (p *Pipeline[N]) Flush() {
 	if p.unflushed && len(p.Pending()) > 0 {

@@ -30,8 +30,8 @@ type key struct {
 }
 
 type cached struct {
-	name string
-	used uint64
+	name          string
+	used, edition uint64
 }
 
 // Shared counts the statements under names of the proxy's that clients can use.
@@ -43,10 +43,10 @@ func (c *Cache[F]) HasHidden() bool { return len(c.shared)+len(c.garbage) > 0 }
 // Len counts the statements that can be used.
 func (c *Cache[F]) Len() int { return len(c.shared) + len(c.named) }
 
-// LookUp returns the name of a shared statement, or nothing.
-func (c *Cache[F]) LookUp(shape Shape, dialect Dialect) string {
+// LookUp returns the name of a shared statement that was stored with this edition, or nothing.
+func (c *Cache[F]) LookUp(shape Shape, dialect Dialect, edition uint64) string {
 	entry := c.shared[key{shape, dialect}]
-	if entry == nil {
+	if entry == nil || entry.edition != edition {
 		return ""
 	}
 	c.clock++
@@ -61,13 +61,13 @@ func (c *Cache[F]) NewName() string {
 }
 
 // Store shares a statement that Postgres has accepted.
-func (c *Cache[F]) Store(shape Shape, dialect Dialect, name string) {
+func (c *Cache[F]) Store(shape Shape, dialect Dialect, edition uint64, name string) {
 	c.Evict(shape, dialect)
 	if c.shared == nil {
 		c.shared = map[key]*cached{}
 	}
 	c.clock++
-	c.shared[key{shape, dialect}] = &cached{name, c.clock}
+	c.shared[key{shape, dialect}] = &cached{name, c.clock, edition}
 	c.bytes += shape.size
 }
 

@@ -67,6 +67,12 @@ func ShapeOf(text, types, columns string) Shape {
 	return Shape{sha256.Sum256([]byte(text + "\x00" + types + columns)), len(text)}
 }
 
+// ShapeOfUnnamed returns a shape for the body of an unnamed Parse, whose parameters take their types from the tables of a path.
+func ShapeOfUnnamed(body []byte, searchPath string) Shape {
+	var buffer [512]byte
+	return Shape{sha256.Sum256(append(append(append(buffer[:0], 0), searchPath...), body...)), len(body)}
+}
+
 // Shape returns the shape that the client was told.
 func (st *Statement[F]) Shape() Shape { return st.shape }
 

@@ -82,11 +82,11 @@ func TestTheCacheEvictsTheLeastRecentlyUsed(t *testing.T) {
 	var c Cache[int]
 	shape := func(text string) Shape { return ShapeOf(text, "", "") }
 	for _, text := range []string{"a", "b", "c"} {
-		c.Store(shape(text), Dialect{}, text)
+		c.Store(shape(text), Dialect{}, 0, text)
 	}
-	c.LookUp(shape("a"), Dialect{})
-	c.Store(shape("c"), Dialect{}, "newer c")
-	if closed := c.Trim(2); !slices.Equal(closed, []string{"c", "b"}) || c.LookUp(shape("a"), Dialect{}) != "a" || c.LookUp(shape("b"), Dialect{}) != "" {
+	c.LookUp(shape("a"), Dialect{}, 0)
+	c.Store(shape("c"), Dialect{}, 0, "newer c")
+	if closed := c.Trim(2); !slices.Equal(closed, []string{"c", "b"}) || c.LookUp(shape("a"), Dialect{}, 0) != "a" || c.LookUp(shape("b"), Dialect{}, 0) != "" {
 		t.Errorf("closed %q", closed)
 	}
 }

@@ -44,6 +44,7 @@ type transaction struct {
 type change struct {
 	name, value string
 	certainty   certainty
+	key         string // under which the caller will remember the value of a SET
 }
 
 type certainty uint8
@@ -135,7 +136,15 @@ func (c *Client) MayChange(name string) bool {
 }
 
 // DidSet records a SET whose command tag has come. It is false if there are too many to follow.
-func (c *Client) DidSet(name string) bool { return c.record(change{name: name, certainty: wasSet}) }
+// Shown gives the key back with the value.
+func (c *Client) DidSet(name, key string) bool {
+	return c.record(change{name: name, certainty: wasSet, key: key})
+}
+
+// DidSetTo is DidSet for a value that is known as SHOW would print it.
+func (c *Client) DidSetTo(name, value string) bool {
+	return c.record(change{name: name, value: value, certainty: hasValue})
+}
 
 // DidReset is DidSet for a RESET.
 func (c *Client) DidReset(name string) bool { return c.record(change{name: name, certainty: wasReset}) }
@@ -174,7 +183,7 @@ func (c *Client) record(ch change) bool {
 	case "transaction_isolation", "transaction_read_only", "transaction_deferrable", "seed":
 		return true // these end with the transaction, or cannot be read
 	case Authorization, "sort_mem", "vacuum_mem": // these change settings of other names
-		c.mustScan = true
+		c.mustScan = c.mustScan || ch.name != Authorization || ch.certainty != wasReset || c.find(Role) >= 0 || !c.CanReset(Authorization)
 		return true
 	}
 	switch at := c.find(ch.name); {
@@ -237,8 +246,7 @@ func (c *Client) Observe(parameters Set) (unexplained bool) {
 	}
 	c.settled = parameters
 	// What a role sets with borrowed rights, its own may be unable to set again. The scan finds out.
-	borrows := len(c.changes) > 0 && parameters.Get("is_superuser") == "on" && c.outcome().Has(Role) ||
-		slices.Contains(c.changes, change{name: Role, certainty: wasSet}) && parameters.Get("is_superuser") == "on"
+	borrows := len(c.changes) > 0 && parameters.Get("is_superuser") == "on" && (c.greeted.Get("is_superuser") == "off" || c.startup.Has(Role))
 	// After a rollback or a reset, a custom name may be that of an extension's setting that was never set.
 	uncertain := c.undone && c.Changing() || c.resetsAll && slices.ContainsFunc(c.changes, func(ch change) bool { return ch.certainty == maybeSet })
 	unexplained = unexplained && !c.mustScan

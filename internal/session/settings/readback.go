@@ -25,17 +25,23 @@ func (c *Client) Show() (statements []string) {
 }
 
 // Shown takes the rows of Show, which are none if it failed. A value is usable if the client's encoding has left it unchanged.
-func (c *Client) Shown(rows [][]string, usable func(value string) bool) {
+// It returns the value for each key of DidSet.
+func (c *Client) Shown(rows [][]string, usable func(value string) bool) (learned []Pair) {
 	for i, ch := range c.changes {
 		if !c.shows(ch) {
 			continue
 		}
 		if len(rows) == 0 || !usable(rows[0][0]) {
 			c.mustScan = true
-			return
+			return nil
 		}
-		c.changes[i], rows = change{ch.name, rows[0][0], hasValue}, rows[1:]
+		// A longer name is cut short with a notice.
+		if value := rows[0][0]; ch.key != "" && (ch.name != "application_name" || len(value) < pgtext.MaxName) {
+			learned = append(learned, Pair{ch.key, value})
+		}
+		c.changes[i], rows = change{name: ch.name, value: rows[0][0], certainty: hasValue}, rows[1:]
 	}
+	return learned
 }
 
 // NeedsReadBack reports whether something is left to ask after Show.
@@ -109,7 +115,6 @@ type Reading struct {
 	Borrowed bool
 	// Others are the rows of statements behind ReadBack's.
 	Others [][]string
-	Count  int // of the client's settings
 }
 
 // Adopt takes the rows of a read-back, and ends the transaction.
@@ -147,7 +152,7 @@ func (c *Client) Adopt(rows [][]string) (r Reading) {
 	}
 	wanted := c.startup.Values()
 	maps.Copy(wanted, values)
-	r.Backend, r.Count, c.current, c.transaction = Of(values), len(wanted), Of(wanted), transaction{}
+	r.Backend, c.current, c.transaction = Of(values), Of(wanted), transaction{}
 	return r
 }
 

@@ -81,6 +81,9 @@ func (s Set) Has(name string) bool {
 	return found
 }
 
+// Len counts the pairs.
+func (s Set) Len() int { return strings.Count(s.Key(), end) / 2 }
+
 // Values returns a map that the caller may change.
 func (s Set) Values() map[string]string { return maps.Collect(s.All()) }
 

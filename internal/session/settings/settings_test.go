@@ -96,14 +96,14 @@ func TestAClientFollowsPostgres(t *testing.T) {
 				c.DidReset(name)
 			case 3:
 				statements = append(statements, "SAVEPOINT s", sql, "ROLLBACK TO s")
-				c.DidSet(name)
+				c.DidSet(name, "")
 				c.MayUndo()
 			case 4:
 				statements = append(statements, "SELECT set_config('app.tenant', 'x', false) WHERE "+[]string{"true", "false"}[random.IntN(2)])
 				c.MayChange("app.tenant")
 			default:
 				statements = append(statements, sql)
-				c.DidSet(name)
+				c.DidSet(name, "")
 			}
 		}
 		source.run(append(statements, "COMMIT")...)

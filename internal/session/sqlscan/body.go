@@ -74,6 +74,13 @@ func (s *Scanner) scanNested(code []byte) *Result {
 	return inner.End()
 }
 
+// Unwatched returns what r may do if its rows and command tags are not seen.
+func (r *Result) Unwatched() *Result {
+	var outer Scanner
+	outer.absorb(r)
+	return &outer.result
+}
+
 // absorb takes over what was found in code whose statements return no command tags.
 func (s *Scanner) absorb(found *Result) {
 	r := &s.result
@@ -96,7 +103,9 @@ func (s *Scanner) absorb(found *Result) {
 			r.Effects |= ListensOpaquely
 		case Prepare, Deallocate, DeallocateAll:
 			r.Effects |= Pins | Unpins | ReadsStatements
-		case Set:
+		case Lock, Unlock, UnlockAll:
+			r.Effects |= soleEffects[statement.Kind]
+		case Set, SetConfig:
 			s.addSetting(statement.Name)
 		case Reset, SetDefault, ResetAll:
 			if r.Effects |= SetsBuiltin; statement.Exact && strings.Contains(statement.Name, ".") {

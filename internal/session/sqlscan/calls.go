@@ -48,7 +48,8 @@ type setConfig struct {
 	cast      bool // the name of a type comes next
 	name      string
 	parameter int
-	local     bool
+	// Its last argument is plainly true, or plainly false.
+	local, session bool
 }
 
 func (c *calls) resetCalls() { *c = calls{setConfigs: c.setConfigs[:0]} }
@@ -56,6 +57,9 @@ func (c *calls) resetCalls() { *c = calls{setConfigs: c.setConfigs[:0]} }
 func (s *Scanner) watch(t *token) {
 	if s.channels > 0 {
 		s.watchChannelsCall(t)
+	}
+	if s.sole.kind != Other {
+		s.watchSole(t)
 	}
 	if len(s.setConfigs) > 0 {
 		s.watchSetConfig(t)
@@ -129,6 +133,7 @@ func (s *Scanner) watchName(t *token) cue {
 	case "format":
 		return formatWord
 	case "set_config":
+		s.call(SetConfig)
 		return setConfigWord
 	case "pg_catalog":
 		return catalogWord
@@ -154,10 +159,14 @@ func (s *Scanner) watchName(t *token) cue {
 			r.Effects |= Pins
 		}
 	case "pg_advisory_lock", "pg_advisory_lock_shared", "pg_try_advisory_lock", "pg_try_advisory_lock_shared":
-		r.Effects |= Locks
+		s.call(Lock)
 	case "pg_create_physical_replication_slot", "pg_create_logical_replication_slot", "pg_copy_physical_replication_slot", "pg_copy_logical_replication_slot":
 		r.Effects |= Pins
-	case "pg_advisory_unlock", "pg_advisory_unlock_shared", "pg_advisory_unlock_all", "pg_drop_replication_slot":
+	case "pg_advisory_unlock", "pg_advisory_unlock_shared":
+		s.call(Unlock)
+	case "pg_advisory_unlock_all":
+		s.call(UnlockAll)
+	case "pg_drop_replication_slot":
 		r.Effects |= Unpins
 	case "setseed", "dblink_connect", "dblink_connect_u", "pg_backup_start", "pg_replication_origin_session_setup":
 		r.Effects |= Taints
@@ -248,6 +257,7 @@ func (s *Scanner) watchSetConfig(t *token) {
 		}
 	case call.argument == 2:
 		call.local = call.tokens == 0 && (t.is(word, "true") || t.is(literal, "true") || t.is(literal, "t"))
+		call.session = call.tokens == 0 && (t.is(word, "false") || t.is(literal, "false") || t.is(literal, "f"))
 	}
 	call.tokens++
 }
@@ -255,7 +265,7 @@ func (s *Scanner) watchSetConfig(t *token) {
 func (s *Scanner) endSetConfig(call setConfig) {
 	r := &s.result
 	switch {
-	case call.local:
+	case call.local, s.setsAlone(call):
 	case call.parameter > 0:
 		r.Effects |= SetsCustom
 		add(r, &r.SettingParameters, call.parameter)

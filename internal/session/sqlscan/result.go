@@ -76,6 +76,13 @@ const (
 	Deallocate
 	DeallocateAll
 	Copy
+	CloseAll
+	Discard // SEQUENCES or TEMP
+	// These are SELECT and one call, whose result each row is.
+	Lock
+	Unlock
+	UnlockAll
+	SetConfig // of a custom setting, for the session
 	// Kinds counts them.
 	Kinds
 )
@@ -90,6 +97,10 @@ type Statement struct {
 	Exact bool
 	// Local marks SET LOCAL, and Chain a COMMIT AND CHAIN.
 	Local, Chain bool
+	// Literal is set if the text alone decides what it does: no token was cut short, and it is no SET FROM CURRENT.
+	Literal bool
+	// Aliased marks a call whose column has another name.
+	Aliased bool
 	// Index counts the statements before this one; Start and End are byte offsets of its tokens.
 	Index, Start, End int
 	// Via names the prepared statement in whose text this one stands, if EXECUTE runs it.
@@ -124,6 +135,8 @@ type Result struct {
 	Transparent int
 	// Notifies counts NOTIFY statements and calls of pg_notify.
 	Notifies int
+	// Begins is set if a statement opens a transaction block.
+	Begins bool
 
 	runs []Statement // the EXECUTE statements, each of which returns the tag of what it runs
 	// partialSetting is set if the text ends in the middle of a custom setting's name, as in 'SET app.' || name.

@@ -25,6 +25,7 @@ type Scanner struct {
 
 	statement
 	calls
+	sole sole
 }
 
 // statement is what is remembered of the statement being read.
@@ -36,6 +37,7 @@ type statement struct {
 	atomic     int     // open BEGIN ATOMIC and CASE, in whose span a semicolon ends nothing
 	head       []token // the first tokens, if the verb needs them
 	headText   []byte
+	relative   bool // the opposite of Statement.Literal
 }
 
 const maxHead = 16
@@ -49,7 +51,7 @@ func (s *Scanner) Reset(dialect Dialect, functions Functions) {
 		*r = Result{Statements: small(r.Statements)}
 		s.current.text, s.tag = small(s.current.text), nil
 	}
-	r.Count, r.Transparent, r.Notifies, r.Incomplete = 0, 0, 0, false
+	r.Count, r.Transparent, r.Notifies, r.Incomplete, r.Begins = 0, 0, 0, false, false
 	s.beginStatement()
 }
 
@@ -75,11 +77,13 @@ func (s *Scanner) beginStatement() {
 	s.tokens, s.verb, s.parens, s.atomic = 0, otherVerb, 0, 0
 	s.head, s.headText = s.head[:0], s.headText[:0]
 	s.resetCalls()
+	s.sole, s.relative = sole{}, false
 }
 
 func (s *Scanner) endStatement() {
 	if s.tokens > 0 {
 		s.endCalls()
+		s.endSole()
 		s.classify()
 		if s.result.Count++; !s.result.Effects.Has(ListensOpaquely) {
 			s.result.Transparent++
@@ -97,10 +101,14 @@ func (s *Scanner) accept(t *token) {
 		s.start = t.start
 		if t.kind == word {
 			s.verb = verbOf(t.text)
+			s.result.Begins = s.result.Begins || string(t.text) == "begin" || string(t.text) == "start"
 		}
 	}
 	s.tokens++
 	s.end = t.end
+	if s.verb != otherVerb {
+		s.relative = s.relative || t.inexact && t.kind != number || t.is(word, "from") || t.is(word, "interval")
+	}
 	if s.verb != otherVerb && len(s.head) < maxHead {
 		kept, from := *t, len(s.headText)
 		s.headText = append(s.headText, t.text[:min(len(t.text), maxName)]...)

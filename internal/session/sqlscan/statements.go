@@ -132,6 +132,8 @@ func (s *Scanner) classify() {
 		r.Effects |= Unpins
 		if rest.startsWith("all") {
 			s.found(Statement{Kind: DiscardAll})
+		} else if len(rest) == 1 && !rest.startsWith("plans") {
+			s.found(Statement{Kind: Discard})
 		}
 	case prepareVerb:
 		if len(rest) > 1 && rest[0].is(word, "transaction") && rest[1].kind == literal {
@@ -153,7 +155,9 @@ func (s *Scanner) classify() {
 			add(r, &r.runs, Statement{Name: string(rest[0].text), Index: r.Count, Start: s.start, End: s.end})
 		}
 	case closeVerb:
-		r.Effects |= Unpins
+		if r.Effects |= Unpins; rest.startsWith("all") {
+			s.found(Statement{Kind: CloseAll})
+		}
 	case loadVerb:
 		if len(rest) == 1 && rest[0].kind == literal {
 			r.Effects |= Taints
@@ -168,7 +172,7 @@ func (s *Scanner) classify() {
 }
 
 func (s *Scanner) found(statement Statement) {
-	statement.Index, statement.Start, statement.End = s.result.Count, s.start, s.end
+	statement.Index, statement.Start, statement.End, statement.Literal = s.result.Count, s.start, s.end, !s.relative
 	add(&s.result, &s.result.Statements, statement)
 }
 
@@ -233,7 +237,7 @@ func (s *Scanner) classifySet(rest tokens) {
 	}
 	switch {
 	case local, setting == "" && s.nesting == 0: // the latter is a syntax error
-	case exact && s.nesting == 0 && (assignment || setting == "role" || setting == "timezone" || setting == "client_encoding"):
+	case exact && s.nesting == 0 && (assignment || toDefault || setting == "role" || setting == "timezone" || setting == "client_encoding"):
 		s.result.Effects |= effectsOfSetting(setting) &^ (SetsBuiltin | SetsCustom)
 		if !toDefault {
 			s.found(Statement{Kind: Set, Name: setting, Exact: true})

@@ -1,0 +1,99 @@
+package compat_test
+
+import (
+	"fmt"
+	"strings"
+	"sync"
+	"testing"
+
+	"github.com/jackc/pgproto3/v2"
+
+	"github.com/pgherald/pgherald/compat_tests/internal/conversation"
+	"github.com/pgherald/pgherald/compat_tests/internal/rig"
+	"github.com/pgherald/pgherald/internal/testkit/pgtest"
+)
+
+func TestCasesWithUnnamedStatementsCached(t *testing.T) {
+	t.Parallel()
+	playCases(t, func(t *testing.T, stage *conversation.Stage) string {
+		settings := withEveryShortcut()
+		settings.Pool.Size = 2
+		return rig.Start(t, dsn(stage.Postgres, "postgres"), settings).Addr
+	}, "testdata/unnamed/*.cases")
+}
+
+func TestAnUnnamedStatementThatRepeatsIsPreparedOnlyIfThatIsAskedFor(t *testing.T) {
+	t.Parallel()
+	for _, cached := range []bool{false, true} {
+		settings := poolOf(1)
+		settings.CacheUnnamedStatements = cached
+		s := newScene(t, settings)
+		c := s.connect()
+		for range 3 {
+			c.Replies(&pgproto3.Parse{Query: "SELECT now(), $1::int"}, &pgproto3.Bind{Parameters: [][]byte{{'1'}}}, &pgproto3.Execute{}, &pgproto3.Sync{})
+		}
+		if kept := s.Servers()[0].Statements; (kept == 1) != cached {
+			t.Errorf("with the cache %v, the backend keeps %d statements", cached, kept)
+		}
+	}
+}
+
+func TestHabitsThatAreKnownNeedNoBackendAndNoReadBack(t *testing.T) {
+	t.Parallel()
+	s := newScene(t, poolOf(1))
+	c, holder := s.connect(), s.connect()
+	s.awaitIsolation(c, "standard")
+	answered := []string{"SET statement_timeout = 5000", "SET app.tenant = 7", "RESET ROLE", "RESET statement_timeout", "SET TIME ZONE 'Asia/Tokyo'",
+		"SELECT pg_advisory_unlock_all(); CLOSE ALL; UNLISTEN *; RESET ALL", "DISCARD ALL"}
+	followed := []string{"SET ROLE other", "SELECT set_config('app.tenant', 'x' || 1, false)", "SELECT pg_try_advisory_lock(1)", "SELECT pg_advisory_unlock(1)", "RESET ROLE"}
+	for _, sql := range append(answered, followed...) {
+		c.run(sql)
+	}
+	before := s.Report().Databases[0]
+	for _, sql := range followed {
+		c.run(sql)
+	}
+	holder.run("BEGIN")
+	for _, sql := range answered {
+		c.run(sql)
+	}
+	holder.run("COMMIT")
+	pgtest.Eventually(t, "all is counted", func() bool { return s.Report().Databases[0].Answered-before.Answered == 11 })
+	if after := s.Report().Databases[0]; after.ReadBacks != before.ReadBacks || before.ReadBacks == 0 || after.SettingsApplied == before.SettingsApplied {
+		t.Errorf("counted %+v and then %+v", before, after)
+	}
+}
+
+// The first call may fail, by which the pool learns the habit.
+func TestLastInsertIDWorksBesideOtherClients(t *testing.T) {
+	t.Parallel()
+	s := newScene(t, poolOf(2))
+	s.direct.run("CREATE TABLE t(id serial)")
+	writer, over := s.connect(), make(chan struct{})
+	writer.run("INSERT INTO t VALUES (0)")
+	if reply := writer.Query("SELECT lastval()"); !strings.Contains(fmt.Sprint(reply), "RETURNING") {
+		t.Errorf("the error does not name the cure: %v", reply)
+	}
+	var others sync.WaitGroup
+	defer others.Wait()
+	defer close(over)
+	for range 4 {
+		c := s.connect()
+		others.Go(func() {
+			for c.Query("SELECT 1").Err() == nil {
+				select {
+				case <-over:
+					return
+				default:
+				}
+			}
+		})
+	}
+	for i := range 200 {
+		writer.run("INSERT INTO t DEFAULT VALUES")
+		writer.run("DEALLOCATE ALL")
+		writer.expect([]string{"SELECT lastval()", "SELECT currval('t_id_seq')"}[i%2], fmt.Sprint(i+1))
+	}
+	writer.run("INSERT INTO t DEFAULT VALUES")
+	pgtest.Eventually(t, "an idle writer gives its backend back", func() bool { return s.Clients()[0].ServerProcessID == 0 })
+}
