@@ -331,6 +331,19 @@ func TestDeleteRemovesAnyJobThatIsNotRunning(t *testing.T) {
 	}
 }
 
+func TestListNeedsOnlyTheView(t *testing.T) {
+	f := newFixture(t)
+	name, reader := f.role("_reader")
+	f.exec("GRANT USAGE ON SCHEMA pgherald TO " + name + "; GRANT SELECT ON pgherald.jobs TO " + name)
+	f.exec("SELECT pgherald.enqueue('q', 'k', key => (i % 2)::text) FROM generate_series(1, 9) i")
+	for _, db := range []DB{f.pool, reader.pool} {
+		jobs, err := List(t.Context(), db, Filter{Queue: "q", Status: "pending", Kind: "k", Key: "1", Before: 9, Limit: 2})
+		if err != nil || len(jobs) != 2 || jobs[0].ID != 7 || jobs[1].ID != 5 {
+			t.Fatal(jobs, err)
+		}
+	}
+}
+
 func TestBadUsesOfTheFeaturesNameTheirCause(t *testing.T) {
 	f := newFixture(t)
 	f.add(Spec{})

@@ -6,6 +6,7 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"math"
 	"slices"
 	"strings"
 	"time"
@@ -77,7 +78,7 @@ func List(ctx context.Context, db DB, filter Filter) ([]Record, error) {
 		return nil, fmt.Errorf("list jobs: status must be one of %s, got %q", strings.Join(statuses, ", "), filter.Status)
 	}
 	// Only the conditions that apply, so that a cached plan can use their indexes.
-	conditions, parameters := "true", []any{cmp.Or(filter.Limit, 50)}
+	conditions, parameters := "true", []any{min(cmp.Or(filter.Limit, 50), math.MaxInt32)}
 	where := func(given bool, condition string, value any) {
 		if given {
 			parameters = append(parameters, value)
@@ -95,7 +96,18 @@ func List(ctx context.Context, db DB, filter Filter) ([]Record, error) {
 	where(filter.UniqueKey != "", "unique_key = $%d", filter.UniqueKey)
 	where(filter.Args != nil, "args @> $%d::text::jsonb", args)
 	where(filter.Before != 0, "id < $%d", filter.Before)
-	rows, _ := db.Query(ctx, selectRecords+conditions+" ORDER BY id DESC LIMIT $1", parameters...) // rows carries the error
+	// The view reads every match before it gives the first. find_jobs does not, but has fewer filters, and needs a grant.
+	var findable bool
+	if filter.UniqueKey == "" && filter.Args == nil {
+		if err := db.QueryRow(ctx, "SELECT has_function_privilege('pgherald.find_jobs'::regproc, 'EXECUTE')").Scan(&findable); err != nil {
+			return nil, wrap("list jobs", err)
+		}
+	}
+	if findable {
+		conditions = "id = ANY (ARRAY(SELECT pgherald.find_jobs(nullif($2, ''), nullif($3, ''), nullif($4, ''), nullif($5, ''), nullif($6::bigint, 0), $1::int)))"
+		parameters = append(parameters[:1], filter.Queue, filter.Status, filter.Kind, filter.Key, filter.Before)
+	}
+	rows, _ := db.Query(ctx, selectRecords+conditions+" ORDER BY id DESC LIMIT $1::int", parameters...) // rows carries the error
 	jobs, err := pgx.CollectRows(rows, pgx.RowToStructByPos[Record])
 	return jobs, wrap("list jobs", err)
 }
