@@ -149,7 +149,9 @@ func (c *client) flush() {
 		_ = b.socket.Write(b.state.Out.Bytes()) // its reader reports the end, with Postgres's last words
 		b.state.Out.Clear()
 	}
-	c.flushClient()
+	if !c.session.Withholds() {
+		c.flushClient()
+	}
 }
 
 func (c *client) flushClient() {

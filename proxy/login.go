@@ -109,6 +109,7 @@ type login struct {
 	settings  *Settings
 	conn      net.Conn
 	startup   *wire.Startup
+	unsent    []byte // precedes whatever the client is told next
 	admitted  bool
 	processID uint32
 	adopted   bool // a client has taken over
@@ -130,7 +131,7 @@ func (s *Server) serve(conn net.Conn) {
 	}
 	s.disconnected(reason, err, &l.identity)
 	_ = l.conn.SetDeadline(time.Now().Add(lastWords))
-	_, _ = l.conn.Write(wire.AppendError(nil, "FATAL", err))
+	_, _ = l.conn.Write(wire.AppendError(l.unsent, "FATAL", err))
 	// Closing with unread input would reset the connection, and the error could be lost.
 	if half, ok := conn.(interface{ CloseWrite() error }); ok && half.CloseWrite() == nil {
 		_, _ = io.Copy(io.Discard, conn)
@@ -160,7 +161,12 @@ func (l *login) run(ctx context.Context) (reason session.Reason, err error) {
 			return tooManyClients, s.errTooManyClients()
 		}
 	}
-	proof, err := s.options.Auth.Login(ctx, l.conn, auth.Request{User: l.user, Database: l.database, Alias: l.alias, Console: console, Wait: true})
+	pooled := !console && !l.needsOwnBackend()
+	request := auth.Request{User: l.user, Database: l.database, Alias: l.alias, Console: console, Wait: true}
+	if pooled {
+		request.LastWords = &l.unsent // one write, and one wake-up of the client, for all of the greeting
+	}
+	proof, err := s.options.Auth.Login(ctx, l.conn, request)
 	if err == nil && !console {
 		err = l.admit()
 	}
@@ -171,7 +177,7 @@ func (l *login) run(ctx context.Context) (reason session.Reason, err error) {
 	case err != nil:
 	case console:
 		s.options.Console(s.accepting, l.conn, l.user)
-	case l.needsOwnBackend():
+	case !pooled:
 		err = l.tunnel(ctx, proof.Secret)
 	default:
 		err = l.becomeClient(s.join(&l.identity, proof))
@@ -236,6 +242,7 @@ func (l *login) becomeClient(p *rolePool) (err error) {
 		config.Settings = append(config.Settings, settings.Pair(setting))
 	}
 	c.session = session.New((*host)(c), config)
+	c.session.Out.Append(l.unsent)
 	s.register(&c.key, func() { s.clients[c.key.slot] = c })
 
 	c.start(l.connected.Add(l.settings.LoginTimeout))

@@ -194,7 +194,9 @@ func readsVerifier(rule hba.Rule) bool { return rule.Method == hba.SCRAM || rule
 
 // Request is what a client's start-up packet asks for.
 type Request struct {
-	User string
+	// LastWords, if set, gets the messages up to AuthenticationOk for the caller to send, with whatever follows them.
+	LastWords *[]byte
+	User      string
 	// Database is the name in Postgres. It is empty for physical replication.
 	Database string
 	// Alias is the name that the client gave, if that is another. The rules of HBAFile see this one.
@@ -215,7 +217,7 @@ func (a *Authenticator) Authenticate(ctx context.Context, conn net.Conn, user, d
 // follow AuthenticationOk, as in Postgres. A client that leaves, as psql does
 // to prompt for the password, gives io.EOF.
 func (a *Authenticator) Login(ctx context.Context, conn net.Conn, request Request) (Identity, error) {
-	l := login{Authenticator: a, rules: a.rules.Load(), conn: conn, user: request.User, database: request.Database, alias: cmp.Or(request.Alias, request.Database)}
+	l := login{Authenticator: a, rules: a.rules.Load(), conn: conn, lastWords: request.LastWords, user: request.User, database: request.Database, alias: cmp.Or(request.Alias, request.Database)}
 	if l.waits = request.Wait && !request.Console; request.Console {
 		l.database = consoleDatabase
 	}

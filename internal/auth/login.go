@@ -38,6 +38,7 @@ type login struct {
 	question   question        // that entry answers
 	generation uint64          // of the upstream that was asked
 	trusting   bool            // an earlier login's answer
+	lastWords  *[]byte         // as in Request
 	pending    []byte          // goes out with the next request
 }
 
@@ -68,7 +69,9 @@ func (l *login) run(ctx context.Context) (_ Identity, err error) {
 	if err != nil {
 		return Identity{}, err
 	}
-	if err := l.request(handshake.AuthOK, ""); err != nil {
+	if l.lastWords != nil {
+		*l.lastWords = appendRequest(l.pending, handshake.AuthOK, "")
+	} else if err := l.request(handshake.AuthOK, ""); err != nil {
 		return Identity{}, err
 	}
 	// A login that proved no password must not erase the one that an earlier login left.

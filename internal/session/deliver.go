@@ -68,6 +68,9 @@ func (s *Session) deliverDue() outcome {
 
 // sendNotifications is the step that sends all there is, or what is due.
 func (s *Session) sendNotifications(all bool) outcome {
+	if s.Withholds() && !s.inbox.Due() && s.inbox.Lag() == 0 {
+		return done
+	}
 	for s.inbox != nil {
 		if room := s.host.Flush(); !all && !s.inbox.Due() {
 			return done

@@ -300,6 +300,11 @@ func (s *Session) Cancelled(b *Backend, confirmed bool) {
 // Backend returns the session's backend, or nil. The host writes and resets its Out after each call.
 func (s *Session) Backend() *Backend { return s.backend }
 
+// Withholds reports whether Out had better wait for the ReadyForQuery that is soon to follow, so that the client wakes once.
+func (s *Session) Withholds() bool {
+	return s.phase == settling && (s.waiting == forFeed || s.backend != nil) && s.Out.Len() < 4<<10
+}
+
 // Saturated reports whether the host should stop reading from the client.
 func (s *Session) Saturated() bool { return s.in.blocked && s.in.unread.Len() >= smallWindow }
 

@@ -40,31 +40,28 @@ func (c *Client) CanReset(name string) bool {
 func (c *Client) Predict(before Set) Set {
 	c.Commit()
 	parameters := c.told
-	if before == c.current {
-		c.settled = parameters
-		return parameters
-	}
-	for reported := range c.told.All() {
-		name := reportedSettings[reported]
-		value, isSet := c.current.Lookup(name)
-		if old, wasSet := before.Lookup(name); name == "" || isSet == wasSet && value == old {
-			continue
+	follow := func(name, _ string) bool {
+		if reported := reportedAs[name]; reported != "" && parameters.Has(reported) {
+			value, isSet := c.current.Lookup(name)
+			if !isSet || name == Role {
+				value = c.greeted.Get(reported)
+			}
+			parameters = parameters.With(reported, value)
 		}
-		if !isSet || name == Role {
-			value = c.greeted.Get(reported)
-		}
-		parameters = parameters.With(reported, value)
+		return true
 	}
+	c.current.Changes(before)(follow)
+	before.Changes(c.current)(follow)
 	c.settled = parameters
 	return parameters
 }
 
-// reportedSettings has the setting that decides each parameter that a session can change.
-var reportedSettings = func() map[string]string {
-	names := map[string]string{"is_superuser": Role}
+// reportedAs has the parameter that a setting decides, if there is one.
+var reportedAs = func() map[string]string {
+	names := map[string]string{Role: "is_superuser"}
 	for name := range strings.FieldsSeq(`application_name client_encoding DateStyle default_transaction_read_only IntervalStyle
 		scram_iterations search_path standard_conforming_strings TimeZone`) {
-		names[name] = pgtext.Fold(name)
+		names[pgtext.Fold(name)] = name
 	}
 	return names
 }()

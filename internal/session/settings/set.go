@@ -42,9 +42,12 @@ func (s Set) Key() string {
 }
 
 func cutPair(joined string) (name, value, rest string) {
-	name, rest, _ = strings.Cut(joined, end)
-	value, rest, _ = strings.Cut(rest, end)
-	return name, value, rest
+	if joined == "" {
+		return "", "", ""
+	}
+	i := strings.IndexByte(joined, 0)
+	j := i + 1 + strings.IndexByte(joined[i+1:], 0)
+	return joined[:i], joined[i+1 : j], joined[j+1:]
 }
 
 // All yields the names and values, by name.
@@ -111,17 +114,20 @@ func (s Set) replace(name, pair string) Set {
 // Changes yields the pairs of s that from lacks, or has with another value.
 func (s Set) Changes(from Set) iter.Seq2[string, string] {
 	return func(yield func(string, string) bool) {
-		if s == from {
-			return
-		}
-		old := from.Key()
-		for name, value := range s.All() {
-			oldName, oldValue, rest := cutPair(old)
-			for old != "" && oldName < name {
-				old = rest
-				oldName, oldValue, rest = cutPair(old)
+		// Most pairs are the same, and the comparison of what is left of both ends the search early.
+		for rest, old := s.Key(), from.Key(); rest != "" && rest != old; {
+			name, value, after := cutPair(rest)
+			if pair := rest[:len(rest)-len(after)]; strings.HasPrefix(old, pair) {
+				rest, old = after, old[len(pair):]
+				continue
 			}
-			if (old == "" || oldName != name || oldValue != value) && !yield(name, value) {
+			oldName, _, oldAfter := cutPair(old)
+			if old != "" && oldName <= name {
+				if old = oldAfter; oldName < name {
+					continue
+				}
+			}
+			if rest = after; !yield(name, value) {
 				return
 			}
 		}
