@@ -12,9 +12,6 @@ import (
 	"github.com/pgherald/pgherald/internal/testkit/pgtest"
 )
 
-// aloneFixture is for a test that runs beside no other, whose transactions would keep dead rows in its way.
-func aloneFixture(t *testing.T) *fixture { return emptyFixture(t).migrated() }
-
 // entriesRead returns the median of a few runs, each in a transaction of its own.
 func (f *fixture) entriesRead(sql string) int {
 	f.Helper()

@@ -52,7 +52,15 @@ func fixtureAt(t *testing.T, dsn string) *fixture {
 func newFixture(t *testing.T) *fixture {
 	t.Helper()
 	t.Parallel()
-	return emptyFixture(t).migrated()
+	return aloneFixture(t)
+}
+
+var migratedDatabase = pgtest.Template(MigrationSQL())
+
+// aloneFixture is for a test that runs beside no other, whose transactions would keep dead rows in its way.
+func aloneFixture(t *testing.T) *fixture {
+	t.Helper()
+	return fixtureAt(t, pgtest.Shared(t).DSN(migratedDatabase(t)))
 }
 
 func (f *fixture) migrated() *fixture {

@@ -44,8 +44,10 @@ func inBothModes(t *testing.T, test func(*testing.T, string)) {
 
 func newFixture(t *testing.T, mode, ddl string) *fixture {
 	t.Helper()
-	return fixtureOn(t, pgtest.Shared(t), mode, ddl)
+	return fixtureAt(t, pgtest.Shared(t).DSN(migratedDatabase(t)), mode, ddl)
 }
+
+var migratedDatabase = pgtest.Template(jobqueue.MigrationSQL())
 
 func fixtureOn(t *testing.T, server *localpg.Server, mode, ddl string) *fixture {
 	t.Helper()

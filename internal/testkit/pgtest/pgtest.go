@@ -27,7 +27,7 @@ var (
 		shared, err = localpg.Start(context.Background(), quick(localpg.Options{}))
 		return err
 	})
-	databases atomic.Int64
+	databases, templates atomic.Int64
 )
 
 // Main is the body of a TestMain: it runs the tests, stops the shared server
@@ -75,8 +75,33 @@ func Start(t testing.TB, options localpg.Options) *localpg.Server {
 // Database creates an empty database that lasts as long as the test, and returns its name.
 func Database(t testing.TB, server *localpg.Server) string {
 	t.Helper()
+	return copyDatabase(t, server, "template1")
+}
+
+// Template returns a function like Database for the shared server, whose
+// databases begin as the script leaves one. The script runs only once.
+func Template(script string) func(testing.TB) string {
+	name := fmt.Sprintf("template_%d", templates.Add(1))
+	prepare := sync.OnceValue(func() error {
+		if err := run(shared.DSN("postgres"), "CREATE DATABASE "+name); err != nil {
+			return err
+		}
+		return run(shared.DSN(name), script)
+	})
+	return func(t testing.TB) string {
+		t.Helper()
+		server := Shared(t)
+		if err := prepare(); err != nil {
+			t.Fatal(err)
+		}
+		return copyDatabase(t, server, name)
+	}
+}
+
+func copyDatabase(t testing.TB, server *localpg.Server, template string) string {
+	t.Helper()
 	name := fmt.Sprintf("test_%d", databases.Add(1))
-	Exec(t, server.DSN("postgres"), "CREATE DATABASE "+name)
+	Exec(t, server.DSN("postgres"), "CREATE DATABASE "+name+" TEMPLATE "+template)
 	t.Cleanup(func() {
 		// The test may have stopped the server or left a slot; the files go with the server anyway.
 		_ = run(server.DSN("postgres"), "DROP DATABASE "+name+" WITH (FORCE)")
