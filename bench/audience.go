@@ -71,9 +71,8 @@ func (a *audience) listen(c *client, serial int) error {
 		if err != nil {
 			return err
 		}
-		_, payload, _ := wire.CutString(body[4:])
-		if got, err := strconv.Atoi(string(payload[:serialDigits])); err != nil || got != serial {
-			return fmt.Errorf("a listener expected notification %d and got %q", serial, payload)
+		if got, err := serialOf(body); err != nil || got != serial {
+			return fmt.Errorf("a listener expected notification %d and got %q", serial, body)
 		}
 		if a.received.Add(1) == a.wanted.Load() {
 			select {
@@ -82,6 +81,12 @@ func (a *audience) listen(c *client, serial int) error {
 			}
 		}
 	}
+}
+
+// serialOf returns the number with which a notification's payload begins.
+func serialOf(body []byte) (int, error) {
+	_, payload, _ := wire.CutString(body[4:])
+	return strconv.Atoi(string(payload[:serialDigits]))
 }
 
 func (a *audience) publish(count int) error {

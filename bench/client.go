@@ -3,9 +3,13 @@ package main
 import (
 	"bufio"
 	"context"
-	"fmt"
+	"errors"
 	"net"
+	"strings"
 	"time"
+
+	"github.com/jackc/pgx/v5/pgconn"
+	"github.com/jackc/pgx/v5/pgproto3"
 
 	"github.com/pgherald/pgherald/wire"
 )
@@ -19,14 +23,16 @@ type client struct {
 	reader *bufio.Reader
 }
 
-func dial(ctx context.Context, port int) (*client, error) {
+// dial takes further start-up parameters as names and values in turn.
+func dial(ctx context.Context, port int, parameters ...string) (*client, error) {
 	conn, err := new(net.Dialer).DialContext(ctx, "tcp", address(port))
 	if err != nil {
 		return nil, err
 	}
 	c := &client{conn, bufio.NewReaderSize(conn, 16<<10)}
+	parameters = append([]string{"user", "postgres", "database", "postgres"}, parameters...)
 	// A start-up packet is a message without its type byte.
-	if err := c.exchange(wire.Append(nil, 0, "\x00\x03\x00\x00user\x00postgres\x00database\x00postgres\x00\x00")[1:]); err != nil {
+	if err := c.exchange(wire.Append(nil, 0, "\x00\x03\x00\x00", strings.Join(parameters, "\x00"), "\x00\x00")[1:]); err != nil {
 		_ = conn.Close()
 		return nil, err
 	}
@@ -59,8 +65,46 @@ func (c *client) next() (kind byte, body []byte, err error) {
 		return 0, nil, err
 	}
 	if kind == 'E' {
-		return 0, nil, fmt.Errorf("server error: %q", frame[wire.HeaderSize:])
+		return 0, nil, serverError(frame[wire.HeaderSize:])
 	}
 	_, err = c.reader.Discard(size)
 	return kind, frame[wire.HeaderSize:], err
+}
+
+// serverError decodes an ErrorResponse or a NoticeResponse.
+func serverError(body []byte) error {
+	var response pgproto3.ErrorResponse
+	if err := response.Decode(body); err != nil {
+		return err
+	}
+	return pgconn.ErrorResponseToPgError(&response)
+}
+
+func isLimitExceeded(err error) bool {
+	refusal, ok := errors.AsType[*pgconn.PgError](err)
+	return ok && refusal.Code == "54000"
+}
+
+// crowd is clients that leave together.
+type crowd []*client
+
+// join adds clients, and returns them once each has run sql.
+func (all *crowd) join(ctx context.Context, port, count int, sql string, parameters ...string) ([]*client, error) {
+	for range count {
+		c, err := dial(ctx, port, parameters...)
+		if err != nil {
+			return nil, err
+		}
+		*all = append(*all, c)
+		if err := c.exec(sql); err != nil {
+			return nil, err
+		}
+	}
+	return (*all)[len(*all)-count:], nil
+}
+
+func (all *crowd) close() {
+	for _, c := range *all {
+		_ = c.Close()
+	}
 }

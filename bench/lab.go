@@ -59,6 +59,10 @@ func (l *lab) startPgherald(ctx context.Context, flags ...string) (*pooler, erro
 
 func address(port int) string { return "127.0.0.1:" + strconv.Itoa(port) }
 
+func dsn(port int, parameters string) string {
+	return "postgres://postgres@" + address(port) + "/postgres?" + parameters
+}
+
 func start(ctx context.Context, command func(port int) (*exec.Cmd, error)) (*pooler, error) {
 	probe, err := net.Listen("tcp", address(0))
 	if err != nil {
@@ -112,6 +116,18 @@ func (p *pooler) cpu() (total time.Duration, err error) {
 func (p *pooler) residentBytes() (int, error) {
 	pages, err := field(fmt.Sprintf("/proc/%d/statm", p.cmd.Process.Pid), 1)
 	return pages * os.Getpagesize(), err
+}
+
+// peakMiB returns the most memory that it has had resident.
+func (p *pooler) peakMiB() (float64, error) {
+	status, err := os.ReadFile(fmt.Sprintf("/proc/%d/status", p.cmd.Process.Pid))
+	if err != nil {
+		return 0, err
+	}
+	_, peak, _ := strings.Cut(string(status), "VmHWM:")
+	var kibibytes float64
+	_, err = fmt.Sscan(peak, &kibibytes)
+	return kibibytes / 1024, err
 }
 
 func field(path string, index int) (int, error) {

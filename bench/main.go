@@ -17,10 +17,10 @@ import (
 )
 
 var (
-	only      = flag.String("only", "fanout,queries,gateway,jobs,channels,outbox", "the benchmarks to run")
+	only      = flag.String("only", "fanout,flood,queries,habits,catalog,gateway,jobs,channels,outbox", "the benchmarks to run")
 	rounds    = flag.Int("rounds", 5, "turns for each contender")
 	turn      = flag.Duration("turn", 2*time.Second, "length of a timed turn, in whole seconds")
-	match     = flag.String("match", "", "run only the fan-out and query cases whose title contains this")
+	match     = flag.String("match", "", "run only the cases of fanout, flood, queries, habits and catalog whose title contains this")
 	plotPath  = flag.String("plot", "../docs/notify-latency.svg", "where to draw NOTIFY's latency; empty for nowhere")
 	pgbouncer = flag.String("pgbouncer", "", "the PgBouncer program (default: the one on PATH or in /usr/sbin)")
 )
@@ -47,6 +47,12 @@ func run(ctx context.Context) error {
 			err = inLab(ctx, fanOut)
 		case "queries":
 			err = inLab(ctx, queries)
+		case "flood":
+			err = inLab(ctx, floods)
+		case "habits":
+			err = inLab(ctx, compareHabits)
+		case "catalog":
+			err = inLab(ctx, catalog)
 		case "gateway":
 			err = inLab(ctx, gateways)
 		case "fleet-audience":
@@ -67,6 +73,22 @@ func run(ctx context.Context) error {
 
 func progress(format string, args ...any) { fmt.Fprintf(os.Stderr, "  "+format+"\n", args...) }
 
+// takeTurns returns each contender's samples.
+func takeTurns[C, S any](title string, contenders []C, measure func(C) (S, error)) ([][]S, error) {
+	samples := make([][]S, len(contenders))
+	for round := range *rounds {
+		progress("%s: round %d of %d", title, round+1, *rounds)
+		for side, contender := range contenders {
+			sample, err := measure(contender)
+			if err != nil {
+				return nil, fmt.Errorf("%s: %w", title, err)
+			}
+			samples[side] = append(samples[side], sample)
+		}
+	}
+	return samples, nil
+}
+
 func median[T any](samples []T, of func(T) float64) float64 {
 	values := make([]float64, len(samples))
 	for i, sample := range samples {
@@ -74,4 +96,9 @@ func median[T any](samples []T, of func(T) float64) float64 {
 	}
 	slices.Sort(values)
 	return (values[(len(values)-1)/2] + values[len(values)/2]) / 2
+}
+
+// printTable prints Markdown, with all columns but the first aligned to the right.
+func printTable(headings, rows []string) {
+	fmt.Printf("| %s |\n|---|%s\n%s\n\n", strings.Join(headings, " | "), strings.Repeat("--:|", len(headings)-1), strings.Join(rows, "\n"))
 }

@@ -17,8 +17,8 @@ import (
 	"time"
 )
 
-// startPgBouncer gives it pgherald's pool size, and prepared statements if its version has them.
-func (l *lab) startPgBouncer(ctx context.Context, certificate, key string) (p *pooler, version string, prepares bool, err error) {
+// startPgBouncer adds the lines to its configuration, and prepared statements if its version has them.
+func (l *lab) startPgBouncer(ctx context.Context, poolSize int, lines ...string) (p *pooler, version string, prepares bool, err error) {
 	program := *pgbouncer
 	if program == "" {
 		if program, err = exec.LookPath("pgbouncer"); err != nil {
@@ -51,15 +51,13 @@ unix_socket_dir =
 auth_type = trust
 auth_file = %s
 pool_mode = transaction
-default_pool_size = 20
+default_pool_size = %d
 max_client_conn = 2000
 log_connections = 0
 log_disconnections = 0
 server_tls_sslmode = disable
-client_tls_sslmode = allow
-client_tls_cert_file = %s
-client_tls_key_file = %s
-`, l.postgres.Port, port, users, certificate, key)
+%s
+`, l.postgres.Port, port, users, poolSize, strings.Join(lines, "\n"))
 		if prepares {
 			config += "max_prepared_statements = 200\n"
 		}

@@ -7,8 +7,11 @@ import (
 	"os/exec"
 	"path/filepath"
 	"regexp"
+	"slices"
 	"strconv"
 	"strings"
+
+	"golang.org/x/sync/errgroup"
 )
 
 type queryCase struct {
@@ -43,8 +46,11 @@ func queryCases() (cases []queryCase) {
 
 type querySample struct{ perSecond, cpuMicroseconds float64 }
 
+func (s querySample) rate() float64 { return s.perSecond }
+func (s querySample) cpu() float64  { return s.cpuMicroseconds }
+
 func queries(ctx context.Context, l *lab) error {
-	if _, err := l.pgbench(ctx, l.postgres.Port, false, "-i", "-s", "5"); err != nil {
+	if _, err := l.pgbench(ctx, l.postgres.DSN("postgres"), "-i", "-s", "5"); err != nil {
 		return err
 	}
 	certificate, key, err := l.writeCertificate()
@@ -56,7 +62,8 @@ func queries(ctx context.Context, l *lab) error {
 		return err
 	}
 	defer ours.stop()
-	theirs, version, prepares, err := l.startPgBouncer(ctx, certificate, key)
+	theirs, version, prepares, err := l.startPgBouncer(ctx, 20, // as pgherald
+		"client_tls_sslmode = allow", "client_tls_cert_file = "+certificate, "client_tls_key_file = "+key)
 	if err != nil {
 		return err
 	}
@@ -71,34 +78,28 @@ func queries(ctx context.Context, l *lab) error {
 		if c.mode == "prepared" && !prepares {
 			contenders = contenders[:1]
 		}
-		var samples [2][]querySample
-		for round := range *rounds {
-			progress("%v: round %d of %d", c, round+1, *rounds)
-			for side, p := range contenders {
-				sample, err := l.queryTurn(ctx, p, c)
-				if err != nil {
-					return fmt.Errorf("%v: %w", c, err)
-				}
-				samples[side] = append(samples[side], sample)
-			}
+		samples, err := takeTurns(c.String(), contenders, func(p *pooler) (querySample, error) { return l.queryTurn(ctx, p, c) })
+		if err != nil {
+			return err
 		}
-		cells := func(format string, of func(querySample) float64) string {
-			if len(contenders) == 1 {
-				return fmt.Sprintf("| "+format+" |", median(samples[0], of))
-			}
-			a, b := median(samples[0], of), median(samples[1], of)
-			return fmt.Sprintf(format+" | "+format+" | %.2f", b, a, a/b)
-		}
-		lines = append(lines, fmt.Sprintf("| %v | %s | %s |", c,
-			cells("%.0f", func(s querySample) float64 { return s.perSecond }), cells("%.1f µs", func(s querySample) float64 { return s.cpuMicroseconds })))
+		lines = append(lines, queryRow(c.String(), samples))
 	}
 	fmt.Println(strings.Join(lines, "\n"))
 	return nil
 }
 
-var pgbenchResult = regexp.MustCompile(`(?s)actually processed: (\d+).*tps = ([\d.]+)`)
+// queryRow has blanks for PgBouncer if it took no turns.
+func queryRow(title string, samples [][]querySample) string {
+	cells := func(format string, of func(querySample) float64) string {
+		if len(samples) == 1 {
+			return fmt.Sprintf("| "+format+" |", median(samples[0], of))
+		}
+		ours, theirs := median(samples[0], of), median(samples[1], of)
+		return fmt.Sprintf(format+" | "+format+" | %.2f", theirs, ours, ours/theirs)
+	}
+	return fmt.Sprintf("| %s | %s | %s |", title, cells("%.0f", querySample.rate), cells("%.1f µs", querySample.cpu))
+}
 
-// queryTurn counts the pooler's processor time from before the clients connect until they have left.
 func (l *lab) queryTurn(ctx context.Context, p *pooler, c queryCase) (querySample, error) {
 	args := []string{"-n", "-S", "-M", c.mode, "-c", strconv.Itoa(c.clients), "-j", "2", "-T", strconv.Itoa(int(turn.Seconds()))}
 	if c.reconnect {
@@ -107,28 +108,50 @@ func (l *lab) queryTurn(ctx context.Context, p *pooler, c queryCase) (querySampl
 		// Connecting takes seconds, and -T would count them.
 		args = append(args[:len(args)-2], "-t", strconv.Itoa(15*int(turn.Seconds())))
 	}
-	before, err := p.cpu()
-	if err != nil {
-		return querySample{}, err
+	parameters := "sslmode=disable"
+	if c.tls {
+		parameters = "sslmode=require"
 	}
-	output, err := l.pgbench(ctx, p.port, c.tls, args...)
-	result := pgbenchResult.FindStringSubmatch(output)
-	if err != nil || result == nil {
-		return querySample{}, fmt.Errorf("no result in %q: %w", output, err)
-	}
-	after, err := p.cpu()
-	count, _ := strconv.ParseFloat(result[1], 64) // the pattern has only digits
-	perSecond, _ := strconv.ParseFloat(result[2], 64)
-	return querySample{perSecond, float64((after - before).Microseconds()) / count}, err
+	return l.pgbenchTurn(ctx, p, args, parameters)
 }
 
-func (l *lab) pgbench(ctx context.Context, port int, tls bool, args ...string) (string, error) {
-	mode := "disable"
-	if tls {
-		mode = "require"
+var pgbenchResult = regexp.MustCompile(`(?s)actually processed: (\d+).*tps = ([\d.]+)`)
+
+// pgbenchTurn runs one pgbench for each set of connection parameters, all at once. It counts
+// the pooler's processor time from before the clients connect until they have left.
+func (l *lab) pgbenchTurn(ctx context.Context, p *pooler, args []string, parameters ...string) (sample querySample, err error) {
+	before, err := p.cpu()
+	if err != nil {
+		return sample, err
 	}
-	dsn := fmt.Sprintf("postgres://postgres@%s/postgres?sslmode=%s", address(port), mode)
-	cmd := exec.CommandContext(ctx, filepath.Join(l.postgres.Bin, "pgbench"), append(args, dsn)...)
+	outputs := make([]string, len(parameters))
+	var group errgroup.Group
+	for i := range parameters {
+		group.Go(func() (err error) {
+			outputs[i], err = l.pgbench(ctx, dsn(p.port, parameters[i]), args...)
+			return err
+		})
+	}
+	if err := group.Wait(); err != nil {
+		return sample, err
+	}
+	var total float64
+	for _, output := range outputs {
+		result := pgbenchResult.FindStringSubmatch(output)
+		if result == nil {
+			return sample, fmt.Errorf("no result in %q", output)
+		}
+		count, _ := strconv.ParseFloat(result[1], 64) // the pattern has only digits
+		perSecond, _ := strconv.ParseFloat(result[2], 64)
+		total, sample.perSecond = total+count, sample.perSecond+perSecond
+	}
+	after, err := p.cpu()
+	sample.cpuMicroseconds = float64((after - before).Microseconds()) / total
+	return sample, err
+}
+
+func (l *lab) pgbench(ctx context.Context, dsn string, args ...string) (string, error) {
+	cmd := exec.CommandContext(ctx, filepath.Join(l.postgres.Bin, "pgbench"), append(slices.Clip(args), dsn)...)
 	cmd.Env = append(os.Environ(), "LC_ALL=C")
 	output, err := cmd.CombinedOutput()
 	if err != nil {
