@@ -25,6 +25,12 @@ func isAnswerable(kind sqlscan.Kind) bool {
 	return kind >= sqlscan.Set && kind <= sqlscan.DiscardAll || kind == sqlscan.CloseAll || kind == sqlscan.Discard || kind == sqlscan.UnlockAll
 }
 
+func onlySets(found *sqlscan.Result) bool {
+	return found.Count == len(found.Statements) && !slices.ContainsFunc(found.Statements, func(statement sqlscan.Statement) bool {
+		return statement.Kind < sqlscan.Set || statement.Kind > sqlscan.ResetAll
+	})
+}
+
 // knownKey returns the key under which a statement's outcome is remembered, or nothing if it may have another next time.
 func (s *Session) knownKey(statement sqlscan.Statement, query string) string {
 	if !statement.Literal || statement.Local || statement.Via != "" || statement.End > len(query) || statement.End-statement.Start > maxKnownText {

@@ -63,6 +63,7 @@ func (s *Session) count(found *sqlscan.Result) {
 	if s.Counts.Queries++; found != nil {
 		s.Counts.Notifies += uint32(found.Notifies)
 	}
+	s.tx.mixed = s.tx.mixed || found == nil || !onlySets(found)
 }
 
 // streamQuery forwards a query that is too long to hold. Nothing can be sent ahead

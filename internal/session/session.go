@@ -97,6 +97,8 @@ type transaction struct {
 	begun bool
 	// hadError is set if an error has come since the last ReadyForQuery.
 	hadError bool
+	// mixed is set once it has done more than SET and RESET, so that a setting's value may be the work of unseen code.
+	mixed bool
 	// unanswered is what the messages in flight may do, beyond their effects.
 	unanswered unanswered
 	// effects are those that no part follows.

@@ -99,7 +99,9 @@ func (s *Session) readBack() outcome {
 		return s.ask(statements, func(rows [][]string, _ error) {
 			s.Counts.ReadBacks++
 			for _, learned := range s.settings.Shown(rows, s.sameInBothEncodings) {
-				s.config.Pool.known.put(learned.Name, learned.Value)
+				if !s.tx.mixed {
+					s.config.Pool.known.put(learned.Name, learned.Value)
+				}
 			}
 		})
 	}
