@@ -141,7 +141,7 @@ func (s *Session) answerStatement(statement sqlscan.Statement, value string) {
 		tag, s.last = value, lease{}
 	case sqlscan.UnlockAll:
 		s.Out.Append([]byte(voidRow))
-		tag = value
+		tag = "SELECT 1"
 	case sqlscan.CloseAll:
 	default:
 		s.channels.Follow(verbs[statement.Kind], statement.Name)
