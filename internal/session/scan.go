@@ -144,7 +144,8 @@ func (s *Session) expect(found *sqlscan.Result) {
 	if effects.Has(sqlscan.ReadsStatements) {
 		s.pins.MayCreate(pins.Statement)
 	}
-	if effects.Has(sqlscan.Locks) {
+	// A lock that the query has yet to take is not among those that Unpins puts in doubt.
+	if effects.Has(sqlscan.Locks) || effects.Has(sqlscan.Unpins) && has(found, sqlscan.Lock) {
 		s.pins.MayCreate(pins.Lock)
 	}
 	if effects.Has(sqlscan.Unpins) {
