@@ -55,7 +55,6 @@ type client struct {
 	subscriber        *fanout.Subscriber // the latest, for abandon
 	broken            bool               // a write has failed
 	paused            bool
-	draining          bool // it is closed as soon as it holds nothing
 	queries, notifies uint64
 	// timer is the login's timeout, and later the one for staying idle beyond idleUntil.
 	timer     *time.Timer
@@ -101,10 +100,6 @@ func (c *client) unlock() {
 		c.abandon(fault)
 	}
 	if c.stage < finished {
-		if c.draining && c.stage == serving && !c.session.Summary().Busy && c.session.Pinned() == "" {
-			c.draining = false
-			c.session.CloseWhenIdle(shutdown, errShutdown)
-		}
 		if c.flush(); c.broken && c.stage < disconnected {
 			c.session.Close(session.ClientLeft, nil)
 			c.flush()
@@ -251,7 +246,7 @@ func (c *client) close(reason session.Reason, err error) {
 }
 
 func (c *client) drain() {
-	closeWhenIdle := func() { c.do(func() { c.draining = true }) }
+	closeWhenIdle := func() { c.do(func() { c.session.CloseWhenIdle(shutdown, errShutdown) }) }
 	if grace := drainGrace - time.Since(c.connected); grace > 0 {
 		time.AfterFunc(grace, closeWhenIdle)
 	} else {

@@ -31,7 +31,7 @@ func (s *Session) disconnect(reason Reason, err error) outcome {
 func (s *Session) checkEnd() {
 	switch in := &s.in; {
 	case s.phase >= leaving || in.blocked:
-	case s.ending != nil && s.phase == relaying && !s.tx.begun && s.tx.batch == noBatch:
+	case s.mustEnd() && s.phase == relaying && !s.tx.begun && s.tx.batch == noBatch:
 		s.disconnect(s.ending.reason, s.ending.err)
 	case in.ended && (in.rest.remaining > 0 || in.copy != notCopying || s.phase != settling && s.drain() == done):
 		s.disconnect(ClientLeft, nil)

@@ -96,7 +96,7 @@ func (s *Session) mustWait(m *message) bool {
 	case b.Boundaries() == 0:
 		return false
 	}
-	return s.mustSettle() || s.tx.batch == noBatch && (s.ending != nil || s.tx.batches >= fairShare && s.host.Contended())
+	return s.mustSettle() || s.tx.batch == noBatch && (s.mustEnd() || s.tx.batches >= fairShare && s.host.Contended())
 }
 
 // handle deals with a message. If it is not done, it sees the message again after the next event.

@@ -59,7 +59,7 @@ type Session struct {
 	processID uint32
 	phase     phase
 	waiting   outcome // forBackend or above, or else done
-	// ending, once set, closes the client as soon as no transaction is open.
+	// ending, once set, closes the client as soon as no transaction is open and nothing pins it.
 	ending *ending
 
 	in        input
@@ -172,7 +172,7 @@ func (s *Session) proceed() outcome {
 			if o := s.settle(); o != done {
 				return o
 			}
-			if s.phase = relaying; s.ending != nil {
+			if s.phase = relaying; s.mustEnd() {
 				return s.disconnect(s.ending.reason, s.ending.err)
 			}
 		case relaying:
@@ -256,11 +256,13 @@ func (s *Session) Close(reason Reason, err error) {
 	s.Advance()
 }
 
-// CloseWhenIdle disconnects the client once its transaction is over.
+// CloseWhenIdle disconnects the client once its transaction is over and nothing pins it.
 func (s *Session) CloseWhenIdle(reason Reason, err error) {
 	s.ending = &ending{reason, err}
 	s.Advance()
 }
+
+func (s *Session) mustEnd() bool { return s.ending != nil && s.Pinned() == "" }
 
 // Cancel handles a cancel request. If it returns a backend, the host sends it a
 // cancel request and then calls Cancelled; until then no one else can get it.
