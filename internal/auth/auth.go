@@ -3,9 +3,10 @@
 //
 // A client that only listens never gets a backend, so Postgres cannot be left
 // to turn it away. Each login therefore reads the role and the database from the
-// catalog, by one prepared statement on a service connection. Nothing is cached:
-// logins that wait for the same answer share the next look-up, never one that
-// has begun, so whatever was committed before a login counts for it.
+// catalog, by one prepared statement on a service connection. Logins that wait
+// for the same answer share the next look-up, never one that has begun, so whatever
+// was committed before a login counts for it. Only frequent ones trust an
+// earlier answer, for Config.CacheTTL.
 //
 // The checks come in Postgres's order, with its errors. First the password,
 // where an unknown role, an expired password and a wrong one look alike to the

@@ -7,7 +7,7 @@ import { address } from "./route.js";
 /**
  * @typedef {{pid: number, database: string, user: string, application_name: string, addr: string, connected_at: string, state: string,
  *   wait_seconds: number, backend_pid: number, pinned: string, channels: number, lag_bytes: number, queries: number, notifies: number}} Client
- * @typedef {{database: string, name: string, listeners: number, notifications: number, queued_bytes: number}} Channel
+ * @typedef {{database: string, name: string, listeners: number, notifications: number, per_second: number, queued_bytes: number}} Channel
  */
 
 /** @type {(shown: number, total: number, noun: string) => HTMLElement} */
@@ -57,21 +57,11 @@ export async function clientsView(route) {
 /** @type {(channel: Channel) => string} */
 const channelKey = ({ database, name }) => JSON.stringify([database, name]);
 
-/** @type {{time: number, counts: Map<string, number>}} the previous answer, against which rates are taken */
-let previous = { time: 0, counts: new Map() };
-
 /** @type {import("./route.js").View} */
 export async function channelsView(route) {
   const { search } = route.query;
   /** @type {{channels: Channel[], total: number}} */
   const { channels, total } = await get("channels", { search });
-  const [before, now] = [previous, { time: Date.now(), counts: new Map(channels.map((c) => [channelKey(c), c.notifications])) }];
-  previous = now;
-  /** @type {(channel: Channel) => string} a count starts again when a channel has had no listener */
-  const rate = (channel) => {
-    const growth = channel.notifications - (before.counts.get(channelKey(channel)) ?? Infinity);
-    return growth >= 0 && now.time - before.time < 60_000 ? count((growth * 1000) / Math.max(1, now.time - before.time)) : "…";
-  };
   return () => [
     heading("Channels", summary(channels.length, total, "channel")),
     filterForm(route, field("Channel or database", "search", search, { type: "search" })),
@@ -83,7 +73,6 @@ export async function channelsView(route) {
           ["Channel", (channel) => channel.name, "title"],
           ["Database", (channel) => channel.database],
           ["Listeners", (channel) => count(channel.listeners), "number"],
-          ["Per second", rate, "number"],
           ["Notifications", (channel) => count(channel.notifications), "number"],
           ["Per second", (channel) => count(Math.round(channel.per_second)), "number"],
           ["Queued", (channel) => bytes(channel.queued_bytes), "number"],
