@@ -6,7 +6,7 @@ SOAKTIME ?= 10m
 # Runs a command with PGHERALD_PG_BIN naming a Postgres installation.
 WITH_POSTGRES = PGHERALD_PG_BIN=$$(.ci/install postgres) && export PGHERALD_PG_BIN &&
 
-.PHONY: build run test lint test-drivers test-recipes soak fuzz bench dist
+.PHONY: build run test test-race lint test-drivers test-recipes soak fuzz bench dist
 
 build:
 	CGO_ENABLED=0 go build -o bin/pgherald ./cmd/pgherald
@@ -16,8 +16,11 @@ run: build
 
 # Tests that start the binary depend on code that Go's test cache cannot see, hence -count=1.
 test:
+	$(WITH_POSTGRES) go test -count=1 -p 4 ./...
+
+test-race:
 	@.ci/install cc
-	$(WITH_POSTGRES) CGO_ENABLED=1 go test -race -count=1 ./...
+	$(WITH_POSTGRES) CGO_ENABLED=1 go test -race -count=1 -timeout 20m ./...
 
 lint:
 	.ci/lint

@@ -121,7 +121,7 @@ func TestAFaultIsNamedWithItsLine(t *testing.T) {
 	for document, want := range map[string]string{
 		"\n\npool_sise = 1":                                 `:3: unknown key "pool_sise"; the nearest valid key is "pool_size"`,
 		"\ufeff\r\nPool-Size = 1\r\n":                       `:2: unknown key "Pool-Size"; the nearest valid key is "pool_size"`,
-		"default_pool_size = 1":                             `the nearest valid key is "pool_size"`,
+		"default_pool_size = 1":                             `is PgBouncer's; write pool_size`,
 		"config = 'other.toml'":                             `:1: unknown key "config"`,
 		"\n[database.app]\npool_size = 1":                   `:2: unknown key "database"; the nearest valid key is "databases"`,
 		"[databases.app]\n\npoolmode = 'session'":           `:3: unknown key "poolmode" in [databases.app]; the nearest valid key there is "pool_mode"`,

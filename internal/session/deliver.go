@@ -41,8 +41,8 @@ func (s *Session) deliver() {
 		return
 	}
 	stall := channels.Busy
-	if s.phase == settling || s.waiting == forFeed {
-		stall = channels.Flowing // it is the proxy that keeps the client waiting
+	if s.phase == settling || s.waiting == forFeed || s.tx.unanswered&endsBlock != 0 || s.tx.handover.HasHeard() {
+		stall = channels.Flowing // the transaction is over or about to be, or it is the proxy that keeps the client waiting
 	}
 	delivers := s.mayDeliver()
 	if delivers {

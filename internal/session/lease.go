@@ -167,7 +167,7 @@ func (s *Session) release(fate Fate) {
 	if s.in.rest.remaining > 0 && s.in.rest.forward {
 		fate, s.in.rest.forward = Abort, false // even a Terminate would be read as part of the message
 	}
-	if s.inbox != nil {
+	if s.inbox != nil && (s.waiting != forFeed || fate == Reuse) { // or else FeedPassed does
 		s.inbox.SetOwn(0, 0)
 	}
 	if s.config.Catalog.Peek().State == catalog.Unsure && b.edition != ranNothing {

@@ -46,7 +46,6 @@ func (s *Session) yieldBackend() {
 	case s.tx.begun:
 		// Its process id must mean this client until the barrier has passed, so no other may use it.
 		s.release(Discard)
-		s.inbox.SetOwn(b.processID, s.processID)
 	default:
 		s.tx.lateBarriers++
 		s.release(Reuse)

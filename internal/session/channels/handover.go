@@ -69,6 +69,9 @@ func (h *Handover) Hear(frame []byte, whole bool, backend, client uint32) {
 	}
 }
 
+// HasHeard reports whether the backend has begun to deliver, which it does between transactions. It allows nil.
+func (h *Handover) HasHeard() bool { return h != nil && len(h.heard) > 0 }
+
 // Begin returns the marker's channel, which the feed must join.
 func (h *Handover) Begin() string {
 	h.stage, h.marker = Joining, pgtext.Hidden+strings.ToLower(rand.Text())
