@@ -103,7 +103,8 @@ func (p *Pipeline[N]) Guard(first string, statements []string, last *Hooks) {
 		p.run("", first, none, nil)
 	}
 	if len(statements) > 0 {
-		p.run("", "BEGIN", none, nil)
+		// The last client's defaults could make a snapshot wait for other transactions.
+		p.run("", "BEGIN ISOLATION LEVEL READ COMMITTED", none, nil)
 		for _, sql := range statements {
 			p.run("", sql, none, nil)
 		}
