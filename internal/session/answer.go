@@ -138,7 +138,9 @@ func (s *Session) answerStatement(statement sqlscan.Statement, value string) {
 		s.discardedAll()
 		s.last = lease{} // what currval would find there is no longer the client's
 	case sqlscan.Discard:
-		tag, s.last = value, lease{}
+		if tag = value; tag == discardSequences {
+			s.sequences, s.last = s.sequences&^hasDrawn, lease{}
+		}
 	case sqlscan.UnlockAll:
 		s.Out.Append([]byte(voidRow))
 		tag = "SELECT 1"

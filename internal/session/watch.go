@@ -184,6 +184,10 @@ func (s *Session) completed(w *watch, statement sqlscan.Statement, tag string) {
 	case sqlscan.DiscardAll:
 		s.discardedAll()
 		s.backend.scrubbed()
+	case sqlscan.Discard:
+		if tag == discardSequences {
+			s.sequences &^= hasDrawn
+		}
 	default:
 		s.backend.listens = s.backend.listens || kind == sqlscan.Listen
 		s.channels.Follow(verbOf(kind, statement), statement.Name)
