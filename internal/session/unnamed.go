@@ -5,8 +5,10 @@ import (
 	"slices"
 	"time"
 
+	"github.com/pgherald/pgherald/internal/session/pins"
 	"github.com/pgherald/pgherald/internal/session/pipeline"
 	"github.com/pgherald/pgherald/internal/session/prepared"
+	"github.com/pgherald/pgherald/internal/session/settings"
 	"github.com/pgherald/pgherald/wire"
 )
 
@@ -43,14 +45,21 @@ func soleBind(m *message) (bind message, ok bool) {
 	return bind, false
 }
 
+// shapeOfUnnamed has the settings that decide which tables a text names, since its parameters take their
+// types from those: the path, and the role that is its $user. A client with temporary tables uses no cache.
+func (s *Session) shapeOfUnnamed(m *message) prepared.Shape {
+	current := s.settings.Current()
+	return prepared.ShapeOfUnnamed(m.body(), current.Get("search_path"), current.Get(settings.Role), current.Get(settings.Authorization))
+}
+
 // bindCached deals with an unnamed Parse together with its Bind, and reports whether it has.
 func (s *Session) bindCached(m *message, text, types []byte) bool {
 	bind, alone := soleBind(m)
-	if !alone || s.tx.begun || s.tx.batch != noBatch || s.in.uncached {
+	if !alone || s.tx.begun || s.tx.batch != noBatch || s.in.uncached || s.pins.Held()&pins.Temp != 0 {
 		return false
 	}
 	b, pool := s.backend, s.config.Pool
-	shape := prepared.ShapeOfUnnamed(m.body(), s.settings.Current().Get("search_path"))
+	shape := s.shapeOfUnnamed(m)
 	edition := uint64(time.Now().UnixNano()/int64(unnamedLife)) + s.config.Catalog.Alterations()
 	name := b.cache.LookUp(shape, s.dialect(), edition)
 	if name == "" {
@@ -94,6 +103,6 @@ func (s *Session) cachedFailed(err error) {
 		return
 	}
 	m, _ := cutMessage(s.in.unread.Bytes())
-	b.cache.Evict(prepared.ShapeOfUnnamed(m.body(), s.settings.Current().Get("search_path")), s.dialect())
+	b.cache.Evict(s.shapeOfUnnamed(&m), s.dialect())
 	s.in.uncached = true
 }

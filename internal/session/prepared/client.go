@@ -67,10 +67,14 @@ func ShapeOf(text, types, columns string) Shape {
 	return Shape{sha256.Sum256([]byte(text + "\x00" + types + columns)), len(text)}
 }
 
-// ShapeOfUnnamed returns a shape for the body of an unnamed Parse, whose parameters take their types from the tables of a path.
-func ShapeOfUnnamed(body []byte, searchPath string) Shape {
+// ShapeOfUnnamed returns a shape for the body of an unnamed Parse, under the values of some settings.
+func ShapeOfUnnamed(body []byte, values ...string) Shape {
 	var buffer [512]byte
-	return Shape{sha256.Sum256(append(append(append(buffer[:0], 0), searchPath...), body...)), len(body)}
+	key := buffer[:0]
+	for _, value := range values {
+		key = append(append(key, 0), value...)
+	}
+	return Shape{sha256.Sum256(append(key, body...)), len(body)}
 }
 
 // Shape returns the shape that the client was told.
