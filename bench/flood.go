@@ -103,13 +103,15 @@ func bystanders(ctx context.Context, l *lab) error {
 	plain, errPlain := all.join(ctx, proxy.port, 2, "SELECT 1")
 	listening, errListening := all.join(ctx, proxy.port, 6, "LISTEN bench_0") // more than the pool has backends
 	slow, errSlow := all.join(ctx, proxy.port, listeners, "LISTEN busy")
-	if err := errors.Join(errPlain, errListening, errSlow); err != nil {
+	direct, errDirect := all.join(ctx, l.postgres.Port, 1, "SELECT 1")
+	if err := errors.Join(errDirect, errPlain, errListening, errSlow); err != nil {
 		return err
 	}
 	probes := []struct {
 		title    string
 		requests []func() error
 	}{
+		{"`SELECT 1` straight on Postgres, which shows what the machine adds", running("SELECT 1", direct)},
 		{"`SELECT 1` of a client that listens to nothing", running("SELECT 1", plain[:1])},
 		{"`SELECT 1` of a quiet channel's listeners", running("SELECT 1", listening)},
 		{"That channel's notification, from NOTIFY to delivery", []func() error{func() error { return errors.Join(quiet.publish(1), quiet.await(quiet.sent)) }}},

@@ -4,12 +4,15 @@ import (
 	"context"
 	"runtime"
 	"sync"
+	"time"
 )
 
 const (
 	maxSweepers = 8
 	// sweepBatch is how many subscribers a sweeper takes at a time.
 	sweepBatch = 32
+	// sweepSlice is how long a sweeper works on a batch before it lets other goroutines run.
+	sweepSlice = time.Millisecond
 )
 
 // sweepers call the wake functions, first come first served.
@@ -42,6 +45,18 @@ func sweep(subscribers []*Subscriber) {
 	}
 }
 
+// sweepYielding is for batches in which each wake may fill a socket. The runtime would
+// step in only every 10 ms, and a barrier passes through several goroutines.
+func sweepYielding(subscribers []*Subscriber) {
+	began := time.Now()
+	for i := range subscribers {
+		if sweep(subscribers[i : i+1]); time.Since(began) > sweepSlice {
+			runtime.Gosched()
+			began = time.Now()
+		}
+	}
+}
+
 func (w *sweepers) add(subscribers []*Subscriber) {
 	w.mu.Lock()
 	defer w.mu.Unlock()
@@ -61,7 +76,7 @@ func (w *sweepers) run(ctx context.Context) {
 		group.Go(func() {
 			var batch [sweepBatch]*Subscriber
 			for count := w.take(batch[:]); count > 0; count = w.take(batch[:]) {
-				sweep(batch[:count])
+				sweepYielding(batch[:count])
 				clear(batch[:count])
 			}
 		})

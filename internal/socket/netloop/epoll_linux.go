@@ -1,37 +1,46 @@
 package netloop
 
 import (
+	"cmp"
+	"errors"
 	"os"
 	"runtime"
+	"slices"
 	"sync"
 	"unsafe"
 
 	"golang.org/x/sys/unix"
 )
 
+// roundSize is the most events that a round takes from each epoll.
+const roundSize = 128
+
 // epollLoop is level-triggered, so that one read per event is enough and no socket starves another.
+//
+// Sockets that wait for room have an epoll of their own, which is a member of the first. Refilling one
+// costs as much as many requests, so a round takes only a few: a request must not queue behind them all.
 type epollLoop struct {
-	epoll, stopper int
-	patience       uintptr // in ms
+	epoll, writers, stopper int
+	patience                uintptr // in ms
 
 	mu      sync.Mutex
 	sockets []*Socket // by descriptor
 }
 
 func nativePoller(running *sync.WaitGroup) (poller, error) {
-	epoll, err := unix.EpollCreate1(unix.EPOLL_CLOEXEC)
-	if err != nil {
-		return nil, os.NewSyscallError("epoll_create1", err)
-	}
-	stopper, err := unix.Eventfd(0, unix.EFD_CLOEXEC)
+	epoll, errEpoll := unix.EpollCreate1(unix.EPOLL_CLOEXEC)
+	writers, errWriters := unix.EpollCreate1(unix.EPOLL_CLOEXEC)
+	stopper, errStopper := unix.Eventfd(0, unix.EFD_CLOEXEC)
+	l := &epollLoop{epoll: epoll, writers: writers, stopper: stopper}
+	err := errors.Join(os.NewSyscallError("epoll_create1", cmp.Or(errEpoll, errWriters)), os.NewSyscallError("eventfd", errStopper))
 	if err == nil {
-		err = unix.EpollCtl(epoll, unix.EPOLL_CTL_ADD, stopper, &unix.EpollEvent{Events: unix.EPOLLIN, Fd: int32(stopper)})
+		err = errors.Join(new(member).set(epoll, stopper, unix.EPOLLIN, true), new(member).set(epoll, writers, unix.EPOLLIN, true))
 	}
 	if err != nil {
-		_, _ = unix.Close(epoll), unix.Close(stopper)
-		return nil, os.NewSyscallError("eventfd", err)
+		l.close()
+		return nil, err
 	}
-	l := &epollLoop{epoll: epoll, stopper: stopper, sockets: make([]*Socket, stopper+1)}
+	l.sockets = make([]*Socket, max(writers, stopper)+1)
 	if runtime.GOMAXPROCS(0) > 1 {
 		l.patience = 1
 	}
@@ -41,15 +50,23 @@ func nativePoller(running *sync.WaitGroup) (poller, error) {
 
 func (l *epollLoop) stop() { _, _ = unix.Write(l.stopper, []byte{1, 0, 0, 0, 0, 0, 0, 0}) }
 
+func (l *epollLoop) close() {
+	_, _, _ = unix.Close(l.epoll), unix.Close(l.writers), unix.Close(l.stopper)
+}
+
 func (l *epollLoop) run() {
-	defer func() { _, _ = unix.Close(l.epoll), unix.Close(l.stopper) }()
+	defer l.close()
 	var (
-		events [128]unix.EpollEvent
+		events [2 * roundSize]unix.EpollEvent
 		ready  [len(events)]*Socket
 		buffer = make([]byte, readSize)
 	)
 	for {
-		n := l.wait(events[:])
+		n := l.wait(events[:roundSize])
+		// As many writers as readers, so that neither kind starves. A full round may have left out their epoll.
+		if n == roundSize || slices.ContainsFunc(events[:n], func(e unix.EpollEvent) bool { return int(e.Fd) == l.writers }) {
+			n += pollRaw(l.writers, events[n:2*n], 0)
+		}
 		l.mu.Lock()
 		for i, event := range events[:n] {
 			ready[i] = l.sockets[event.Fd]
@@ -83,12 +100,19 @@ func (l *epollLoop) run() {
 // wait first blocks behind the scheduler's back. Telling it would hand the
 // processor to another thread and take it back, for every message of a busy loop.
 func (l *epollLoop) wait(events []unix.EpollEvent) int {
-	n, _, errno := unix.RawSyscall6(unix.SYS_EPOLL_PWAIT, uintptr(l.epoll), uintptr(unsafe.Pointer(&events[0])), uintptr(len(events)), l.patience, 0, 0)
-	if errno == 0 && n > 0 {
-		return int(n)
+	if n := pollRaw(l.epoll, events, l.patience); n > 0 {
+		return n
 	}
 	count, _ := unix.EpollWait(l.epoll, events, -1) // only a signal can make it fail
 	return max(count, 0)
+}
+
+func pollRaw(epoll int, events []unix.EpollEvent, milliseconds uintptr) int {
+	n, _, errno := unix.RawSyscall6(unix.SYS_EPOLL_PWAIT, uintptr(epoll), uintptr(unsafe.Pointer(&events[0])), uintptr(len(events)), milliseconds, 0, 0)
+	if errno != 0 {
+		return 0
+	}
+	return int(n)
 }
 
 func (l *epollLoop) add(s *Socket) (watch, error) {
@@ -96,35 +120,35 @@ func (l *epollLoop) add(s *Socket) (watch, error) {
 	defer l.mu.Unlock()
 	l.sockets = append(l.sockets, make([]*Socket, max(0, s.fd+1-len(l.sockets)))...)
 	l.sockets[s.fd] = s
-	return &epollWatch{loop: l, fd: int32(s.fd)}, nil
+	return &epollWatch{loop: l, fd: s.fd}, nil
 }
 
 type epollWatch struct {
-	loop   *epollLoop
-	fd     int32
-	events uint32
+	loop           *epollLoop
+	fd             int
+	reader, writer member
 }
 
 func (w *epollWatch) want(read, write bool) error {
-	events, operation := uint32(0), unix.EPOLL_CTL_MOD
-	if read {
-		events |= unix.EPOLLIN
-	}
-	if write {
-		events |= unix.EPOLLOUT
-	}
-	switch {
-	case events == w.events:
+	return cmp.Or(w.reader.set(w.loop.epoll, w.fd, unix.EPOLLIN, read), w.writer.set(w.loop.writers, w.fd, unix.EPOLLOUT, write))
+}
+
+// member says whether a descriptor is in an epoll. One that wants nothing must leave, since a hang-up
+// is reported whatever the mask, and would spin the loop.
+type member bool
+
+func (m *member) set(epoll, fd int, event uint32, wanted bool) error {
+	if bool(*m) == wanted {
 		return nil
-	case events == 0: // a hang-up is reported whatever the mask, and would spin the loop
-		operation = unix.EPOLL_CTL_DEL
-	case w.events == 0:
+	}
+	operation := unix.EPOLL_CTL_DEL
+	if wanted {
 		operation = unix.EPOLL_CTL_ADD
 	}
-	if err := unix.EpollCtl(w.loop.epoll, operation, int(w.fd), &unix.EpollEvent{Events: events, Fd: w.fd}); err != nil {
+	if err := unix.EpollCtl(epoll, operation, fd, &unix.EpollEvent{Events: event, Fd: int32(fd)}); err != nil {
 		return os.NewSyscallError("epoll_ctl", err)
 	}
-	w.events = events
+	*m = member(wanted)
 	return nil
 }
 
@@ -133,7 +157,7 @@ func (w *epollWatch) close() {
 	w.loop.mu.Lock()
 	w.loop.sockets[w.fd] = nil
 	w.loop.mu.Unlock()
-	_ = unix.Close(int(w.fd))
+	_ = unix.Close(w.fd)
 }
 
 // read and write cannot block, so they need not tell the scheduler. They use
