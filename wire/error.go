@@ -26,7 +26,7 @@ func AppendError(dst []byte, severity string, err error) []byte {
 	encoded, tooLarge := (&pgproto3.ErrorResponse{
 		Severity: severity, SeverityUnlocalized: severity,
 		Code: field(cause.Code), Message: field(cause.Message), Detail: field(cause.Detail), Hint: field(cause.Hint),
-		File: cause.File, Line: cause.Line, Routine: cause.Routine,
+		Where: field(cause.Where), File: cause.File, Line: cause.Line, Routine: cause.Routine,
 	}).Encode(dst)
 	if tooLarge != nil {
 		return AppendError(dst, severity, Errorf(cause.Code, "%v", tooLarge))
