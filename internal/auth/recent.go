@@ -8,7 +8,7 @@ import (
 const (
 	// busyAfter is how many look-ups in a row, each within the last one's life, must agree before one is trusted.
 	// So only logins that come often enough for it to matter can meet an answer that is out of date.
-	busyAfter = 16
+	busyAfter = 100
 	// maxRecent is the size at which the cache is emptied.
 	maxRecent = 4096
 )
