@@ -14,7 +14,6 @@ type Shared struct {
 	Strict atomic.Bool
 
 	readsSequences atomic.Bool
-	triggered      atomic.Pointer[settings.Set]  // the parameters of the last login that has run a trigger
 	greetings      table[settings.Set, greeting] // by the settings that were asked for
 	known          table[string, string]         // what Postgres has made of a statement: the value of a SET, or else the command tag
 	parsed         table[uint64, struct{}]       // the Parse messages that Postgres has accepted

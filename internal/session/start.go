@@ -2,6 +2,7 @@ package session
 
 import (
 	"encoding/binary"
+	"errors"
 	"slices"
 	"strings"
 	"time"
@@ -42,7 +43,6 @@ func (s *Session) start() outcome {
 			return o
 		}
 		g = greeting{parameters: s.backend.parameters}
-		s.config.Pool.triggered.Store(&g.parameters)
 	case !known || len(claims) > 0 || s.backend != nil || s.config.KeepBackend:
 		if o := s.tryStartup(asked, claims); o != done {
 			return o
@@ -74,8 +74,13 @@ func (s *Session) welcome(parameters settings.Set) {
 
 // refuseLogin ends a login that has got no backend. A trigger raises its error only after Postgres has greeted the client.
 func (s *Session) refuseLogin(err error) {
-	if parameters := s.config.Pool.triggered.Load(); s.config.LoginTrigger && parameters != nil && errorCode(err)[:2] == "P0" {
-		s.welcome(*parameters)
+	var late interface {
+		Greeting() (parameters map[string]string, notices []byte)
+	}
+	if s.config.LoginTrigger && errors.As(err, &late) {
+		parameters, notices := late.Greeting()
+		s.welcome(settings.Of(parameters))
+		s.Out.Append(notices)
 	}
 	s.disconnect(LoginFailed, err)
 }

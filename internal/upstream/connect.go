@@ -60,10 +60,25 @@ func (c *Conn) Forget() { c.link.remove() }
 // Connect opens a backend and returns after its first ReadyForQuery.
 func (s *Server) Connect(ctx context.Context, login Login) (*Conn, error) {
 	attempt, err := s.attemptPrimary(ctx, login)
-	if err != nil {
+	if err != nil && attempt != nil && attempt.conn.cancelKey != nil {
+		return nil, lateRefusal{err, attempt.conn}
+	} else if err != nil {
 		return nil, err
 	}
 	return attempt.conn, nil
+}
+
+// lateRefusal is an error behind BackendKeyData, which is where a login event trigger raises one.
+type lateRefusal struct {
+	error
+	conn *Conn
+}
+
+func (r lateRefusal) Unwrap() error { return r.error }
+
+// Greeting returns what Postgres had sent until then.
+func (r lateRefusal) Greeting() (parameters map[string]string, notices []byte) {
+	return r.conn.Parameters, r.conn.Notices
 }
 
 // CheckPassword logs in and out again. If pg_hba.conf lets the role in without
