@@ -212,10 +212,16 @@ func (p *Pool) update(change func()) {
 func (p *Pool) dispatch(now time.Time, g *Grants) {
 	for len(p.idle) > 0 && p.waiters.length > 0 {
 		b := p.takeIdle(len(p.idle) - 1)
-		if c := p.waiters.popFor(b); c.want.Fresh {
-			p.replace(b, c)
-		} else {
+		switch c := p.waiters.popFor(b); {
+		case !c.want.Fresh:
 			p.grant(b, c, now, g)
+		case p.open < p.settings.Size && p.fullLimit() == nil:
+			// Postgres may refuse the new one, and connected clients then still need b.
+			p.idle = append(p.idle, b)
+			p.count(1, 0)
+			p.startOpening(nil, c)
+		default:
+			p.replace(b, c)
 		}
 	}
 	p.grow(now)

@@ -1,6 +1,7 @@
 package pipeline
 
 import (
+	"slices"
 	"strings"
 
 	"github.com/jackc/pgx/v5/pgproto3"
@@ -103,8 +104,12 @@ func (p *Pipeline[N]) Guard(first string, statements []string, last *Hooks) {
 		p.run("", first, none, nil)
 	}
 	if len(statements) > 0 {
-		// The last client's defaults could make a snapshot wait for other transactions.
-		p.run("", "BEGIN ISOLATION LEVEL READ COMMITTED", none, nil)
+		begin := "BEGIN"
+		if slices.ContainsFunc(statements, func(sql string) bool { return !strings.HasPrefix(sql, "SET ") && !strings.HasPrefix(sql, "RESET ") }) {
+			// It may take a snapshot, which the last client's defaults could make wait for other transactions.
+			begin = "BEGIN ISOLATION LEVEL READ COMMITTED"
+		}
+		p.run("", begin, none, nil)
 		for _, sql := range statements {
 			p.run("", sql, none, nil)
 		}

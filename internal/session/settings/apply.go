@@ -1,7 +1,6 @@
 package settings
 
 import (
-	"regexp"
 	"slices"
 	"strings"
 
@@ -59,8 +58,15 @@ func Difference(from, to Set) (statements []string) {
 	return append(statements, slices.DeleteFunc(last[:], func(sql string) bool { return sql == "" })...)
 }
 
-// isPlainList matches a list of names that SET would print the same way.
-var isPlainList = regexp.MustCompile(`^("\$user"|[a-z_][a-z0-9_]{0,62})(, [a-z_][a-z0-9_]{0,62})*$`).MatchString
+// isPlainList reports whether value is a list of names that SET would print the same way.
+func isPlainList(value string) bool {
+	for name := range strings.SplitSeq(strings.TrimPrefix(value, `"$user", `), ", ") {
+		if name == "" || len(name) > pgtext.MaxName || name[0] <= '9' || strings.Trim(name, "abcdefghijklmnopqrstuvwxyz0123456789_") != "" {
+			return false
+		}
+	}
+	return true
+}
 
 // Statement returns the statement that gives a setting its value. It prefers SET, which needs no plan and takes no snapshot.
 func Statement(name, value string, local bool) string {
