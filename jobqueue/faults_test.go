@@ -142,6 +142,8 @@ func TestTheCostOfAClaimDoesNotFollowTheBacklog(t *testing.T) {
 		f.ok(err)
 		f.ok(tx.QueryRow(t.Context(), readSQL).Scan(&rows))
 		f.ok(tx.Commit(t.Context()))
+		// Or the retries of the jobs that have failed would count towards a later claim, if the machine is slow enough.
+		f.exec("UPDATE pgherald._heads SET due = due + interval '1 hour' WHERE state = 'delayed' AND attempt > 0")
 		return rows - before
 	}
 	short := cost(tick)
