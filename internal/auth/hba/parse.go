@@ -186,6 +186,9 @@ func (l line) rule() (r Rule, err error) {
 		}
 	}
 	if r.Method, err = l.nextOf("method", Trust, Reject, SCRAM, MD5, Password, Cert); err != nil {
+		if slices.Contains([]string{"ldap", "pam", "radius"}, r.Method) {
+			err = fmt.Errorf("%w; write password, and put %s into the pg_hba.conf of Postgres, which then checks it", err, r.Method)
+		}
 		return r, err
 	}
 	for _, option := range slices.Concat(l.fields...) {

@@ -30,6 +30,8 @@ type Result struct {
 	Warnings []string
 }
 
+const willNotStart = "pgherald will not start until this is mended: "
+
 type conversion struct {
 	Options
 	global    section // what no step has taken yet
@@ -61,9 +63,6 @@ func Convert(path string, options Options) (Result, error) {
 	}
 	c.top.set("console_alias", "pgbouncer")
 	c.copyKeys(&c.top, "", c.global, globalKeys)
-	if c.top.get("admin_users") == nil {
-		c.note(setting{key: "admin_users"}, remark{text: "is empty, which here admits the role of upstream to the console"})
-	}
 	c.convertDatabases()
 	for _, user := range file.sections["users"] {
 		pairs, err := user.pairs()
@@ -162,8 +161,15 @@ func (c *conversion) convertListen() {
 	port, addresses := c.take("listen_port"), c.take("listen_addr")
 	number := fmt.Sprint(c.read(port, readCount))
 	listen := []string{}
-	for _, host := range splitList(addresses.value) {
+	hosts := splitList(addresses.value)
+	if i := slices.IndexFunc(hosts, isEveryAddress); i >= 0 {
+		hosts = hosts[i : i+1] // here it covers both IPv4 and IPv6, and a second socket would find the port taken
+	}
+	for _, host := range hosts {
 		listen = append(listen, net.JoinHostPort(strings.Trim(host, "[]"), number))
+		if strings.EqualFold(host, "localhost") {
+			c.note(addresses, remark{fmt.Sprintf(`localhost is one address here; for clients that use IPv6, add "[::1]:%s" to listen`, number), true})
+		}
 	}
 	c.top.set("listen", listen)
 	switch dir := c.take("unix_socket_dir"); {
@@ -176,6 +182,10 @@ func (c *conversion) convertListen() {
 			c.note(port, remark{"without an address in listen, the Unix socket has the port 6432", true})
 		}
 	}
+}
+
+func isEveryAddress(host string) bool {
+	return host == "*" || net.ParseIP(strings.Trim(host, "[]")).IsUnspecified()
 }
 
 var authModes = map[string]struct{ ours, difference string }{
@@ -207,7 +217,7 @@ func (c *conversion) convertAuth(hasAuthUser bool) (mode string) {
 	} else {
 		c.top.set("auth_hba_file", rules.value)
 		if err := c.CheckRules(rules.value); err != nil {
-			c.note(rules, remark{"pgherald will not start until this is mended: " + err.Error(), true})
+			c.note(rules, remark{willNotStart + err.Error(), true})
 		}
 	}
 	if query := c.take("auth_query"); hasAuthUser {

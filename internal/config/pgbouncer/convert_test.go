@@ -51,13 +51,19 @@ const head = "[databases]\n* = host=db\n[pgbouncer]\n"
 func TestSettingsKeepTheirMeaningOrAreNamed(t *testing.T) {
 	for content, wants := range map[string][]string{
 		head: {`auth = "md5"`, `pool_mode = "session"`, "max_clients = 100", `query_wait_timeout = "120s"`, "listen = []", "CREATE ROLE pgherald"},
-		head + "listen_addr = *\nauth_type = trust": {`listen = ["*:6432"]`, "add allow_remote_trust", "!\nallow_remote_trust"},
-		head + "pool_mode = statement":              {`pool_mode = "transaction"`, "no statement mode"},
-		head + "auth_query = SELECT 1":              {"!\nauth_query", "without auth_user"},
-		head + "auth_type = hba\nauth_hba_file = h": {`auth_hba_file = "h"`, "#   line 2\n"},
-		head + "auth_hba_file = h":                  {"!\nauth_hba_file"},
-		head + "max_prepared_statements = 0":        {"!\nmax_prepared_statements"},
-		head + "colour = blue\n[peers]\n1 = host=a": {"a.ini:4: colour: left out", "a.ini:6: peers of 1: left out"},
+		head + "listen_addr = *\nauth_type = trust":                        {`listen = ["*:6432"]`, "add allow_remote_trust", "!\nallow_remote_trust"},
+		head + "pool_mode = statement":                                     {`pool_mode = "transaction"`, "no statement mode"},
+		head + "auth_query = SELECT 1":                                     {"!\nauth_query", "without auth_user"},
+		head + "auth_type = hba\nauth_hba_file = h":                        {`auth_hba_file = "h"`, "#   line 2\n"},
+		head + "auth_hba_file = h":                                         {"!\nauth_hba_file"},
+		head + "auth_user = a\nauth_query = SELECT f($1)":                  {"upstream, postgres; what it reads must exist there"},
+		head + "auth_user = a\nauth_query = SELECT f($1)\nauth_dbname = b": {"!must exist there"},
+		head + "auth_file = absent.txt":                                    {"a.ini:4: auth_file: pgherald will not start"},
+		head + "listen_addr = localhost":                                   {`add "[::1]:6432"`},
+		"[databases]\napp = user=web password=a${b}c":                      {"password=a${b}c"},
+		head + "listen_addr = 127.0.0.1, 0.0.0.0, ::":                      {`listen = ["0.0.0.0:6432"]`},
+		head + "max_prepared_statements = 0":                               {"!\nmax_prepared_statements"},
+		head + "colour = blue\n[peers]\n1 = host=a":                        {"a.ini:4: colour: left out", "a.ini:6: peers of 1: left out"},
 		head + "tcp_keepidle = 30\nserver_connect_timeout = 0.5\nserver_tls_sslmode = verify-full\nserver_tls_ca_file = a b\nserver_tls_protocols = tlsv1.3": {
 			"connect_timeout=1 keepalives_idle=30 sslmode=verify-full sslrootcert='a b' ssl_min_protocol_version=TLSv1.3",
 		},
@@ -90,11 +96,32 @@ func TestSeveralServersNeedAChoice(t *testing.T) {
 	}
 }
 
+func TestAServerIsChosenAsTheFileSpellsIt(t *testing.T) {
+	for server, want := range map[string]string{"localhost:5433": "dbname=a", "127.0.0.1:5433": "dbname=a", "Far:5432": "dbname=b"} {
+		got, err := convert(t, "[databases]\na = host=localhost port=5433\nb = host=Far\n", server)
+		if err != nil || !strings.Contains(got.TOML, want) {
+			t.Errorf("%s: %v\n%s", server, err, got.TOML)
+		}
+	}
+}
+
+func TestAnApplicationsRoleDoesNotBecomeAnAdminUnnoticed(t *testing.T) {
+	for content, want := range map[string]bool{
+		"[databases]\napp = user=web": true, "[databases]\napp = user=web\n[pgbouncer]\nadmin_users = ops": false, head: false,
+	} {
+		got, err := convert(t, content, "")
+		if err != nil || strings.Contains(strings.Join(got.Warnings, "\n"), "steer the console") != want {
+			t.Errorf("%q: %v, %q", content, err, got.Warnings)
+		}
+	}
+}
+
 func TestFaultsNameTheirLine(t *testing.T) {
 	for line, want := range map[string]string{
 		"pool_mode = fast": "not session", "default_pool_size = many": "whole number", "server_lifetime = 1h": "seconds", "so_reuseport = yes": "0 or 1",
 		"auth_type = kerberos": "not a method", "auth_type = hba": "needs auth_hba_file", "client_tls_sslmode = on": "not one of",
 		"admin_users = ops ; and more": "comment", "listen_addr = * # all": "comment", "admin_users = a,\u00a0b": "U+00A0", "admin_users = zo\xeb": "UTF-8",
+		"admin_users = ${OWNER}": "template", "auth_file = /etc/${APP}/users": "template", "listen_addr = {{ address }}": "template", "{% if tls %}": "template", "pool_mode = <%= mode %>": "template",
 		"hunter2": "expected key = value", "[servers]": "no section", "%include absent.ini": "working directory",
 	} {
 		_, err := convert(t, head+line, "")

@@ -14,6 +14,9 @@ import (
 // fallback is the entry of [databases] for every name that has none.
 const fallback = "*"
 
+// newServiceRole is the role to create where PgBouncer has none of its own.
+const newServiceRole = "pgherald"
+
 // database is a line of [databases].
 type database struct {
 	setting
@@ -23,17 +26,23 @@ type database struct {
 
 func (d database) realName() string { return cmp.Or(d.pairs.value("dbname"), d.key) }
 
-func (d database) server() string {
-	if host := strings.ToLower(d.host); host == "localhost" {
-		return net.JoinHostPort("127.0.0.1", d.port)
+func (d database) server() string { return serverName(d.host, d.port) }
+
+// serverName is the same for the ways to spell one server.
+func serverName(host, port string) string {
+	if strings.EqualFold(host, "localhost") {
+		host = "127.0.0.1"
 	} else if !strings.HasPrefix(host, "/") {
-		return net.JoinHostPort(host, d.port)
+		host = strings.ToLower(host)
 	}
-	return net.JoinHostPort(d.host, d.port)
+	return net.JoinHostPort(host, port)
 }
 
 func (c *conversion) chooseDatabases(path string, lines section) error {
 	names := map[string][]string{} // by server
+	if host, port, err := net.SplitHostPort(c.Server); err == nil {
+		c.Server = serverName(host, port)
+	}
 	for _, line := range lines {
 		d := database{setting: line}
 		var err error
@@ -106,9 +115,18 @@ func (c *conversion) convertUpstream() (hasAuthUser bool) {
 	role, password := c.serviceRole(authUser.value)
 	dsn.add("user", role)
 	dsn.add("password", password)
-	dsn.add("dbname", c.serviceDatabase())
+	if len(splitList(c.global.value("admin_users"))) == 0 {
+		// A role that PgBouncer knew may be the application's, which must not gain SHUTDOWN unnoticed.
+		c.note(setting{key: "admin_users"}, remark{fmt.Sprintf("is empty, which here lets %s, the role of upstream, steer the console", role), role != newServiceRole})
+	}
+	lookUpIn := c.common("auth_dbname").value
+	database := c.serviceDatabase(lookUpIn)
+	dsn.add("dbname", database)
 	if query := c.common("auth_query"); query.value != "" {
 		c.global = append(c.global, query)
+		if authUser.value != "" && lookUpIn == "" && (len(c.databases) > 1 || first.key == fallback) {
+			c.note(query, remark{fmt.Sprintf("PgBouncer runs it in each client's database, and pgherald in that of upstream, %s; what it reads must exist there", database), true})
+		}
 	}
 	dsn.add("connect_timeout", c.read(c.take("server_connect_timeout"), func(text string) (any, error) {
 		seconds, err := parseSeconds(text)
@@ -144,16 +162,16 @@ func (c *conversion) serviceRole(authUser string) (role, password string) {
 			c.note(secret.of(d.key), remark{text: "left out: " + forcedUser})
 		}
 	}
+	if users, _ := c.global.find("auth_file"); users.value != "" {
+		listed, err := c.Password(users.value, role)
+		if password = cmp.Or(password, listed); err != nil {
+			c.note(users, remark{willNotStart + err.Error(), true})
+		}
+	}
 	upstream := setting{key: "upstream"}
 	if role == "" {
 		c.note(upstream, remark{"pgherald needs a role of its own: run CREATE ROLE pgherald LOGIN PASSWORD '...' in Postgres, and add password=... here", true})
-		return "pgherald", ""
-	}
-	if users, _ := c.global.find("auth_file"); password == "" && users.value != "" {
-		var err error
-		if password, err = c.Password(users.value, role); err != nil {
-			c.note(users, remark{err.Error(), true})
-		}
+		return newServiceRole, ""
 	}
 	if password == "" || hashed.MatchString(password) {
 		c.note(upstream, remark{fmt.Sprintf("if Postgres asks %s for a password, add password=... here, in plain text", role), true})
@@ -166,8 +184,7 @@ func (c *conversion) serviceRole(authUser string) (role, password string) {
 var hashed = regexp.MustCompile(`^(md5[0-9a-f]{32}$|SCRAM-SHA-256\$)`)
 
 // serviceDatabase is one in which PgBouncer runs auth_query.
-func (c *conversion) serviceDatabase() string {
-	wanted := c.common("auth_dbname").value
+func (c *conversion) serviceDatabase(wanted string) string {
 	for _, d := range c.databases {
 		if d.key == wanted || wanted == "" && d.realName() != fallback {
 			return d.realName()

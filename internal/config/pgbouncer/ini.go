@@ -51,6 +51,8 @@ var (
 	sectionLine = regexp.MustCompile(`^\[\s*([^\]]*?)\s*\]\s*([;#].*)?$`)
 	settingLine = regexp.MustCompile(`^("(?:[^"]|"")+"|'(?:[^']|'')+'|[\w.*-]+)\s*=\s*(.*)$`)
 	pair        = regexp.MustCompile(`^(\w+)\s*=\s*('(?:[^']|'')*'|[^\s']\S*|$)\s*`)
+	// placeholder is of envsubst, Jinja, Helm or ERB. In the middle of a word it is more likely a piece of a password.
+	placeholder = regexp.MustCompile(`(^|[\s=,/'"])(\$\{[^}]+\}|\{[{%].*[%}]\}|<%.*%>)`)
 )
 
 // read never quotes a line in an error, since it may hold a password.
@@ -71,6 +73,9 @@ func (f *ini) read(path string, depth int) error {
 func (f *ini) readLine(line, at string, depth int) error {
 	if line == "" || line[0] == ';' || line[0] == '#' {
 		return nil
+	}
+	if placeholder.MatchString(line) {
+		return errors.New("this is a template, which PgBouncer would not fill in either; convert the file that is made from it, for instance by envsubst")
 	}
 	if included, found := strings.CutPrefix(line, "%include"); found {
 		if depth == maxIncludeDepth {
