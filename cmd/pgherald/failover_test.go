@@ -259,6 +259,27 @@ func TestAPlannedSwitchover(t *testing.T) {
 	}
 }
 
+func TestASwitchedAddressIsFollowedThoughTheOldPrimaryAnswers(t *testing.T) {
+	t.Parallel()
+	first, second := primaryAndStandby(t)
+	address := newBalancer(t, first.Addr())
+	p := cmdtest.Serve(t, upstreamAt(address.addr))
+	listener, busy := pgtest.Connect(t, p.DSN("postgres")), pgtest.Connect(t, p.DSN("postgres"))
+	mustExec(t, listener, "LISTEN a")
+	mustExec(t, busy, "BEGIN; INSERT INTO t VALUES (1)")
+	wantRow(t, pgtest.Connect(t, p.DSN("pgherald")), "SHOW LISTS", "list=max_servers items=268") // the first check has been made
+	pgtest.Exec(t, second.DSN("postgres"), "SELECT pg_promote()")
+	address.switchTo(second.Addr())
+
+	// This needs a new backend, whose NOTIFY the listener cannot hear.
+	awaitWrites(t, p, second)
+	for _, conn := range []*pgx.Conn{listener, busy} {
+		_, err := conn.WaitForNotification(patiently(t))
+		wantSQLState(t, err, "08006")
+	}
+	address.awaitNoneTo(t, first.Addr())
+}
+
 func TestClientsWaitWhilePostgresIsAway(t *testing.T) {
 	t.Parallel()
 	postgres := pgtest.Start(t, localpg.Options{})
@@ -312,6 +333,10 @@ func TestPasswordsChangeUnderARunningServer(t *testing.T) {
 	t.Run("a client's", func(t *testing.T) {
 		holder, other := pgtest.Connect(t, app), pgtest.Connect(t, app)
 		mustExec(t, holder, "SELECT 1")
+		mustExec(t, pgtest.Connect(t, strings.Replace(p.DSN("pgherald"), "postgres@", "service:one@", 1)), "RECONNECT")
+		pgtest.Eventually(t, "the idle clients have a backend again", func() bool {
+			return queryValue[bool](t, direct, "SELECT count(*) = 1 AND bool_and(state = 'idle' AND query LIKE '%hashtextextended%') FROM pg_stat_activity WHERE usename = 'app'")
+		})
 		mustExec(t, direct, "ALTER ROLE app PASSWORD 'secret'") // the salt is new
 		reload(settings(address.addr, "server_lifetime = '1ms'\nserver_idle_timeout = '1ms'"))
 		mustExec(t, holder, "BEGIN; SELECT 1")

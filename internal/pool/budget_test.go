@@ -75,6 +75,7 @@ func TestClientsWaitWhilePostgresIsAway(t *testing.T) {
 
 func TestTheLastBackendOutlivesItsKey(t *testing.T) {
 	s := newServer(t)
+	s.wantsPasswords = true
 	p := s.pool("db", "role", Settings{Size: 2, Lifetime: time.Nanosecond, IdleTimeout: time.Nanosecond})
 	b := take(t, p)
 	s.refuseWith(func(int) error { return &pgconn.PgError{Code: "28P01"} })
@@ -89,6 +90,42 @@ func TestTheLastBackendOutlivesItsKey(t *testing.T) {
 
 	s.refuseWith(nil)
 	p.Retry()
+	pgtest.Eventually(t, "the old backend is replaced", func() bool {
+		s.Tend()
+		conns := p.Conns()
+		return len(conns) == 1 && conns[0] != b.Conn
+	})
+}
+
+func TestClientsWithAPasswordKeepOneBackend(t *testing.T) {
+	s := newServer(t)
+	s.wantsPasswords = true
+	s.SetBudget(1 + spare)
+	settings := Settings{Size: 2, Lifetime: time.Nanosecond, IdleTimeout: time.Nanosecond}
+	p := s.pool("db", "role", settings)
+	p.Join()
+	s.awaitOpen(1)
+	s.background.Wait()
+	s.Tend()
+	if s.background.Wait(); p.Stats().Idle != 1 || s.opened != 1 {
+		t.Errorf("%d backends were opened, and the pool has %+v", s.opened, p.Stats())
+	}
+
+	other := s.pool("other", "role", settings)
+	b := take(t, other) // it makes way
+	other.Leave()
+	s.refuseWith(func(int) error { return &pgconn.PgError{Code: "3D000"} })
+	release(other, b, nil)
+	pgtest.Eventually(t, "the pool has tried to get it back", func() bool { s.Tend(); return p.Stats().Failure != nil })
+	s.refuseWith(nil)
+	p.Pause(false) // ends the rest after the refusal
+	if s.background.Wait(); s.open != 0 {
+		t.Error("it tries again though nobody waits")
+	}
+
+	p.Retry()
+	s.awaitOpen(1)
+	p.Leave()
 	s.awaitOpen(0)
 }
 

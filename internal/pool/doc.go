@@ -16,6 +16,7 @@
 //
 // While Postgres is away, clients wait and the pool keeps trying. When it refuses
 // the pool's password, they share the backends that exist, which no longer age.
+// So that there is one, a pool with clients and a password keeps at least one open.
 //
 // One lock guards all pools of a [Set], and nothing blocks under it. A call that
 // may end another client's wait takes a [Grants], which the caller delivers once

@@ -46,7 +46,16 @@ func (p *Pool) wantsAnother(now time.Time) bool {
 	if p.failure != nil && p.opening > 0 {
 		return false // one is enough to find out whether that has passed
 	}
-	return p.opening < p.waiters.length || p.waiters.length > 0 && p.waiters.first.want.Fresh || p.clients > 0 && p.open < p.settings.MinSize
+	return p.opening < p.waiters.length || p.waiters.length > 0 && p.waiters.first.want.Fresh || p.clients > 0 && p.open < p.minSize()
+}
+
+// minSize is at least 1 for clients that have logged in with a password: once that
+// changes, no backend can be opened for them. After a refusal, only a waiter is a reason to try again.
+func (p *Pool) minSize() int {
+	if p.settings.MinSize == 0 && p.clients > 0 && (p.failure == nil || upstream.IsAway(p.failure)) && p.source.KeyCheck() != nil {
+		return 1
+	}
+	return p.settings.MinSize
 }
 
 func (p *Pool) size(now time.Time) int {
@@ -217,7 +226,7 @@ func (p *Pool) unusable(b *Backend) bool {
 }
 
 func (p *Pool) outworn(b *Backend, now time.Time) bool {
-	return p.unusable(b) || now.Sub(b.opened) > p.settings.Lifetime && p.canSpareOne(now) ||
+	return p.unusable(b) || b.used && now.Sub(b.opened) > p.settings.Lifetime && p.canSpareOne(now) ||
 		p.open-p.closing > p.settings.Size+p.settings.ReserveSize ||
 		slices.ContainsFunc(p.limits[:], (*limit).exceeded) && now.Sub(b.opened) > starvation && !p.hasLastWayIn()
 }
@@ -225,7 +234,7 @@ func (p *Pool) outworn(b *Backend, now time.Time) bool {
 // prune closes the idle backends that should go.
 func (p *Pool) prune(now time.Time) {
 	p.idle = slices.DeleteFunc(p.idle, func(b *Backend) bool {
-		goes := p.outworn(b, now) || now.Sub(b.since) > p.settings.IdleTimeout && p.open-p.closing > p.settings.MinSize && p.canSpareOne(now)
+		goes := p.outworn(b, now) || now.Sub(b.since) > p.settings.IdleTimeout && p.open-p.closing > p.minSize() && p.canSpareOne(now)
 		if goes {
 			p.close(b)
 		}

@@ -47,6 +47,7 @@ type Backend struct {
 	generation int // 0 once it must not be used again
 	opened     time.Time
 	since      time.Time // it was last taken or released
+	used       bool      // until then it does not age, or a short Lifetime would replace it over and over
 	tag        any
 }
 
@@ -126,7 +127,7 @@ func (p *Pool) takeIdle(i int) *Backend {
 
 func (p *Pool) assign(b *Backend, c *Client, now time.Time) *Backend {
 	p.limits[ofDatabase].totals.Assignments++
-	b.since, c.last = now, b.number
+	b.since, b.used, c.last = now, true, b.number
 	return b
 }
 

@@ -19,7 +19,8 @@ var errWaited = errors.New("waited too long")
 // server stands for Postgres: it counts connections, and may refuse them.
 type server struct {
 	*Set
-	t testing.TB
+	t              testing.TB
+	wantsPasswords bool
 
 	mu                 sync.Mutex
 	open, peak, opened int
@@ -61,6 +62,9 @@ func (*server) Forget()            {}
 func (*server) TimedOut(int) error { return errWaited }
 
 func (s *server) KeyCheck() func(context.Context) error {
+	if !s.wantsPasswords {
+		return nil
+	}
 	return func(ctx context.Context) error {
 		s.mu.Lock()
 		defer s.mu.Unlock()

@@ -34,8 +34,15 @@ func (s *Server) SetBudget(budget Budget) { s.budget = budget }
 
 // links are the open connections, so that those to a former primary can be cut.
 type links struct {
-	mu  sync.Mutex // guards all, and the fields of each link
-	all map[*link]struct{}
+	mu        sync.Mutex // guards the rest, and the fields of each link
+	all       map[*link]struct{}
+	lastLogin time.Time
+}
+
+func (ls *links) loggedInSince(moment time.Time) bool {
+	ls.mu.Lock()
+	defer ls.mu.Unlock()
+	return ls.lastLogin.After(moment)
 }
 
 type link struct {
@@ -64,7 +71,10 @@ func (l *link) change(change func()) {
 }
 
 func (l *link) noteLogin(inHotStandby string) {
-	l.change(func() { l.loggedIn, l.standby = time.Now(), inHotStandby == "on" })
+	l.change(func() {
+		l.loggedIn, l.standby = time.Now(), inHotStandby == "on"
+		l.links.lastLogin = l.loggedIn
+	})
 }
 
 func (l *link) reserve(ctx context.Context, budget Budget) error {

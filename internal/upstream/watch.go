@@ -17,7 +17,7 @@ const (
 	checkTimeout = 3 * time.Second
 	// retryInterval is the pause after a failure to find any.
 	retryInterval = 250 * time.Millisecond
-	// redialInterval is how often an address that leads to a standby is tried again, in case it has been switched.
+	// redialInterval is how often the address is tried again, in case it has been switched.
 	redialInterval = 3 * time.Second
 )
 
@@ -128,8 +128,13 @@ func (w *watcher) follow(ctx context.Context, t *target) error {
 		if last := t.searched.Load(); last != nil && last.err == nil && last.standby != seen.standby {
 			t.searched.CompareAndSwap(last, &search{began: last.began, standby: seen.standby})
 		}
-		if seen.standby && !t.choosy() && time.Since(redialled) > redialInterval {
-			if redialled = time.Now(); t.leadsToPrimary(ctx, h) {
+		// While the old primary still answers as one, only new connections can reach another server.
+		suspect := seen.standby && !t.choosy() || !seen.standby && w.links.loggedInSince(redialled)
+		if suspect && time.Since(redialled) > redialInterval {
+			if redialled = time.Now(); t.leadsToAnotherPrimary(ctx, h, seen) {
+				if !seen.standby {
+					w.doubt(time.Now()) // nothing tells which of the two a connection has reached
+				}
 				return nil
 			}
 		}
@@ -198,11 +203,16 @@ func (t *target) check(ctx context.Context, conn *pgconn.PgConn, h *host) (seen 
 	return sighting{address: h.address, started: string(row[0]), standby: string(row[1]) == "t"}, health, nil
 }
 
-func (t *target) leadsToPrimary(ctx context.Context, h *host) bool {
+func (t *target) leadsToAnotherPrimary(ctx context.Context, h *host, known sighting) bool {
 	ctx, cancel := context.WithTimeout(ctx, checkTimeout)
 	defer cancel()
-	a := t.ask(ctx, h, 0)
-	return a.err == nil && !a.standby
+	conn, err := t.connectPlain(ctx, h)
+	if err != nil {
+		return false
+	}
+	defer closeService(conn)
+	seen, _, err := t.check(ctx, conn, h)
+	return err == nil && !seen.standby && seen != known
 }
 
 func pause(ctx context.Context, length time.Duration) {
