@@ -28,7 +28,7 @@ func (s *Set) Reserve(ctx context.Context) (release func(), err error) {
 			s.budget.open++
 			s.budget.reserved++
 		}
-		if s.shed(); !room && s.budget.closing == 0 {
+		if s.shed(); !room && s.budget.closing == 0 && !s.closeIdlest(s.budget, time.Now()) {
 			s.signalShortage()
 		}
 		return room
@@ -55,8 +55,9 @@ func (s *Set) signalShortage() {
 	}
 }
 
+// shed spares a backend that is only between two queries: that one goes when its turn is over.
 func (s *Set) shed() {
-	for s.budget.exceeded() && s.closeIdlest(s.budget, time.Now()) {
+	for s.budget.exceeded() && s.closeIdlest(s.budget, time.Now().Add(-grace)) {
 	}
 }
 

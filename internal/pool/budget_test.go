@@ -41,9 +41,11 @@ func TestReservedConnectionsComeBeforeBackends(t *testing.T) {
 	default:
 		t.Error("no shortage was signalled")
 	}
-	first.opened = first.opened.Add(-starvation) // it has had its turn
+	first.opened = first.opened.Add(-turn) // it has had its turn
 	release(p, first, nil)
-	if err := reserve(t.Context()); err != nil || !waiter.waits() {
+	patient, cancel := context.WithTimeout(t.Context(), pgtest.Patience)
+	defer cancel()
+	if err := reserve(patient); err != nil || !waiter.waits() {
 		t.Fatalf("the backend went to the waiter, or %v", err)
 	}
 	for _, release := range releases {
@@ -155,4 +157,28 @@ func TestBusyPoolsTakeTurnsWithoutChurn(t *testing.T) {
 	if _, _, opened := s.counts(); opened > 2*(2+int(time.Since(began)/grace)) {
 		t.Errorf("%d backends were opened in %v", opened, time.Since(began))
 	}
+}
+
+func TestATurnIsCutShortOnlyForALongWait(t *testing.T) {
+	s := newServer(t)
+	s.SetBudget(1 + spare)
+	busy, other := s.pool("a", "role", Settings{Size: 1}), s.pool("b", "role", Settings{Size: 1})
+	b := take(t, busy)
+	waiter := newUser(t, other).ask(Want{})
+	for _, c := range []struct {
+		age, waited, timeout time.Duration
+		want                 bool
+	}{
+		{turn, starvation, time.Hour, true}, {turn, starvation / 2, time.Hour, false}, {starvation, turn, time.Hour, false},
+		{starvation, longWait, time.Hour, true}, {starvation, turn, 4 * turn, true}, {starvation / 2, longWait, time.Hour, false},
+	} {
+		s.Set.mu.Lock()
+		other.settings.WaitTimeout = c.timeout
+		if got := busy.owesAnother(waiter.since.Add(c.waited), c.age); got != c.want {
+			t.Errorf("%+v", c)
+		}
+		s.Set.mu.Unlock()
+	}
+	release(busy, b, nil)
+	release(other, waiter.get(), nil)
 }

@@ -228,7 +228,7 @@ func (p *Pool) unusable(b *Backend) bool {
 func (p *Pool) outworn(b *Backend, now time.Time) bool {
 	return p.unusable(b) || b.used && now.Sub(b.opened) > p.settings.Lifetime && p.canSpareOne(now) ||
 		p.open-p.closing > p.settings.Size+p.settings.ReserveSize ||
-		slices.ContainsFunc(p.limits[:], (*limit).exceeded) && now.Sub(b.opened) > starvation && !p.hasLastWayIn()
+		slices.ContainsFunc(p.limits[:], (*limit).exceeded) && now.Sub(b.opened) > turn && !p.hasLastWayIn()
 }
 
 // prune closes the idle backends that should go.

@@ -10,9 +10,11 @@ import (
 const (
 	// grace is how long a backend must have been idle to be closed for another pool.
 	grace = 50 * time.Millisecond
-	// starvation is how long a pool waits before a larger pool gives up a busy
-	// backend for it, and how long that backend serves its own pool first.
+	// starvation is how long a pool waits before a larger pool gives up a busy backend for it.
 	starvation = 250 * time.Millisecond
+	// turn is how long that backend serves its own pool first. For a client that has
+	// waited for longWait, or a quarter of its timeout, a turn is only as long as starvation.
+	turn, longWait = time.Second, 5 * time.Second
 )
 
 // The scopes of a pool's limits.
@@ -96,15 +98,18 @@ func (s *Set) closeIdlest(l *limit, since time.Time) bool {
 	return idlest != nil
 }
 
-// owesAnother reports whether a backend that p frees should make room for another pool's.
-func (p *Pool) owesAnother(now time.Time) bool {
-	if len(p.set.blocked) == 0 || p.hasLastWayIn() {
+// owesAnother reports whether a backend of this age that p frees should make room for another pool's.
+func (p *Pool) owesAnother(now time.Time, age time.Duration) bool {
+	if len(p.set.blocked) == 0 || age < starvation || p.hasLastWayIn() {
 		return false
 	}
 	starving := 0
 	for _, other := range p.set.blocked {
-		l := other.blockedBy
-		if p.limits[l.scope] != l || other.open >= p.open-p.closing || other.waiters.longestWait(now) < starvation {
+		l, waited := other.blockedBy, other.waiters.longestWait(now)
+		if p.limits[l.scope] != l || other.open >= p.open-p.closing || waited < starvation {
+			continue
+		}
+		if age < turn && waited < min(longWait, other.settings.WaitTimeout/4) {
 			continue
 		}
 		if starving++; starving > l.closing {

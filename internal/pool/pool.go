@@ -144,7 +144,7 @@ func (p *Pool) Release(b *Backend, tag any, g *Grants) {
 	p.set.mu.Lock()
 	defer p.set.mu.Unlock()
 	p.limits[ofDatabase].totals.InUse += now.Sub(b.since)
-	if b.tag = tag; p.outworn(b, now) || now.Sub(b.opened) > starvation && p.owesAnother(now) {
+	if b.tag = tag; p.outworn(b, now) || p.owesAnother(now, now.Sub(b.opened)) {
 		p.close(b)
 		return
 	}

@@ -65,5 +65,5 @@ func (p *Pool) Exhausted() bool {
 func (p *Pool) Contended() bool {
 	p.set.mu.Lock()
 	defer p.set.mu.Unlock()
-	return p.waiters.length > 0 || p.paused || p.owesAnother(quickNow()) || p.set.budget.exceeded()
+	return p.waiters.length > 0 || p.paused || p.owesAnother(quickNow(), turn) || p.set.budget.exceeded()
 }
