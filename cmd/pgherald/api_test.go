@@ -3,6 +3,7 @@ package main
 import (
 	"encoding/json"
 	"fmt"
+	"io"
 	"net/http"
 	"slices"
 	"strings"
@@ -22,15 +23,18 @@ type webAPI struct {
 	db       *pgx.Conn
 }
 
-// call takes a request such as "GET jobs/1", and returns the body.
+// call takes a request such as "GET jobs/1", which may end in a space and a form, and returns the body.
 func (a webAPI) call(t *testing.T, request string, want int, headers ...string) string {
 	t.Helper()
 	method, path, _ := strings.Cut(request, " ")
+	path, form, _ := strings.Cut(path, " ")
 	if !strings.HasPrefix(path, "/") {
 		path = "/api/databases/" + a.database + "/" + path
 	}
 	status, body := httpGet(t, a.Process, path, func(r *http.Request) {
-		r.Method = method
+		if r.Method = method; form != "" {
+			r.Body = io.NopCloser(strings.NewReader(form))
+		}
 		r.SetBasicAuth("ops", "sesame")
 		for pair := range slices.Chunk(headers, 2) {
 			r.Header.Set(pair[0], pair[1])
@@ -130,24 +134,29 @@ func (a webAPI) testBadRequests(t *testing.T) {
 		status int
 		text   string
 	}{
-		"GET jobs?status=lost":                   {400, "status must be one of"},
-		"GET jobs?limit=0":                       {400, "limit must be"},
-		"GET jobs?kind=%ff":                      {400, "not valid text"},
-		"GET jobs?kind=%27%3B--":                 {200, `"jobs":[]`},
-		"GET jobs/one":                           {400, "not the id"},
-		"GET jobs/999999":                        {404, "does not exist"},
-		"POST jobs/999999/retry":                 {404, "does not exist"},
-		"POST jobs/1/frobnicate":                 {404, "no route"},
-		"POST jobs/" + running + "/delete":       {409, "cancel it first"},
-		"POST jobs/delete?queue=q0&stauts=done":  {400, "unknown parameter"},
-		"POST jobs/delete?queue=q0&queue=q1":     {400, "more than once"},
-		"POST jobs/delete?queue=":                {400, "needs a filter"},
-		"POST queues/Q!/pause":                   {400, "queue must be"},
-		"POST queues/q0/limit?per_seconds=often": {400, "often"},
-		"GET /api/clients?only=all":              {400, "only must be"},
-		"GET /api/databases/absent/jobs":         {404, "does not exist"},
-		"GET /api/databases/postgres/jobs":       {404, "pgherald migrate"},
-		"GET /api/databases/template1/jobs":      {404, "job_databases"},
+		"GET jobs?status=lost":                    {400, "status must be one of"},
+		"GET jobs?limit=0":                        {400, "limit must be"},
+		"GET jobs?kind=%ff":                       {400, "not valid text"},
+		"GET jobs?kind=%27%3B--":                  {200, `"jobs":[]`},
+		"GET jobs/one":                            {400, "not the id"},
+		"GET jobs/999999":                         {404, "does not exist"},
+		"POST jobs/999999/retry":                  {404, "does not exist"},
+		"POST jobs/1/frobnicate":                  {404, "no route"},
+		"POST jobs/" + running + "/delete":        {409, "cancel it first"},
+		"POST jobs/delete?queue=q0&stauts=done":   {400, "unknown parameter"},
+		"POST jobs/delete?queue=q0&queue=q1":      {400, "more than once"},
+		"POST jobs/delete":                        {400, "needs a filter"},
+		"POST jobs/delete?queue=&status=failed":   {400, "queue is empty"},
+		"POST jobs/delete?status=failed queue=q0": {400, "go in the URL"},
+		"POST queues/q0/limit max_running=10":     {400, "go in the URL"},
+		"POST /api/nothing":                       {404, "no route"},
+		"GET /api/databases/a%00b/queues":         {400, "not valid text"},
+		"POST queues/Q!/pause":                    {400, "queue must be"},
+		"POST queues/q0/limit?per_seconds=often":  {400, "often"},
+		"GET /api/clients?only=all":               {400, "only must be"},
+		"GET /api/databases/absent/jobs":          {404, "does not exist"},
+		"GET /api/databases/postgres/jobs":        {404, "pgherald migrate"},
+		"GET /api/databases/template1/jobs":       {404, "job_databases"},
 	} {
 		wantText(t, a.call(t, request, want.status), want.text)
 	}

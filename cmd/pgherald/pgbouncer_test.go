@@ -71,6 +71,11 @@ func TestPgBouncersSettingsKeepTheirMeaning(t *testing.T) {
 	// What monitoring agents for PgBouncer ask for.
 	wantRow(t, console, "SHOW LISTS;", "list=pools items=4")
 	wantRow(t, console, "SHOW CONFIG;", "key=max_user_connections value=0")
+	wantRow(t, console, "SHOW CONFIG;", "key=max_client_conn value=20000")
+	wantRow(t, console, "SHOW POOLS;", "database=old sv_used=0 sv_tested=0")
+	wantText(t, psql(t, p.DSN("pgbouncer"), "SHOW STATS_AVERAGES", "SHOW TOTALS"), "|xact_count|query_count|bytes_received|bytes_sent|", "\ntotal_client_bytes|", "\navg_server_bytes|")
+	wantText(t, psql(t, p.DSN("pgbouncer"), "SET extra_float_digits = 3", "SET default_pool_size=3", "set Pool_Mode to 'session'"),
+		"SET\n", "Change pool_size in the configuration file", "cannot change pool_mode")
 	var queries int64
 	for _, row := range showRows(t, console, "SHOW stats_totals;", pgx.QueryExecModeSimpleProtocol) {
 		wantText(t, strings.Join(row, " "), "database=", " xact_count=", " bytes_received=", " bytes_sent=", " wait_time=")

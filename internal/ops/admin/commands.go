@@ -83,7 +83,7 @@ func lookUp(verb string, args []string) (statement, error) {
 	case "COMMIT", "ROLLBACK":
 		return action(func(_ context.Context, s *session) error { s.transaction = 'I'; return nil })
 	case "SET":
-		return action(func(context.Context, *session) error { return nil })
+		return action(func(_ context.Context, s *session) error { return s.set(strings.Join(args, " ")) })
 	case "DEALLOCATE":
 		if len(args) == 1 {
 			return action(func(_ context.Context, s *session) error {
@@ -132,6 +132,19 @@ func (s *session) steer(ctx context.Context, verb, database string) error {
 			canceled := wire.Errorf("57014", "canceling PAUSE while backends are still in use")
 			canceled.Hint = "New transactions go on waiting until RESUME."
 			return canceled
+		}
+	}
+	return nil
+}
+
+// set does nothing for a driver's settings. One of the pooler's, which PgBouncer would change, must not seem to have been changed.
+func (s *session) set(assignment string) error {
+	key := strings.ToLower(assignment[:strings.IndexAny(assignment+" ", " =")])
+	for _, setting := range s.console.Settings() {
+		if key == setting.Key || key != "" && key == pgBouncersKeys[setting.Key] {
+			refusal := wire.Errorf("55P02", "the admin console cannot change %s", key)
+			refusal.Hint = "Change " + setting.Key + " in the configuration file, and run RELOAD."
+			return refusal
 		}
 	}
 	return nil

@@ -1,6 +1,7 @@
 package admin
 
 import (
+	"cmp"
 	"context"
 	"net"
 	"strings"
@@ -41,15 +42,13 @@ func lists(m *monitor.Monitor) [][]any {
 	}
 }
 
-// statsTotals is SHOW STATS without its averages, under the names that PgBouncer gives the columns there.
-func statsTotals() statement {
+// statsPart is the columns of SHOW STATS that have the prefix, under the names that PgBouncer gives them in that view.
+func statsPart(prefix string) statement {
 	kept, names := []int{0}, []string{"database"}
+	renamed := map[string]string{"received": "bytes_received", "recv": "bytes_received", "sent": "bytes_sent"}
 	for i, column := range statsView.columns {
-		if name, isTotal := strings.CutPrefix(column.name, "total_"); isTotal {
-			if name == "received" || name == "sent" {
-				name = "bytes_" + name
-			}
-			kept, names = append(kept, i), append(names, "#"+name)
+		if name, found := strings.CutPrefix(column.name, prefix); found {
+			kept, names = append(kept, i), append(names, "#"+cmp.Or(renamed[name], name))
 		}
 	}
 	return show(columns(strings.Join(names, " ")), func(ctx context.Context, s *session) ([][]any, error) {
@@ -67,8 +66,9 @@ func statsTotals() statement {
 // totals is SHOW STATS for all databases together, with a row for each column.
 func totals(_ context.Context, s *session) (rows [][]any, _ error) {
 	sum := s.console.averages.row(time.Now(), sumOf(s.console.Monitor.Proxy.Report().Databases))
+	asInPgBouncer := strings.NewReplacer("_received", "_client_bytes", "_recv", "_client_bytes", "_sent", "_server_bytes")
 	for i, column := range statsView.columns[1:] {
-		rows = append(rows, []any{column.name, sum[i+1]})
+		rows = append(rows, []any{asInPgBouncer.Replace(column.name), sum[i+1]})
 	}
 	return rows, nil
 }

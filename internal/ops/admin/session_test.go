@@ -74,7 +74,8 @@ var conversations = []struct {
 	want string
 }{
 	{messages{&pgproto3.Query{String: "-- ping"}}, "EmptyQueryResponse Ready:I"},
-	{messages{&pgproto3.Query{String: "BEGIN; SET a = ';'"}, &pgproto3.Query{String: "commit"}}, "CommandComplete CommandComplete Ready:T CommandComplete Ready:I"},
+	{messages{&pgproto3.Query{String: "SET; SET A=1"}}, "CommandComplete ERROR:55P02 Ready:I"},
+	{messages{&pgproto3.Query{String: "BEGIN; SET application_name = ';'"}, &pgproto3.Query{String: "commit"}}, "CommandComplete CommandComplete Ready:T CommandComplete Ready:I"},
 	{messages{&pgproto3.Query{String: "SHOW VERSION; SELECT 1"}}, "ERROR:42601 Ready:I"},
 	{
 		messages{&pgproto3.Parse{Query: "SHOW CONFIG"}, &pgproto3.Bind{}, &pgproto3.Execute{MaxRows: 2}, &pgproto3.Execute{MaxRows: 2}, &pgproto3.Sync{}},

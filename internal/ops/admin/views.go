@@ -11,13 +11,14 @@ import (
 
 // views are what SHOW can show.
 var views = map[string]statement{
-	"POOLS": view("database user #cl_active #cl_waiting #sv_active #sv_idle #sv_login #maxwait #maxwait_us pool_mode #pool_size #paused isolation", pools),
+	"POOLS": view("database user #cl_active #cl_waiting #sv_active #sv_idle #sv_login #maxwait #maxwait_us pool_mode #pool_size #paused isolation #sv_used #sv_tested", pools),
 	"CLIENTS": view("type user database replication state addr #port local_addr #local_port connect_time #wait #wait_us tls application_name "+
 		"#prepared_statements #pid #server_pid pinned #channels #lag_bytes #id #query_count #notify_count", clients),
-	"SERVERS":      view("type user database state addr #port local_addr #local_port connect_time #remote_pid tls #prepared_statements #client_pid", servers),
-	"STATS":        statsView,
-	"STATS_TOTALS": statsTotals(),
-	"TOTALS":       show(columns("name #value"), totals),
+	"SERVERS":        view("type user database state addr #port local_addr #local_port connect_time #remote_pid tls #prepared_statements #client_pid", servers),
+	"STATS":          statsView,
+	"STATS_TOTALS":   statsPart("total_"),
+	"STATS_AVERAGES": statsPart("avg_"),
+	"TOTALS":         show(columns("name #value"), totals),
 	"DATABASES": view("name host #port database force_user #pool_size #min_pool_size #reserve_pool_size #reserve_pool pool_mode "+
 		"#max_connections #current_connections #current_client_connections #paused #disabled", databases),
 	"USERS":    view("name #pool_size pool_mode #max_user_connections #current_connections #current_client_connections", users),
@@ -48,6 +49,7 @@ func pools(m *monitor.Monitor) (rows [][]any) {
 		rows = append(rows, []any{
 			p.Database, p.User, p.ClientsActive, p.ClientsWaiting, p.ServersActive, p.ServersIdle, p.ServersLogin,
 			p.MaxWait / time.Second, (p.MaxWait % time.Second).Microseconds(), p.Mode, p.Size, p.Paused, p.Isolation,
+			0, 0, // states that no backend has here, and that dashboards for PgBouncer add to the others
 		})
 	}
 	return rows
@@ -82,6 +84,9 @@ func servers(m *monitor.Monitor) (rows [][]any) {
 	return rows
 }
 
+// pgBouncersKeys are the other names under which monitoring agents look for a setting.
+var pgBouncersKeys = map[string]string{"max_clients": "max_client_conn", "pool_size": "default_pool_size"}
+
 func settings(_ context.Context, s *session) (rows [][]any, _ error) {
 	for _, setting := range s.console.Settings() {
 		changeable := "no"
@@ -89,6 +94,9 @@ func settings(_ context.Context, s *session) (rows [][]any, _ error) {
 			changeable = "yes"
 		}
 		rows = append(rows, []any{setting.Key, setting.Value, setting.Default, changeable})
+		if other, found := pgBouncersKeys[setting.Key]; found {
+			rows = append(rows, []any{other, setting.Value, setting.Default, changeable})
+		}
 	}
 	return rows, nil
 }

@@ -33,6 +33,7 @@ func badRequest(format string, args ...any) failure {
 
 func (s *Site) addAPI(routes *http.ServeMux) {
 	const database = "/api/databases/{database}"
+	unknown := func(r *http.Request) (any, error) { return nil, noRoute(r) }
 	for pattern, serve := range map[string]endpoint{
 		"GET /page.json":    s.overview,
 		"GET /api/overview": s.overview,
@@ -51,7 +52,8 @@ func (s *Site) addAPI(routes *http.ServeMux) {
 		"POST " + database + "/jobs/{id}/{action}":      s.forAdmins(s.changeJob),
 		"POST " + database + "/queues/{queue}/{action}": s.forAdmins(s.changeQueue),
 
-		"GET /api/": func(r *http.Request) (any, error) { return nil, noRoute(r) },
+		"GET /api/":  unknown,
+		"POST /api/": unknown,
 	} {
 		routes.Handle(pattern, s.guard(serve))
 	}
@@ -108,18 +110,22 @@ func explain(err error) failure {
 	return failure{http.StatusBadGateway, refusal.Message, refusal.Hint}
 }
 
-// parameters are those of a request's URL. An empty one counts as absent.
+// parameters are those of a request's URL. In a GET, an empty one counts as absent.
 type parameters struct {
 	url.Values
 	err error // the first fault
 }
 
-// readParameters refuses any that is not allowed: a misspelt filter must not widen a deletion.
+// readParameters refuses whatever it would have to ignore: a filter that is misspelt,
+// is sent as a form, or comes from a shell's unset variable must not widen a deletion.
 func readParameters(r *http.Request, allowed ...string) *parameters {
 	values, err := url.ParseQuery(r.URL.RawQuery)
 	p := &parameters{Values: values}
 	if err != nil {
 		p.err = badRequest("%v", err)
+	}
+	if r.ContentLength != 0 {
+		p.err = badRequest("parameters go in the URL, and the body must be empty")
 	}
 	for name, given := range values {
 		switch {
@@ -127,12 +133,16 @@ func readParameters(r *http.Request, allowed ...string) *parameters {
 			p.err = badRequest("unknown parameter %q; this route takes [%s]", name, strings.Join(allowed, ", "))
 		case len(given) > 1:
 			p.err = badRequest("%s is given more than once", name)
-		case !utf8.ValidString(given[0]) || strings.ContainsRune(given[0], 0):
+		case !isText(given[0]):
 			p.err = badRequest("%s is not valid text", name)
+		case given[0] == "" && r.Method == http.MethodPost:
+			p.err = badRequest("%s is empty; give a value, or leave it out", name)
 		}
 	}
 	return p
 }
+
+func isText(given string) bool { return utf8.ValidString(given) && !strings.ContainsRune(given, 0) }
 
 // text returns nil, which is NULL to SQL, for a parameter that is absent.
 func (p *parameters) text(name string) any {

@@ -21,6 +21,9 @@ const (
 // inDatabase gives work a connection of the service role to the database that the path names.
 func (s *Site) inDatabase(r *http.Request, work func(context.Context, *pgx.Conn) (any, error)) (any, error) {
 	name := r.PathValue("database")
+	if !isText(name) { // in the start-up packet, a NUL would begin another parameter
+		return nil, badRequest("the database's name is not valid text")
+	}
 	if !s.JobDatabase(name) {
 		return nil, failure{http.StatusNotFound, fmt.Sprintf("database %q is not one of job_databases", name), ""}
 	}
