@@ -69,6 +69,27 @@ func TestTheCostOfAClaimDoesNotFollowAnOldTransaction(t *testing.T) {
 	}
 }
 
+func TestTheCostOfMaxRunningDoesNotFollowAnOldTransaction(t *testing.T) {
+	f := aloneFixture(t)
+	f.ok(LimitQueue(t.Context(), f.pool, "q", Limits{MaxRunning: 1000}))
+	f.exec(enqueuePlain, 8000, 1)
+	before := f.entriesRead(claimHundred)
+	f.execIn(f.begin(pgx.RepeatableRead), "SELECT pg_current_xact_id()")
+	for range 6 {
+		f.exec("SELECT pgherald._exchange('q', array_agg(id), array_agg(attempt), 0, '1s', false) FROM pgherald.claim('q', 1000)")
+	}
+	if after := f.entriesRead(claimHundred); after > 2*before {
+		t.Errorf("read %d entries after 6,000 jobs, and %d before", after, before)
+	}
+
+	// A lease that ends before all others still counts.
+	f.ok(LimitQueue(t.Context(), f.pool, "q", Limits{MaxRunning: 3}))
+	for _, lease := range []string{"3 hours", "2 hours", "20 s"} {
+		f.expect("1", "SELECT count(*) FROM pgherald.claim('q', 1, $1::text::interval)", lease)
+	}
+	f.claims()
+}
+
 // Whatever lands behind a mark is found by the very next claim, and in its turn.
 func TestMarksHideNoJob(t *testing.T) {
 	f := newFixture(t)

@@ -46,7 +46,7 @@ type Spec struct {
 	// UniqueKey makes this a duplicate of the queue's pending job that has it, whose id is then returned.
 	// A running job is no duplicate: the new one runs after it. At most 1024 bytes.
 	UniqueKey string `json:"unique_key,omitempty"`
-	// OnDuplicate says what becomes of that pending job. Default: [Keep].
+	// OnDuplicate says what becomes of that pending job, which in any case also waits for After. Default: [Keep].
 	OnDuplicate OnDuplicate `json:"on_duplicate,omitempty"`
 	// After holds the job back until these have completed. If one is cancelled or deleted, the job is cancelled.
 	After Predecessors `json:"after,omitzero"`
@@ -57,7 +57,7 @@ type OnDuplicate string
 
 // What becomes of a pending job when its duplicate is enqueued.
 const (
-	Keep     OnDuplicate = "keep"     // it stays as it is
+	Keep     OnDuplicate = "keep"     // it keeps its Kind, Args and RunAt
 	Replace  OnDuplicate = "replace"  // it gets the new Kind and Args
 	Debounce OnDuplicate = "debounce" // it gets the new Kind, Args and RunAt
 )

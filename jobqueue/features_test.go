@@ -51,7 +51,7 @@ func TestADuplicateIsKeptReplacedOrDebounced(t *testing.T) {
 
 func TestARunningJobIsNoDuplicateAndItsRetryLosesNeither(t *testing.T) {
 	f := newFixture(t)
-	for _, keys := range [][2]string{{"", ""}, {"a", "a"}, {"a", "b"}, {"", "a"}, {"a", ""}} {
+	for _, keys := range keyPairs {
 		first := f.add(Spec{UniqueKey: "u", Key: keys[0], Args: 1})
 		f.claims(first)
 		second := f.add(Spec{UniqueKey: "u", Key: keys[1], Args: 2})
@@ -76,17 +76,6 @@ func TestARunningJobIsNoDuplicateAndItsRetryLosesNeither(t *testing.T) {
 	}
 	f.exec("SELECT pgherald.configure('keep_completed', '0'); SELECT pgherald._prune()")
 	f.expect("0", "SELECT (SELECT count(*) FROM pgherald._uniques) + (SELECT count(*) FROM pgherald._options)")
-}
-
-func TestATwinRunsAfterItsElderEvenIfTheOneBetweenIsDeleted(t *testing.T) {
-	f := newFixture(t)
-	first := f.add(Spec{UniqueKey: "u"})
-	f.claims(first)
-	f.exec("SELECT pgherald.delete_job($1)", f.add(Spec{UniqueKey: "u"}))
-	last := f.add(Spec{UniqueKey: "u"})
-	f.claims()
-	f.complete(first)
-	f.claims(last)
 }
 
 func TestAClaimLooksPastAnyNumberOfJobsThatStillWait(t *testing.T) {

@@ -90,6 +90,9 @@ func playRole(role, dsn string) error {
 		return err
 	})
 	HandleTx(w, "unique", func(ctx context.Context, tx pgx.Tx, job *Job[string]) error {
+		if _, err := tx.Exec(ctx, earlySQL, job.ID); err != nil {
+			return err
+		}
 		if _, err := tx.Exec(ctx, refreshSQL, job.ID, job.Args); err != nil || rand.IntN(10) > 0 {
 			return err
 		}
@@ -251,8 +254,8 @@ func enqueueSome(ctx context.Context, conn *pgx.Conn, level pgx.TxIsoLevel, rand
 	}
 	if err == nil && random.IntN(3) == 0 {
 		_, err = tx.Exec(ctx, `INSERT INTO changes SELECT pgherald.enqueue('q', 'unique', to_jsonb($1::text), max_attempts => 10000,
-			run_at => clock_timestamp() + '10 ms', unique_key => $1, on_duplicate => $2), $1`,
-			strconv.Itoa(random.IntN(8)), []string{"keep", "replace", "debounce"}[random.IntN(3)])
+			run_at => clock_timestamp() + '10 ms', unique_key => $1, on_duplicate => $2, key => nullif($3, 0)::text, after => $4), $1`,
+			strconv.Itoa(random.IntN(8)), []string{"keep", "replace", "debounce"}[random.IntN(3)], -random.IntN(3), ids[:random.IntN(8)/7])
 	}
 	if err != nil {
 		return nil, fmt.Errorf("at %s: %w", level, err)

@@ -56,3 +56,24 @@ func TestWhatTheDatabaseCannotHoldStallsNoOtherJob(t *testing.T) {
 		t.Errorf("the log lacks the handler's error:\n%s", &log)
 	}
 }
+
+func TestAJobThatTheWorkersEncodingCannotHoldStallsNoOther(t *testing.T) {
+	t.Parallel()
+	server := pgtest.Shared(t)
+	pgtest.Exec(t, server.DSN("postgres"), "DROP DATABASE IF EXISTS bytes")
+	pgtest.Exec(t, server.DSN("postgres"), "CREATE DATABASE bytes ENCODING SQL_ASCII TEMPLATE template0")
+	for _, c := range []struct {
+		*fixture
+		client, odd string
+	}{{aloneFixture(t), "LATIN1", "chr(8364)"}, {fixtureAt(t, server.DSN("bytes")).migrated(), "UTF8", `convert_from('\xe9', 'SQL_ASCII')`}} {
+		c.exec("SELECT pgherald.configure('retry_base', '1 hour'), pgherald.enqueue('q', odd), pgherald.enqueue('q', 'k', to_jsonb(odd)), pgherald.enqueue('q', 'k', key => odd) FROM (SELECT " + c.odd + ") o(odd)")
+		fine, bell := c.add(Spec{}), c.listen()
+		worker := pgtest.Connect(t, c.dsn+"&client_encoding="+c.client)
+		rows, _ := worker.Query(t.Context(), "SELECT * FROM pgherald.claim('q', 4)")
+		claimed, err := pgx.CollectRows(rows, pgx.RowToMap)
+		if err != nil || len(claimed) != 1 || claimed[0]["id"] != fine || bell.count() == 0 {
+			t.Fatalf("in %s: claimed %v, %v", c.client, claimed, err)
+		}
+		c.expect("3", "SELECT count(*) FROM pgherald.jobs WHERE status = 'pending' AND errors->0->>'error' LIKE '%client_encoding cannot hold the job%'")
+	}
+}

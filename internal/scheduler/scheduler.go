@@ -33,7 +33,7 @@ const (
 
 	// DefaultRemind is how often a queue with ready jobs is rung again. No enqueue needs
 	// that; a job does that a claim skipped because a transaction, since rolled back, had locked it.
-	DefaultRemind = 5 * time.Second
+	DefaultRemind = time.Second
 )
 
 // ErrInTheWay means that a statement, such as DROP DATABASE, waits for the database's sessions to end.
@@ -216,10 +216,12 @@ func (c *session) work(ctx context.Context) error {
 		c.tickBy(time.Now().Add(time.Duration(seconds * float64(time.Second))))
 	}
 	if look || !now.Before(c.remindAt) {
-		c.remindAt = now.Add(c.Remind)
+		began := time.Now()
 		if err := c.step(ctx, "SELECT pgherald._ring_ready()"); err != nil {
 			return err
 		}
+		// With thousands of queues, reminders keep to a small share of the time.
+		c.remindAt = began.Add(min(max(c.Remind, 20*time.Since(began)), 5*c.Remind))
 	}
 	if now.Before(c.pruneAt) {
 		return nil

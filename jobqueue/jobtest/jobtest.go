@@ -1,7 +1,7 @@
 // Package jobtest helps to test code that enqueues or handles jobs.
 //
 //	job := jobtest.RequireEnqueued(t, tx, jobqueue.Filter{Kind: "welcome", Args: Welcome{User: 7}})
-//	jobtest.Drain(t, worker)
+//	jobtest.Drain(t, pool, worker)
 package jobtest
 
 import (

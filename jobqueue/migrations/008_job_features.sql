@@ -23,8 +23,8 @@ BEGIN
 END $$;
 
 -- These get more parameters.
-DROP FUNCTION pgherald.enqueue, pgherald._place, pgherald._parse_jobs, pgherald.claim, pgherald._exchange, pgherald._promote,
-    pgherald._complete_many, pgherald.complete, pgherald._end_attempt, pgherald._fire_timers;
+DROP FUNCTION pgherald.enqueue, pgherald._parse_jobs, pgherald.claim, pgherald._exchange, pgherald._promote,
+    pgherald._complete_many, pgherald.complete, pgherald._end_attempt;
 
 -- started_at and worker are those of the latest attempt. limited: it started under max_running.
 ALTER TABLE pgherald._heads ADD limited boolean NOT NULL DEFAULT false, ADD started_at timestamptz, ADD worker text;
@@ -48,11 +48,11 @@ CREATE TABLE pgherald._progress (
     PRIMARY KEY (id, attempt)
 );
 
--- The latest job of each unique key, whatever has become of it. Its enqueuers take turns at the row.
+-- The jobs of each unique key that may be unfinished. Its enqueuers take turns at the row.
 CREATE TABLE pgherald._uniques (
-    id         bigint NOT NULL,
     queue      text COLLATE "C" NOT NULL,
     unique_key text COLLATE "C" NOT NULL,
+    twins      bigint[] NOT NULL,
     PRIMARY KEY (unique_key, queue)
 );
 
@@ -92,7 +92,7 @@ CREATE TABLE pgherald._limits (
     per         interval NOT NULL
 );
 
--- Has a value once any queue has had max_running.
+-- Has a value once any queue has had a limit.
 CREATE SEQUENCE pgherald._limits_used;
 
 -- A row for each claim under a rate. The counts run on, so two rows give the starts between them.
@@ -114,6 +114,7 @@ CREATE TABLE pgherald._marks (
     look_back_to  timestamptz NOT NULL,
     first_delay   timestamptz NOT NULL, -- no delay ends earlier
     first_expiry  timestamptz NOT NULL, -- no lease ends earlier
+    first_lease   timestamptz NOT NULL, -- no running head is due earlier
     queue         text COLLATE "C" NOT NULL,
     priorities    int[] NOT NULL,         -- ascending; no ready head of such a priority precedes
     first_dues    timestamptz[] NOT NULL, -- this due

@@ -74,11 +74,10 @@ BEGIN
 END $$;
 
 -- _fire_timers ends a batch of the delays and leases that are over at t, and returns whether more are.
-CREATE OR REPLACE FUNCTION pgherald._fire_timers(q text, t timestamptz, known pgherald._marks DEFAULT NULL)
-RETURNS boolean LANGUAGE plpgsql AS $$
+CREATE OR REPLACE FUNCTION pgherald._fire_timers(q text, t timestamptz) RETURNS boolean LANGUAGE plpgsql AS $$
 DECLARE
     batch   CONSTANT int := 1000;
-    mark    pgherald._marks := coalesce(known, pgherald._mark(q));
+    mark    pgherald._marks := pgherald._mark(q);
     tids    tid[] := ARRAY(SELECT ctid FROM pgherald._heads
                            WHERE queue = q AND state = 'delayed' AND due BETWEEN least(mark.first_delay, mark.look_back_to) AND t
                            ORDER BY due LIMIT batch FOR UPDATE SKIP LOCKED);
@@ -126,8 +125,11 @@ END $$;
 
 CREATE OR REPLACE FUNCTION pgherald.complete(id bigint, attempt int, result jsonb DEFAULT NULL) RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
-    IF pgherald._check_json('result', result) THEN
-        PERFORM pgherald._require_held(pgherald._end_attempt(id, attempt, 'complete', NULL, NULL, result), id, attempt);
+    IF result IS NOT NULL THEN
+        PERFORM pgherald._check_json('result', result);
+    END IF;
+    IF NOT pgherald._end_attempt(id, attempt, 'complete', NULL, NULL, result) THEN
+        PERFORM pgherald._require_held(false, id, attempt);
     END IF;
 END $$;
 

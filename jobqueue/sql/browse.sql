@@ -43,7 +43,7 @@ DECLARE
 BEGIN
     SELECT * INTO job FROM pgherald._jobs j WHERE j.id = id;
     IF EXISTS (SELECT FROM pgherald._backlog b WHERE b.queue = job.queue AND b.key = job.key AND b.id = id) THEN
-        RETURN QUERY SELECT first.id, CASE WHEN starts_with(job.key, E'\x01unique ') THEN 'unique_key' ELSE 'key' END
+        RETURN QUERY SELECT first.id, 'key'::text
         FROM (SELECT coalesce((SELECT h.id FROM pgherald._heads h WHERE h.queue = job.queue AND h.key = job.key),
                               (SELECT min(b.id) FROM pgherald._backlog b WHERE b.queue = job.queue AND b.key = job.key))) first(id)
         WHERE first.id <> id;

@@ -11,7 +11,7 @@ BEGIN
     -- One small test first: each transaction sets up every expression that it reaches.
     IF (octet_length(channel) BETWEEN 1 AND 63) IS NOT TRUE OR octet_length(payload) > 7999 THEN
         PERFORM pgherald._check_text('channel', channel, 63);
-        PERFORM pgherald._reject('payload', 'at most 7999 bytes long', octet_length(payload)::text || ' bytes');
+        PERFORM pgherald._reject_size('payload', 'at most 7999 bytes long', payload);
     END IF;
     INSERT INTO pgherald._staged VALUES (nextval('pgherald._message_ids'), clock_timestamp(), false, channel, coalesce(payload, ''));
     unused := pgherald._ring('pgherald_staged');
@@ -23,7 +23,7 @@ DECLARE
 BEGIN
     IF (octet_length(channel) BETWEEN 1 AND 63 AND octet_length(payload) <= 1048576) IS NOT TRUE THEN
         PERFORM pgherald._check_text('channel', channel, 63);
-        PERFORM pgherald._reject('payload', 'at most 1048576 bytes of text', octet_length(payload)::text || ' bytes');
+        PERFORM pgherald._reject_size('payload', 'at most 1048576 bytes of text', payload);
     END IF;
     INSERT INTO pgherald._staged VALUES (nextval('pgherald._message_ids'), clock_timestamp(), true, channel, payload);
     unused := pgherald._ring('pgherald_staged');

@@ -144,7 +144,29 @@ BEGIN
             LIMIT n))
         RETURNING id, attempt, priority
     )
-    SELECT array_agg(id), array_agg(attempt), ARRAY[min(priority), max(priority)] INTO ids, attempts, priorities FROM claimed;
+    SELECT array_agg(id), array_agg(attempt), array_agg(priority) INTO ids, attempts, priorities FROM claimed;
+END $$;
+
+-- _fail_unreadable fails the attempts whose jobs cannot be sent in the client's encoding, which would
+-- fail the whole claim, and returns the others. A worker with another encoding may take the retry.
+CREATE OR REPLACE FUNCTION pgherald._fail_unreadable(q text, INOUT ids bigint[], INOUT attempts int[]) LANGUAGE plpgsql AS $$
+DECLARE
+    job    record;
+    sent   bytea;
+    failed bigint[];
+BEGIN
+    FOR job IN SELECT c.*, (SELECT concat(kind, ' ', key, ' ', args) FROM pgherald._jobs WHERE id = c.id) AS text FROM unnest(ids, attempts) c(id, attempt) LOOP
+        BEGIN
+            sent := convert_to(job.text, pg_client_encoding());
+        EXCEPTION WHEN untranslatable_character OR character_not_in_repertoire THEN
+            PERFORM pgherald._end_attempt(job.id, job.attempt, 'fail', 'the worker''s client_encoding cannot hold the job: ' || SQLERRM, NULL);
+            failed := failed || job.id;
+        END;
+    END LOOP;
+    IF failed IS NOT NULL THEN
+        SELECT array_agg(id), array_agg(attempt) INTO ids, attempts FROM unnest(ids, attempts) c(id, attempt) WHERE id <> ALL (failed);
+        PERFORM pgherald._ring('pgherald_jobs_' || q); -- the worker will take a short claim for an empty queue
+    END IF;
 END $$;
 
 -- _exchange completes a batch of attempts and claims up to n jobs. A row without a
@@ -164,7 +186,7 @@ DECLARE
     attempts int[];
     direct   boolean;
     paused   boolean;
-    limited  boolean;
+    capped   boolean := false; -- by max_running
     hinted   boolean;
     unused   boolean; -- an assignment costs less than PERFORM
     limits   pgherald._limits;
@@ -177,7 +199,7 @@ BEGIN
         PERFORM pgherald._reject('n', 'between 0 and 100000', n::text);
     END IF;
     IF claimer IS NOT NULL THEN
-        PERFORM pgherald._check_text('worker', claimer, 255);
+        unused := pgherald._check_text('worker', claimer, 255);
     END IF;
     IF current_setting('transaction_isolation') IN ('repeatable read', 'serializable') THEN
         RAISE invalid_transaction_state USING MESSAGE = 'jobs must be claimed at isolation level READ COMMITTED',
@@ -187,7 +209,7 @@ BEGIN
     -- The rows are sent before the commit, so a worker that is frozen or cut off would keep
     -- its locks until TCP gave up. Servers that lack the option would log each use of it.
     IF current_setting('tcp_user_timeout') = '0' AND version() LIKE '%linux%' THEN
-        PERFORM set_config('tcp_user_timeout', '10s', true);
+        unused := set_config('tcp_user_timeout', '10s', true) IS NULL;
     END IF;
 
     IF done_ids <> '{}' THEN
@@ -204,22 +226,34 @@ BEGIN
         RETURN;
     END IF;
 
-    PERFORM pg_advisory_xact_lock(1885825125, hashtext(q));
+    unused := pg_advisory_xact_lock(1885825125, hashtext(q)) IS NULL;
     mark := pgherald._mark(q);
+    t := clock_timestamp();
+    SELECT EXISTS (SELECT FROM pgherald._paused WHERE queue = q),
+           (SELECT true FROM pgherald._hints WHERE queue = q ORDER BY priority DESC NULLS LAST, turn DESC LIMIT 1), -- the dead are at the front
+           timers AND (mark.first_expiry <= t OR EXISTS (
+               SELECT FROM pgherald._heads WHERE queue = q AND state = 'delayed' AND due BETWEEN least(mark.first_delay, mark.look_back_to) AND t))
+    INTO paused, hinted, timers;
     IF timers THEN
-        unused := pgherald._fire_timers(q, clock_timestamp(), mark);
+        unused := pgherald._fire_timers(q, t);
+        hinted := true;
     END IF;
-    SELECT EXISTS (SELECT FROM pgherald._paused WHERE queue = q), EXISTS (SELECT FROM pgherald._limits WHERE queue = q),
-           (SELECT true FROM pgherald._hints WHERE queue = q ORDER BY priority DESC NULLS LAST, turn DESC LIMIT 1) -- the dead are at the front
-    INTO paused, limited, hinted;
-    IF limited THEN
+    IF pgherald._used('pgherald._limits_used') THEN
         SELECT * INTO limits FROM pgherald._limits WHERE queue = q;
-        room := (pgherald._allowance(limits, clock_timestamp())).room;
+        IF FOUND THEN
+            room := (pgherald._allowance(limits, clock_timestamp())).room;
+            n := least(n, room);
+            capped := limits.max_running IS NOT NULL;
+        END IF;
     END IF;
-    n := CASE WHEN paused THEN 0 ELSE least(n, room) END;
+    IF paused THEN
+        n := 0;
+    END IF;
     IF pgherald._used('pgherald._waits_used') THEN
-        readied := pgherald._settle_for(q, n, finished);
-        hinted := true; -- it may have cancelled a key's head
+        IF finished IS NOT NULL OR (SELECT true FROM pgherald._rechecks WHERE queue = q ORDER BY at DESC LIMIT 1) THEN
+            readied := pgherald._settle_for(q, n, finished);
+            hinted := true; -- it may have cancelled a key's head
+        END IF;
     END IF;
     IF hinted THEN
         readied := readied + pgherald._drain_for(q, n, freed);
@@ -230,30 +264,34 @@ BEGIN
     IF freed IS NOT NULL THEN
         -- With room for every ready head too, successors need not queue: that saves a row version each.
         direct := n >= cardinality(freed) AND pgherald._count_ready(q, n - cardinality(freed) + 1) <= n - cardinality(freed);
-        promoted := pgherald._promote(q, freed, NULL, CASE WHEN direct THEN t + lease END, t, claimer, limits.max_running IS NOT NULL);
+        promoted := pgherald._promote(q, freed, NULL, CASE WHEN direct THEN t + lease END, t, claimer, capped);
         ids := promoted.started_ids;
         attempts := promoted.started_attempts;
         readied := readied + promoted.readied;
     END IF;
-    started := pgherald._start(mark, q, n - coalesce(cardinality(ids), 0), t, lease, claimer, limits.max_running IS NOT NULL);
+    started := pgherald._start(mark, q, n - coalesce(cardinality(ids), 0), t, lease, claimer, capped);
     ids := ids || started.ids;
     attempts := attempts || started.attempts;
     claimed := coalesce(cardinality(ids), 0);
 
     IF claimed > 0 THEN
+        IF pg_client_encoding() <> getdatabaseencoding() THEN
+            SELECT * INTO ids, attempts FROM pgherald._fail_unreadable(q, ids, attempts);
+        END IF;
         -- With a snapshot from after the heads were locked, which shows arguments that a duplicate has replaced.
         RETURN QUERY
-        SELECT c.id, c.attempt, j.kind, j.args, CASE WHEN NOT starts_with(j.key, E'\x01unique ') THEN j.key END, j.priority, j.max_attempts, j.created_at
+        SELECT c.id, c.attempt, j.kind, j.args, j.key, j.priority, j.max_attempts, j.created_at
         FROM unnest(ids, attempts) c(id, attempt), LATERAL (SELECT * FROM pgherald._jobs WHERE id = c.id OFFSET 0) j
         ORDER BY j.priority, c.id;
         IF limits.rate IS NOT NULL THEN
             PERFORM pgherald._count_starts(limits, t, claimed);
         END IF;
     END IF;
-    IF mark.writer IS NULL OR claimed > 0 AND t + lease < mark.first_expiry
-        OR t - mark.written_at > (CASE WHEN claimed >= 100 THEN interval '0' WHEN claimed > 0 THEN '20 milliseconds' ELSE '1 second' END)
+    -- A new mark costs as much as a small claim, so one is left for about every 50 jobs, and each second.
+    IF mark.writer IS NULL OR claimed > 0 AND t + lease < greatest(mark.first_expiry, mark.first_lease)
+        OR claimed > 50 * random() OR t - mark.written_at > interval '1 second'
     THEN
-        PERFORM pgherald._move_mark(q, array_remove(started.priorities, NULL), t + lease);
+        PERFORM pgherald._move_mark(q, started.priorities, t + lease);
     END IF;
 
     IF claimed > 0 AND lease < interval '2 seconds' THEN
@@ -262,7 +300,7 @@ BEGIN
     IF paused OR claimed = room THEN
         RETURN;
     ELSIF readied > 0 AND pgherald._count_ready(q, 1) > 0
-        OR limits.max_running IS NOT NULL AND done_ids <> '{}' AND claimed = n
+        OR capped AND done_ids <> '{}' AND claimed = n
     THEN
         PERFORM pgherald._ring('pgherald_jobs_' || q);
     END IF;
@@ -276,3 +314,5 @@ BEGIN
 END $$;
 
 CALL pgherald._publish('claim', '_exchange');
+-- _exchange has the other settings, and making them twice would only cost time.
+ALTER FUNCTION pgherald.claim RESET ALL SET search_path = pg_catalog, pg_temp;

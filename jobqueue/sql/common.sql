@@ -63,6 +63,12 @@ BEGIN
     RAISE invalid_parameter_value USING MESSAGE = format('%s must be %s, got %s', argument, rule, coalesce(got, 'NULL'));
 END $$;
 
+-- Each transaction sets up the checks below anew, branches and all, so they leave the wording to this.
+CREATE OR REPLACE FUNCTION pgherald._reject_size(argument text, rule text, got text) RETURNS boolean LANGUAGE plpgsql AS $$
+BEGIN
+    RETURN pgherald._reject(argument, rule, octet_length(got) || ' bytes');
+END $$;
+
 -- 49 bytes fill a channel name, and these characters need no quotes in LISTEN.
 CREATE OR REPLACE FUNCTION pgherald._check_queue(queue text) RETURNS boolean LANGUAGE sql
 RETURN CASE WHEN octet_length(queue) BETWEEN 1 AND 49 AND ltrim(queue, 'abcdefghijklmnopqrstuvwxyz_0123456789') = '' THEN true
@@ -70,7 +76,7 @@ RETURN CASE WHEN octet_length(queue) BETWEEN 1 AND 49 AND ltrim(queue, 'abcdefgh
 
 CREATE OR REPLACE FUNCTION pgherald._check_text(argument text, value text, most int) RETURNS boolean LANGUAGE sql
 RETURN CASE WHEN octet_length(value) BETWEEN 1 AND most THEN true
-    ELSE pgherald._reject(argument, format('1 to %s bytes long', most), octet_length(value)::text || ' bytes') END;
+    ELSE pgherald._reject_size(argument, '1 to ' || most::text || ' bytes long', value) END;
 
 CREATE OR REPLACE FUNCTION pgherald._check_lease(lease interval) RETURNS boolean LANGUAGE sql
 RETURN CASE WHEN lease BETWEEN interval '1 millisecond' AND interval '7 days' THEN true
@@ -78,7 +84,7 @@ RETURN CASE WHEN lease BETWEEN interval '1 millisecond' AND interval '7 days' TH
 
 CREATE OR REPLACE FUNCTION pgherald._check_json(argument text, value jsonb) RETURNS boolean LANGUAGE sql
 RETURN CASE WHEN octet_length(value::text) > 1048576
-    THEN pgherald._reject(argument, 'at most 1048576 bytes of JSON', octet_length(value::text)::text || ' bytes') ELSE true END;
+    THEN pgherald._reject_size(argument, 'at most 1048576 bytes of JSON', value::text) ELSE true END;
 
 CREATE OR REPLACE FUNCTION pgherald._check_job(queue text, kind text, args jsonb, key text, run_at timestamptz, max_attempts int)
 RETURNS boolean LANGUAGE sql

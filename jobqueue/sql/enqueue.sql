@@ -1,15 +1,13 @@
 -- _place makes a job pending. It only inserts, so it neither waits for a worker nor delays one.
--- alone means that no other job has the key, and none can get it before this transaction ends.
-CREATE OR REPLACE FUNCTION pgherald._place(id bigint, queue text, key text, priority int, run_at timestamptz, attempt int, attempts_left int,
-    alone boolean DEFAULT false)
+CREATE OR REPLACE FUNCTION pgherald._place(id bigint, queue text, key text, priority int, run_at timestamptz, attempt int, attempts_left int)
 RETURNS boolean LANGUAGE plpgsql AS $$
 DECLARE
     t timestamptz := clock_timestamp();
 BEGIN
-    IF key IS NULL OR alone THEN
+    IF key IS NULL THEN
         INSERT INTO pgherald._heads
         VALUES (id, greatest(run_at, t), CASE WHEN run_at > t THEN 'delayed' ELSE 'ready' END::pgherald._state,
-                priority, attempt, attempts_left, queue, key);
+                priority, attempt, attempts_left, queue, NULL);
     ELSE
         INSERT INTO pgherald._backlog VALUES (id, run_at, priority, attempt, attempts_left, queue, key);
         INSERT INTO pgherald._hints VALUES (t, priority, queue, key);
@@ -37,23 +35,14 @@ BEGIN
     END LOOP;
 END $$;
 
-CREATE OR REPLACE FUNCTION pgherald.enqueue(
-    queue text, kind text, args jsonb DEFAULT '{}', key text DEFAULT NULL, priority int DEFAULT 0,
-    run_at timestamptz DEFAULT now(), max_attempts int DEFAULT 10, dedupe_key text DEFAULT NULL,
-    unique_key text DEFAULT NULL, on_duplicate text DEFAULT 'keep', after bigint[] DEFAULT NULL)
+-- _enqueue_with_options is the rest of enqueue for a job that has any of these. It returns the id that holds the work.
+CREATE OR REPLACE FUNCTION pgherald._enqueue_with_options(job pgherald._jobs, dedupe_key text, unique_key text, on_duplicate text, after bigint[])
 RETURNS bigint LANGUAGE plpgsql AS $$
 DECLARE
-    id     bigint;
     holder bigint;
-    twin   record;
-    start  timestamptz;
-    alone  boolean := false;
-    unused boolean; -- an assignment costs less than PERFORM
+    twins  bigint[];
+    unused boolean;
 BEGIN
-    priority := coalesce(priority, 0);
-    run_at := coalesce(run_at, now());
-    max_attempts := coalesce(max_attempts, 10);
-    unused := pgherald._check_job(queue, kind, args, key, run_at, max_attempts);
     IF on_duplicate <> 'keep' THEN
         IF on_duplicate NOT IN ('replace', 'debounce') THEN
             PERFORM pgherald._reject('on_duplicate', 'keep, replace or debounce', quote_literal(left(on_duplicate, 80)));
@@ -63,51 +52,62 @@ BEGIN
     END IF;
     IF after IS NOT NULL THEN
         PERFORM pgherald._check_after(after);
-        after := nullif(after, '{}');
+        after := nullif(ARRAY(SELECT unnest(after)), '{}'); -- in one dimension
     END IF;
-    id := nextval('pgherald._job_ids');
     IF dedupe_key IS NOT NULL THEN
         unused := pgherald._check_text('dedupe_key', dedupe_key, 1024);
-        holder := pgherald._dedupe_id(queue, dedupe_key, id);
-        IF holder <> id THEN
+        holder := pgherald._dedupe_id(job.queue, dedupe_key, job.id);
+        IF holder <> job.id THEN
+            RETURN holder;
+        END IF;
+    END IF;
+    IF unique_key IS NOT NULL THEN
+        unused := pgherald._check_text('unique_key', unique_key, 1024);
+        twins := pgherald._take_unique_key(job.queue, unique_key, job.id);
+        holder := CASE WHEN twins <> '{}' THEN pgherald._merge(twins, on_duplicate, job.kind, job.args, job.run_at, after) END;
+        IF holder IS NOT NULL THEN
+            UPDATE pgherald._dedupe d SET id = holder WHERE d.queue = job.queue AND d.dedupe_key = _enqueue_with_options.dedupe_key;
             RETURN holder;
         END IF;
     END IF;
 
-    start := run_at;
-    IF unique_key IS NOT NULL THEN
-        unused := pgherald._check_text('unique_key', unique_key, 1024);
-        twin := pgherald._take_unique_key(queue, unique_key, id, CASE on_duplicate WHEN 'debounce' THEN run_at END);
-        IF twin.duplicate THEN
-            UPDATE pgherald._jobs j SET kind = enqueue.kind, args = coalesce(enqueue.args, '{}'),
-                run_at = CASE on_duplicate WHEN 'debounce' THEN enqueue.run_at ELSE j.run_at END
-            WHERE j.id = twin.previous AND on_duplicate <> 'keep';
-            UPDATE pgherald._dedupe d SET id = twin.previous WHERE d.queue = enqueue.queue AND d.dedupe_key = enqueue.dedupe_key;
-            RETURN twin.previous;
-        END IF;
-        alone := key IS NULL AND twin.previous IS NULL;
-        key := coalesce(key, E'\x01unique ' || unique_key);
-        IF twin.previous IS NOT NULL THEN
-            IF EXISTS (SELECT FROM pgherald._heads h WHERE h.id = twin.previous AND h.key IS DISTINCT FROM enqueue.key AND h.id <> ALL (coalesce(after, '{}'))) THEN
-                -- The twin runs under another key.
-                PERFORM pgherald._add_waits(id, queue, ARRAY[twin.previous], false);
-                start := 'infinity';
-            END IF;
-        END IF;
+    INSERT INTO pgherald._jobs VALUES (job.*);
+    unused := pgherald._place(job.id, job.queue, job.key, job.priority, CASE WHEN after IS NULL THEN job.run_at ELSE 'infinity' END, 0, job.max_attempts);
+    IF unique_key IS NOT NULL OR after IS NOT NULL THEN
+        INSERT INTO pgherald._options VALUES (job.id, unique_key, after);
     END IF;
     IF after IS NOT NULL THEN
-        PERFORM pgherald._add_waits(id, queue, after, true);
-        start := 'infinity';
+        PERFORM pgherald._add_waits(job.id, job.queue, after, true);
+    END IF;
+    IF twins IS NOT NULL THEN
+        PERFORM pgherald._join_twins(job.id, unique_key, twins);
+    END IF;
+    IF after IS NOT NULL AND current_setting('transaction_isolation') <> 'serializable' THEN
+        PERFORM pgherald._withdraw(job, false, lost) FROM pgherald._lost_predecessor(after) lost WHERE lost IS NOT NULL;
+    END IF;
+    RETURN job.id;
+END $$;
+
+CREATE OR REPLACE FUNCTION pgherald.enqueue(
+    queue text, kind text, args jsonb DEFAULT '{}', key text DEFAULT NULL, priority int DEFAULT 0,
+    run_at timestamptz DEFAULT now(), max_attempts int DEFAULT 10, dedupe_key text DEFAULT NULL,
+    unique_key text DEFAULT NULL, on_duplicate text DEFAULT 'keep', after bigint[] DEFAULT NULL)
+RETURNS bigint LANGUAGE plpgsql AS $$
+DECLARE
+    id     bigint;
+    unused boolean; -- an assignment costs less than PERFORM
+BEGIN
+    priority := coalesce(priority, 0);
+    run_at := coalesce(run_at, now());
+    max_attempts := coalesce(max_attempts, 10);
+    unused := pgherald._check_job(queue, kind, args, key, run_at, max_attempts);
+    id := nextval('pgherald._job_ids');
+    IF coalesce(dedupe_key, unique_key) IS NOT NULL OR after IS NOT NULL OR on_duplicate <> 'keep' THEN
+        RETURN pgherald._enqueue_with_options((id, run_at, now(), priority, max_attempts, queue, kind, key, coalesce(args, '{}')),
+                                              dedupe_key, unique_key, on_duplicate, after);
     END IF;
     INSERT INTO pgherald._jobs VALUES (id, run_at, now(), priority, max_attempts, queue, kind, key, coalesce(args, '{}'));
-    unused := pgherald._place(id, queue, key, priority, start, 0, max_attempts, alone);
-    IF unique_key IS NOT NULL OR after IS NOT NULL THEN
-        INSERT INTO pgherald._options VALUES (id, unique_key, after);
-        IF after IS NOT NULL AND current_setting('transaction_isolation') <> 'serializable' THEN
-            holder := id;
-            PERFORM pgherald._withdraw(j, false, lost) FROM pgherald._lost_predecessor(after) lost, pgherald._jobs j WHERE lost IS NOT NULL AND j.id = holder;
-        END IF;
-    END IF;
+    unused := pgherald._place(id, queue, key, priority, run_at, 0, max_attempts);
     RETURN id;
 END $$;
 

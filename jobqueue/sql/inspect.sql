@@ -10,28 +10,23 @@ FROM (
     SELECT j.id, b.queue, j.kind, j.args, b.key, 'pending' AS status, b.attempt, j.max_attempts, j.priority,
            j.created_at, coalesce(nullif(b.run_at, 'infinity'), j.run_at) AS run_at, NULL::timestamptz AS finished_at,
            NULL::timestamptz AS started_at, NULL AS worker, NULL::jsonb AS result
-    FROM pgherald._backlog b JOIN pgherald._jobs j USING (queue, key, id) WHERE NOT starts_with(b.key, E'\x01unique ')
-    -- Hidden keys (see unique.sql) have a branch of their own, so that a filter on key can use the index.
+    FROM pgherald._backlog b JOIN pgherald._jobs j USING (queue, key, id)
     UNION ALL
-    SELECT j.id, b.queue, j.kind, j.args, NULL, 'pending', b.attempt, j.max_attempts, j.priority,
-           j.created_at, coalesce(nullif(b.run_at, 'infinity'), j.run_at), NULL, NULL, NULL, NULL
-    FROM pgherald._backlog b JOIN pgherald._jobs j USING (queue, key, id) WHERE starts_with(b.key, E'\x01unique ')
-    UNION ALL
-    SELECT j.id, h.queue, j.kind, j.args, CASE WHEN NOT starts_with(h.key, E'\x01unique ') THEN h.key END,
+    SELECT j.id, h.queue, j.kind, j.args, h.key,
            CASE h.state WHEN 'running' THEN 'in_progress' ELSE 'pending' END, h.attempt, j.max_attempts, j.priority,
            j.created_at, CASE WHEN h.state = 'running' OR h.due = 'infinity' THEN j.run_at ELSE h.due END, NULL, h.started_at, h.worker, NULL
     FROM pgherald._heads h JOIN pgherald._jobs j USING (id) WHERE h.state <> 'revoked'
     -- A branch per outcome lets a filter on status skip the others and use the index.
     UNION ALL
-    SELECT j.id, o.queue, j.kind, j.args, CASE WHEN NOT starts_with(j.key, E'\x01unique ') THEN j.key END, 'completed', o.attempt, j.max_attempts, j.priority,
+    SELECT j.id, o.queue, j.kind, j.args, j.key, 'completed', o.attempt, j.max_attempts, j.priority,
            j.created_at, j.run_at, o.finished_at, o.started_at, o.worker, o.result
     FROM pgherald._outcomes o JOIN pgherald._jobs j USING (id) WHERE o.status = 'completed'
     UNION ALL
-    SELECT j.id, o.queue, j.kind, j.args, CASE WHEN NOT starts_with(j.key, E'\x01unique ') THEN j.key END, 'failed', o.attempt, j.max_attempts, j.priority,
+    SELECT j.id, o.queue, j.kind, j.args, j.key, 'failed', o.attempt, j.max_attempts, j.priority,
            j.created_at, j.run_at, o.finished_at, o.started_at, o.worker, o.result
     FROM pgherald._outcomes o JOIN pgherald._jobs j USING (id) WHERE o.status = 'failed'
     UNION ALL
-    SELECT j.id, o.queue, j.kind, j.args, CASE WHEN NOT starts_with(j.key, E'\x01unique ') THEN j.key END, 'cancelled', o.attempt, j.max_attempts, j.priority,
+    SELECT j.id, o.queue, j.kind, j.args, j.key, 'cancelled', o.attempt, j.max_attempts, j.priority,
            j.created_at, j.run_at, o.finished_at, o.started_at, o.worker, o.result
     FROM pgherald._outcomes o JOIN pgherald._jobs j USING (id) WHERE o.status = 'cancelled'
 ) s;

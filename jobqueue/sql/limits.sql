@@ -6,6 +6,7 @@ CREATE OR REPLACE FUNCTION pgherald._allowance(limits pgherald._limits, t timest
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
     oldest pgherald._starts;
+    since  timestamptz;
 BEGIN
     room := limits.rate;
     IF room IS NOT NULL THEN
@@ -16,8 +17,10 @@ BEGIN
         END IF;
     END IF;
     IF limits.max_running IS NOT NULL AND room IS DISTINCT FROM 0 THEN
-        room := least(room, greatest(0, limits.max_running - (
-            SELECT count(*) FROM pgherald._heads WHERE queue = limits.queue AND state IN ('running', 'revoked'))));
+        since := (pgherald._mark(limits.queue)).first_lease;
+        room := least(room, greatest(0, limits.max_running
+            - (SELECT count(*) FROM pgherald._heads WHERE queue = limits.queue AND state = 'running' AND due >= since)
+            - (SELECT count(*) FROM pgherald._heads WHERE queue = limits.queue AND state = 'revoked')));
     END IF;
 END $$;
 
@@ -62,10 +65,10 @@ BEGIN
     ELSIF per NOT BETWEEN interval '1 millisecond' AND interval '366 days' THEN
         PERFORM pgherald._reject('per', 'between 1 millisecond and 366 days', per::text);
     END IF;
-    PERFORM nextval('pgherald._limits_used') WHERE max_running IS NOT NULL;
     IF max_running IS NULL AND rate IS NULL THEN
         DELETE FROM pgherald._limits l WHERE l.queue = limit_queue.queue;
     ELSE
+        PERFORM nextval('pgherald._limits_used');
         INSERT INTO pgherald._limits VALUES (queue, max_running, rate, per) ON CONFLICT ON CONSTRAINT _limits_pkey
         DO UPDATE SET max_running = excluded.max_running, rate = excluded.rate, per = excluded.per;
     END IF;

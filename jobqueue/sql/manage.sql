@@ -57,7 +57,10 @@ BEGIN
             RETURN false;
         END IF;
     END LOOP;
-    IF head.state = 'running' AND (job.key IS NOT NULL OR EXISTS (SELECT FROM pgherald._limits WHERE queue = job.queue AND max_running IS NOT NULL)) THEN
+    IF head.state = 'running' AND (job.key IS NOT NULL
+        OR EXISTS (SELECT FROM pgherald._options WHERE id = job.id AND unique_key IS NOT NULL)
+        OR EXISTS (SELECT FROM pgherald._limits WHERE queue = job.queue AND max_running IS NOT NULL))
+    THEN
         UPDATE pgherald._heads SET state = 'revoked' WHERE id = job.id;
     ELSE
         IF head.id IS NOT NULL THEN
@@ -108,20 +111,16 @@ END $$;
 
 -- _forget removes finished jobs of one queue and outcome, whose rows in _outcomes the caller has locked.
 CREATE OR REPLACE FUNCTION pgherald._forget(q text, outcome pgherald._outcome, ids bigint[]) RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+    unique_keys text[];
 BEGIN
     DELETE FROM pgherald._outcomes WHERE id = ANY (ids);
     DELETE FROM pgherald._errors WHERE id = ANY (ids);
     DELETE FROM pgherald._jobs WHERE id = ANY (ids);
     DELETE FROM pgherald._progress WHERE ctid = ANY (ARRAY(SELECT ctid FROM pgherald._progress WHERE id = ANY (ids) FOR UPDATE SKIP LOCKED));
-    -- A unique key without a row promises that its hidden key is free.
     WITH gone AS (DELETE FROM pgherald._options WHERE id = ANY (ids) RETURNING unique_key)
-    DELETE FROM pgherald._uniques WHERE ctid = ANY (ARRAY(
-        SELECT (SELECT ctid FROM pgherald._uniques u WHERE queue = q AND unique_key = gone.unique_key AND coalesce(
-                    (SELECT true FROM pgherald._jobs WHERE id = u.id),
-                    (SELECT true FROM pgherald._heads WHERE queue = q AND key = E'\x01unique ' || u.unique_key),
-                    (SELECT true FROM pgherald._backlog WHERE queue = q AND key = E'\x01unique ' || u.unique_key LIMIT 1)) IS NULL
-                FOR UPDATE SKIP LOCKED)
-        FROM gone WHERE unique_key IS NOT NULL));
+    SELECT array_agg(unique_key) INTO unique_keys FROM gone WHERE unique_key IS NOT NULL;
+    PERFORM pgherald._forget_unique_keys(q, unique_keys) WHERE unique_keys IS NOT NULL;
     IF outcome <> 'completed' THEN
         INSERT INTO pgherald._removed SELECT unnest(ids), clock_timestamp() ON CONFLICT DO NOTHING;
         PERFORM pgherald._tell_waiting(q, ids);
@@ -161,26 +160,32 @@ DECLARE
     head     pgherald._heads;
     options  pgherald._options;
     attempts int;
+    twins    bigint[];
+    awaited  bigint[];
 BEGIN
     SELECT * INTO options FROM pgherald._options WHERE id = job.id;
-    IF pgherald._lost_predecessor(options.after) IS NOT NULL AND (SELECT attempt = 0 FROM pgherald._outcomes WHERE id = job.id) THEN
+    IF pgherald._lost_predecessor(options.after) IS NOT NULL AND EXISTS (SELECT FROM pgherald._outcomes WHERE id = job.id) THEN
         RETURN false;
     END IF;
     DELETE FROM pgherald._outcomes WHERE id = job.id AND status <> 'completed' RETURNING attempt INTO attempts;
     IF FOUND THEN
         IF options.unique_key IS NOT NULL THEN
-            PERFORM pgherald._take_unique_key(job.queue, options.unique_key, job.id, NULL);
-        END IF;
-        IF options.after IS NOT NULL AND attempts = 0 THEN
-            UPDATE pgherald._jobs SET run_at = t WHERE id = job.id AND run_at > t;
-            PERFORM pgherald._add_waits(job.id, job.queue, options.after, true);
-            t := 'infinity';
+            twins := pgherald._take_unique_key(job.queue, options.unique_key, job.id);
         END IF;
         IF job.key IS NULL THEN
             DELETE FROM pgherald._heads WHERE id = job.id; -- revoked
         END IF;
         PERFORM pgherald._make_way(job);
-        PERFORM pgherald._place(job.id, job.queue, job.key, job.priority, t, attempts, job.max_attempts);
+        PERFORM pgherald._place(job.id, job.queue, job.key, job.priority, clock_timestamp(), attempts, job.max_attempts);
+        awaited := pgherald._not_completed(options.after);
+        IF awaited <> '{}' THEN
+            IF awaited && pgherald._dependents(job.id) THEN
+                RAISE object_not_in_prerequisite_state USING MESSAGE = format('job %s would wait for a job that waits for it', job.id),
+                    HINT = 'Retry it once its predecessors have completed.';
+            END IF;
+            PERFORM pgherald._hold(job, awaited, true);
+        END IF;
+        PERFORM pgherald._join_twins(job.id, options.unique_key, twins) WHERE twins IS NOT NULL;
         RETURN true;
     END IF;
     IF EXISTS (SELECT FROM pgherald._waits WHERE id = job.id) AND pgherald._lock_pending(job, t) THEN

@@ -19,6 +19,7 @@ BEGIN
         mark.writer := NULL;
         mark.look_back_to := '-infinity';
         mark.first_expiry := '-infinity';
+        mark.first_lease := '-infinity';
         RETURN mark;
     END IF;
     FOR i IN 1..cardinality(mark.unseen) LOOP
@@ -101,6 +102,9 @@ BEGIN
             SELECT coalesce(min(greatest(due, (SELECT deadline FROM pgherald._heartbeats b WHERE b.id = h.id AND b.attempt = h.attempt))), 'infinity')
             FROM pgherald._heads h WHERE queue = q AND state IN ('running', 'revoked'));
     END IF;
+    IF pgherald._used('pgherald._limits_used') THEN
+        mark.first_lease := (SELECT min(due) FROM pgherald._heads WHERE queue = q AND state = 'running' AND due >= old.first_lease);
+    END IF;
 
     -- A snapshot leaves out the open transactions from its xmax on.
     SELECT coalesce(array_agg(x), '{}'), coalesce(array_agg(CASE
@@ -120,5 +124,6 @@ DECLARE
 BEGIN
     mark.number := nextval('pgherald._marks_number_seq');
     mark.first_expiry := least(mark.first_expiry, deadline);
+    mark.first_lease := least(mark.first_lease, deadline);
     INSERT INTO pgherald._marks SELECT (mark).*;
 END $$;

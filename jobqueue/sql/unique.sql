@@ -1,5 +1,5 @@
--- A job with a unique key and no key gets a hidden one, so that it runs after a running twin as any
--- job does after its key's previous one. That also keeps both if the twin comes back for a retry.
+-- Twins are jobs of one queue and unique key. There are two when one is enqueued while the other runs, or
+-- when a finished one is retried. One then waits for the other, however that ends, so they never overlap.
 
 -- _lock_pending locks a pending job against claims until the transaction ends, and returns false if it
 -- is not pending. With a start, it also moves the job to that time, unless the job waits for others.
@@ -37,23 +37,86 @@ BEGIN
     RETURN true;
 END $$;
 
--- _take_unique_key returns the previous job of the unique key, if it has one, and whether that is a
--- duplicate. A duplicate stays locked, or it could run without seeing what the transaction wrote.
--- Otherwise the key now belongs to new_id.
-CREATE OR REPLACE FUNCTION pgherald._take_unique_key(q text, wanted text, new_id bigint, start timestamptz,
-    OUT previous bigint, OUT duplicate boolean) LANGUAGE plpgsql AS $$
+-- _take_unique_key locks the unique key, and returns its unfinished jobs, the newest first.
+-- A key that is new belongs to new_id, and gives NULL.
+CREATE OR REPLACE FUNCTION pgherald._take_unique_key(q text, wanted text, new_id bigint) RETURNS bigint[] LANGUAGE plpgsql AS $$
+DECLARE
+    known bigint[];
 BEGIN
-    duplicate := false;
     LOOP
-        INSERT INTO pgherald._uniques VALUES (new_id, q, wanted) ON CONFLICT DO NOTHING;
+        INSERT INTO pgherald._uniques VALUES (q, wanted, ARRAY[new_id]) ON CONFLICT DO NOTHING;
         IF FOUND THEN
-            RETURN;
+            RETURN NULL;
         END IF;
-        SELECT id INTO previous FROM pgherald._uniques WHERE queue = q AND unique_key = wanted FOR UPDATE;
+        SELECT twins INTO known FROM pgherald._uniques WHERE queue = q AND unique_key = wanted FOR UPDATE;
         EXIT WHEN FOUND;
     END LOOP;
-    duplicate := coalesce((SELECT pgherald._lock_pending(j, start) FROM pgherald._jobs j WHERE id = previous), false);
-    IF NOT duplicate THEN
-        UPDATE pgherald._uniques SET id = new_id WHERE queue = q AND unique_key = wanted;
-    END IF;
+    -- A revoked head counts: its handler may still be running.
+    RETURN ARRAY(SELECT twin FROM unnest(known) twin WHERE twin <> new_id AND coalesce(
+        (SELECT true FROM pgherald._heads WHERE id = twin),
+        (SELECT true FROM pgherald._backlog WHERE id = twin AND queue = q AND key = (SELECT key FROM pgherald._jobs WHERE id = twin)))
+        ORDER BY twin DESC);
+END $$;
+
+-- _merge gives the work of a job that is being enqueued to one of its pending twins, and returns that one's id, or NULL
+-- if none can take it. The twin stays locked, or it could run without seeing what the transaction wrote.
+CREATE OR REPLACE FUNCTION pgherald._merge(twins bigint[], on_duplicate text, new_kind text, new_args jsonb, start timestamptz, predecessors bigint[])
+RETURNS bigint LANGUAGE plpgsql AS $$
+DECLARE
+    twin  pgherald._jobs;
+    added bigint[];
+BEGIN
+    FOR twin IN SELECT * FROM pgherald._jobs WHERE id = ANY (twins) ORDER BY id DESC LOOP
+        IF predecessors IS NOT NULL THEN
+            added := ARRAY(SELECT unnest(pgherald._not_completed(predecessors))
+                           EXCEPT SELECT twin.id EXCEPT SELECT unnest(after) FROM pgherald._options WHERE id = twin.id);
+            -- It cannot wait for a job that waits for it.
+            CONTINUE WHEN added <> '{}' AND added && pgherald._dependents(twin.id);
+            -- The new job would have been cancelled, which is no reason to change the twin.
+            IF pgherald._lost_predecessor(added) IS NOT NULL THEN
+                added := '{}';
+                on_duplicate := 'keep';
+            END IF;
+        END IF;
+        CONTINUE WHEN NOT pgherald._lock_pending(twin, CASE on_duplicate WHEN 'debounce' THEN start END);
+        IF added <> '{}' THEN
+            UPDATE pgherald._options SET after = after || added WHERE id = twin.id RETURNING after INTO predecessors;
+            PERFORM pgherald._check_after(predecessors), pgherald._hold(twin, added, true);
+        END IF;
+        IF on_duplicate <> 'keep' THEN
+            UPDATE pgherald._jobs SET kind = new_kind, args = new_args, run_at = CASE on_duplicate WHEN 'debounce' THEN start ELSE run_at END
+            WHERE id = twin.id;
+        END IF;
+        RETURN twin.id;
+    END LOOP;
+    RETURN NULL;
+END $$;
+
+-- _join_twins puts a job that its transaction has just placed among its twins: after those that are older or
+-- running, and before the rest. Where a key or a wait orders two of them already, that order stands.
+CREATE OR REPLACE FUNCTION pgherald._join_twins(newcomer bigint, wanted text, others bigint[]) RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+    job   pgherald._jobs := (SELECT j FROM pgherald._jobs j WHERE id = newcomer);
+    twin  pgherald._jobs;
+    other bigint;
+BEGIN
+    UPDATE pgherald._uniques SET twins = others || newcomer WHERE queue = job.queue AND unique_key = wanted;
+    FOREACH other IN ARRAY others LOOP
+        SELECT * INTO twin FROM pgherald._jobs WHERE id = other; -- a revoked head may have lost its job
+        CONTINUE WHEN twin.key = job.key;
+        IF other > newcomer AND pgherald._lock_pending(twin, NULL) THEN
+            PERFORM pgherald._hold(twin, ARRAY[newcomer], false) WHERE newcomer <> ALL (pgherald._dependents(other));
+        ELSE
+            PERFORM pgherald._hold(job, ARRAY[other], false) WHERE other <> ALL (pgherald._dependents(newcomer));
+        END IF;
+    END LOOP;
+END $$;
+
+-- _forget_unique_keys is for the keys of jobs that have been removed.
+CREATE OR REPLACE FUNCTION pgherald._forget_unique_keys(q text, keys text[]) RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+    -- Locked first: only a later snapshot is sure to show the jobs that the rows name.
+    tids tid[] := ARRAY(SELECT ctid FROM pgherald._uniques WHERE queue = q AND unique_key = ANY (keys) FOR UPDATE SKIP LOCKED);
+BEGIN
+    DELETE FROM pgherald._uniques WHERE ctid = ANY (tids) AND (SELECT true FROM pgherald._jobs WHERE id = ANY (twins) LIMIT 1) IS NULL;
 END $$;

@@ -41,6 +41,48 @@ BEGIN
     END IF;
 END $$;
 
+-- _hold makes a pending job, whose row the caller has locked, wait for these as well. It keeps what is left of its delay.
+CREATE OR REPLACE FUNCTION pgherald._hold(job pgherald._jobs, predecessors bigint[], succeed boolean) RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+    start timestamptz := coalesce((SELECT due FROM pgherald._heads WHERE id = job.id AND state::text <> 'revoked'),
+                                  (SELECT run_at FROM pgherald._backlog WHERE queue = job.queue AND key = job.key AND id = job.id));
+BEGIN
+    IF isfinite(start) THEN
+        UPDATE pgherald._jobs SET run_at = start WHERE id = job.id AND greatest(run_at, start) > clock_timestamp() AND run_at <> start;
+        UPDATE pgherald._heads SET state = 'delayed', due = 'infinity' WHERE id = job.id AND state::text <> 'revoked';
+        UPDATE pgherald._backlog SET run_at = 'infinity' WHERE queue = job.queue AND key = job.key AND id = job.id;
+    END IF;
+    -- New rows, since _settle_waits may have judged the old ones already.
+    DELETE FROM pgherald._waits WHERE id = job.id AND NOT must_succeed AND predecessor = ANY (predecessors);
+    PERFORM pgherald._add_waits(job.id, job.queue, predecessors, succeed);
+END $$;
+
+-- _dependents returns the jobs that cannot start before this one ends, through any chain of waits and keys.
+CREATE OR REPLACE FUNCTION pgherald._dependents(first bigint) RETURNS bigint[] LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN ARRAY(
+        WITH RECURSIVE reached(id) AS (
+            SELECT first
+            UNION
+            SELECT next.id FROM reached r, LATERAL (
+                SELECT id FROM pgherald._waits WHERE predecessor = r.id
+                UNION ALL
+                -- A head goes before its key's whole backlog, whatever its id.
+                SELECT (SELECT id FROM pgherald._backlog WHERE queue = j.queue AND key = j.key
+                        AND id > coalesce((SELECT 0 FROM pgherald._heads WHERE id = j.id AND state::text <> 'revoked'), j.id) ORDER BY id LIMIT 1)
+                FROM pgherald._jobs j WHERE j.id = r.id AND j.key IS NOT NULL OFFSET 0) next
+            WHERE next.id IS NOT NULL)
+        SELECT id FROM reached WHERE id <> first);
+END $$;
+
+CREATE OR REPLACE FUNCTION pgherald._not_completed(ids bigint[]) RETURNS bigint[] LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN ARRAY(SELECT p FROM unnest(ids) p WHERE coalesce((SELECT status <> 'completed' FROM pgherald._outcomes WHERE id = p),
+        (SELECT true FROM pgherald._jobs WHERE id = p), (SELECT true FROM pgherald._removed WHERE id = p),
+        -- An older snapshot may not show the job.
+        current_setting('transaction_isolation') <> 'read committed'));
+END $$;
+
 -- _lost_predecessor returns one of these jobs that was cancelled or deleted, if any was.
 CREATE OR REPLACE FUNCTION pgherald._lost_predecessor(ids bigint[]) RETURNS bigint LANGUAGE plpgsql AS $$
 BEGIN
@@ -110,34 +152,41 @@ BEGIN
 END $$;
 
 -- _free gives their own start back to those of these jobs that wait no more, and returns how many heads became
--- ready. The caller has locked their rows; heads has the row of each, or NULL for one in the backlog.
-CREATE OR REPLACE FUNCTION pgherald._free(q text, ids bigint[], heads tid[]) RETURNS int LANGUAGE plpgsql AS $$
+-- ready. The caller has locked their rows; heads has the rows of those that are not in the backlog.
+CREATE OR REPLACE FUNCTION pgherald._free(q text, ids bigint[], heads tid[], behind bigint[]) RETURNS int LANGUAGE plpgsql AS $$
 DECLARE
     t       timestamptz := clock_timestamp();
+    -- One scan settles the usual case, and stops short of the many waits that a job may have left.
+    first   bigint := (SELECT id FROM pgherald._waits WHERE id = ANY (ids) ORDER BY id LIMIT 1);
+    waiting bigint[] := ARRAY(SELECT m FROM unnest(ids) m WHERE m >= first AND (SELECT true FROM pgherald._waits WHERE id = m LIMIT 1));
+    later   bigint[] := ARRAY(SELECT id FROM pgherald._jobs WHERE id = ANY (ids) AND run_at > t);
     readied int;
     soonest timestamptz;
 BEGIN
-    WITH free AS MATERIALIZED (
-        SELECT m.*, j.* FROM (SELECT DISTINCT * FROM unnest(ids, heads)) m(id, head),
-            LATERAL (SELECT key, run_at FROM pgherald._jobs WHERE id = m.id OFFSET 0) j
-        WHERE (SELECT true FROM pgherald._waits WHERE id = m.id LIMIT 1) IS NULL
-    ), behind AS (
-        UPDATE pgherald._backlog b SET run_at = (SELECT run_at FROM pgherald._jobs WHERE id = b.id) WHERE ctid = ANY (ARRAY(
-            SELECT (SELECT ctid FROM pgherald._backlog WHERE queue = q AND key = f.key AND id = f.id) FROM free f WHERE head IS NULL))
-    ), ready AS (
-        UPDATE pgherald._heads SET state = 'ready', due = t WHERE ctid = ANY (ARRAY(SELECT head FROM free WHERE run_at <= t)) AND NOT isfinite(due)
-    ), delayed AS (
-        UPDATE pgherald._heads h SET due = (SELECT run_at FROM pgherald._jobs WHERE id = h.id)
-        WHERE ctid = ANY (ARRAY(SELECT head FROM free WHERE run_at > t)) AND NOT isfinite(due)
-    )
-    SELECT count(head) FILTER (WHERE run_at <= t), min(run_at) FILTER (WHERE run_at > t) INTO readied, soonest FROM free;
-    PERFORM pgherald._announce(q, soonest, t);
+    UPDATE pgherald._heads SET state = 'ready', due = t
+    WHERE ctid = ANY (heads) AND NOT isfinite(due) AND id NOT IN (SELECT unnest(waiting || later));
+    GET DIAGNOSTICS readied = ROW_COUNT;
+    IF later <> '{}' OR behind IS NOT NULL THEN
+        WITH delayed AS (
+            UPDATE pgherald._heads h SET due = (SELECT run_at FROM pgherald._jobs WHERE id = h.id)
+            WHERE ctid = ANY (heads) AND NOT isfinite(due) AND id NOT IN (SELECT unnest(waiting))
+            RETURNING due
+        ), backlog AS (
+            UPDATE pgherald._backlog b SET run_at = (SELECT run_at FROM pgherald._jobs WHERE id = b.id) WHERE ctid = ANY (ARRAY(
+                SELECT (SELECT ctid FROM pgherald._backlog WHERE queue = q AND key = j.key AND id = j.id)
+                FROM pgherald._jobs j WHERE id = ANY (behind) AND id NOT IN (SELECT unnest(waiting))))
+        )
+        SELECT min(due) INTO soonest FROM delayed;
+        PERFORM pgherald._announce(q, soonest, t);
+    END IF;
     RETURN readied;
 END $$;
 
 -- _settle_waits consumes a batch of rechecks, none later than the horizon, and ends the waits for the jobs
 -- that its own transaction has completed. It returns how many jobs became ready,
 -- whether there may be more, and whether it put back some that only time can settle. Needs the queue's lock.
+--
+-- A scan for an array of ids costs a fraction of a probe for each, so the common cases are written that way.
 CREATE OR REPLACE FUNCTION pgherald._settle_waits(q text, horizon timestamptz, completed bigint[],
     OUT readied int, OUT more boolean, OUT undecided boolean)
 LANGUAGE plpgsql AS $$
@@ -147,6 +196,7 @@ DECLARE
     others text[];
     met    bigint[];
     heads  tid[];
+    behind bigint[];
     doomed bigint[];
     causes bigint[];
 BEGIN
@@ -159,44 +209,50 @@ BEGIN
     WITH recheck AS (
         DELETE FROM pgherald._rechecks WHERE ctid = ANY (tids) RETURNING predecessor, id, at
     ), judged AS MATERIALIZED (
-        -- The first two are the commonest answers of _fate, without its cost.
+        -- The filter and the first choice are the commonest answers of _fate, without its cost.
         SELECT predecessor, id, coalesce(
-            CASE WHEN isfinite(at) THEN (SELECT 'unfinished' FROM pgherald._heads WHERE id = predecessor AND xmax = '0' AND state::text <> 'revoked') END,
-            (SELECT nullif(status, 'failed')::text FROM pgherald._outcomes WHERE id = predecessor),
-            pgherald._fate(predecessor)) AS fate
-        FROM recheck
-        UNION ALL
-        SELECT unnest(completed), NULL, 'completed'
+            (SELECT nullif(status, 'failed')::text FROM pgherald._outcomes WHERE id = predecessor), pgherald._fate(predecessor)) AS fate
+        FROM recheck WHERE predecessor NOT IN (
+            SELECT id FROM pgherald._heads
+            WHERE id = ANY (ARRAY(SELECT predecessor FROM recheck WHERE isfinite(at))) AND xmax = '0' AND state::text <> 'revoked')
     ), ended AS MATERIALIZED (
-        SELECT w.*, fate = 'cancelled' AND must_succeed AS lost, queue = q AND fate IS NOT NULL AS decided,
-               CASE WHEN queue = q AND fate IS NOT NULL THEN (SELECT ctid FROM pgherald._heads h WHERE h.id = w.id FOR UPDATE SKIP LOCKED) END AS head
+        SELECT ctid AS tid, predecessor, id, queue, false AS lost, queue = q AS decided FROM pgherald._waits WHERE predecessor = ANY (completed)
+        UNION ALL
+        SELECT w.tid, w.predecessor, w.id, queue, fate = 'cancelled' AND must_succeed,
+               -- A twin that was cancelled as it ran has a head until its handler stops.
+               queue = q AND fate IS NOT NULL AND (must_succeed OR (SELECT true FROM pgherald._heads WHERE id = w.predecessor) IS NULL)
         FROM judged r, LATERAL (
             SELECT ctid AS tid, * FROM pgherald._waits
             WHERE predecessor = r.predecessor AND id BETWEEN coalesce(r.id, 0) AND coalesce(r.id, 9223372036854775807)
             ORDER BY predecessor, id OFFSET 0) w
         WHERE fate IS DISTINCT FROM 'unfinished' AND (fate IS DISTINCT FROM 'failed' OR NOT must_succeed)
+    ), head AS MATERIALIZED (
+        SELECT ctid AS tid, id FROM pgherald._heads
+        WHERE id = ANY (ARRAY(SELECT id FROM ended WHERE decided)) AND state::text <> 'revoked' FOR UPDATE SKIP LOCKED
     ), locked AS MATERIALIZED (
-        SELECT *, CASE WHEN head IS NOT NULL THEN true WHEN decided THEN (
-            SELECT true FROM pgherald._backlog b WHERE b.id = e.id AND b.queue = q AND b.key = (SELECT key FROM pgherald._jobs WHERE id = e.id)
-            FOR UPDATE SKIP LOCKED) END AS ours
+        SELECT *, CASE WHEN NOT decided THEN NULL WHEN id IN (SELECT id FROM head) THEN true ELSE (
+            SELECT false FROM pgherald._backlog b WHERE b.id = e.id AND b.queue = q AND b.key = (SELECT key FROM pgherald._jobs WHERE id = e.id)
+            FOR UPDATE SKIP LOCKED) END AS is_head -- NULL: not locked
         FROM ended e
     ), again AS (
-        INSERT INTO pgherald._rechecks SELECT clock_timestamp(), predecessor, id, queue FROM locked WHERE ours IS NULL
+        INSERT INTO pgherald._rechecks SELECT clock_timestamp(), predecessor, id, queue FROM locked WHERE is_head IS NULL
     ), dropped AS (
-        DELETE FROM pgherald._waits WHERE ctid = ANY (ARRAY(SELECT tid FROM locked WHERE ours))
+        DELETE FROM pgherald._waits WHERE ctid = ANY (ARRAY(SELECT tid FROM locked WHERE is_head IS NOT NULL))
     )
-    SELECT array_agg(id) FILTER (WHERE ours AND NOT lost), array_agg(head) FILTER (WHERE ours AND NOT lost),
-           array_agg(id) FILTER (WHERE ours AND lost), array_agg(predecessor) FILTER (WHERE ours AND lost),
-           array_agg(DISTINCT queue) FILTER (WHERE queue <> q), count(*) FILTER (WHERE ours IS NULL AND queue = q) > 0
-    INTO met, heads, doomed, causes, others, undecided FROM locked;
+    SELECT array_agg(id) FILTER (WHERE is_head IS NOT NULL), ARRAY(SELECT tid FROM head), array_agg(id) FILTER (WHERE NOT is_head),
+           array_agg(id) FILTER (WHERE is_head IS NOT NULL AND lost), array_agg(predecessor) FILTER (WHERE is_head IS NOT NULL AND lost),
+           array_agg(DISTINCT queue) FILTER (WHERE queue <> q), count(*) FILTER (WHERE is_head IS NULL AND queue = q) > 0
+    INTO met, heads, behind, doomed, causes, others, undecided FROM locked;
 
     FOR i IN 1..coalesce(cardinality(doomed), 0) LOOP
         PERFORM pgherald._withdraw(j, false, causes[i]) FROM pgherald._jobs j WHERE id = doomed[i];
     END LOOP;
     IF met IS NOT NULL THEN
-        readied := pgherald._free(q, met, heads);
+        readied := pgherald._free(q, met, heads, behind);
     END IF;
-    PERFORM pgherald._ring('pgherald_jobs_' || other) FROM unnest(others) other;
+    IF others IS NOT NULL THEN
+        PERFORM pgherald._ring('pgherald_jobs_' || other) FROM unnest(others) other;
+    END IF;
 END $$;
 
 -- _settle_for does a claim's share of the rechecks, and returns how many heads became ready. Needs the queue's lock.
