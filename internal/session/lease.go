@@ -23,7 +23,7 @@ func (s *Session) begin(m *message, found *sqlscan.Result) outcome {
 	if o := s.acquire(Want{Last: s.last != lease{}, Tag: s.settings.Current()}); o != done {
 		return o
 	}
-	wantsTempBuffers := found != nil && found.Effects.Has(sqlscan.SetsTempBuffers) || s.settings.Current().Has("temp_buffers") && s.backend.settings != s.settings.Current()
+	wantsTempBuffers := found != nil && found.Effects.Has(sqlscan.SetsTempBuffers) || s.backend.settings != s.settings.Current() && s.settings.Traits().TempBuffers
 	if wantsTempBuffers && s.backend.usedTemp && s.Pinned() == "" {
 		s.release(Discard) // temp_buffers can no longer be set on it
 		return s.begin(m, found)

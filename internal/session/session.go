@@ -322,7 +322,7 @@ func (s *Session) IdleSessionTimeout() time.Duration {
 	if s.phase != relaying || s.tx.begun || s.in.blocked {
 		return 0
 	}
-	return s.settings.Duration("idle_session_timeout")
+	return s.settings.Traits().IdleTimeout
 }
 
 // Pinned says why the session keeps its backend between transactions, if it does.

@@ -3,7 +3,6 @@ package session
 import (
 	"errors"
 	"slices"
-	"strings"
 
 	"github.com/pgherald/pgherald/internal/session/pins"
 	"github.com/pgherald/pgherald/internal/session/settings"
@@ -91,7 +90,10 @@ func (s *Session) readBack() outcome {
 	if s.settings.Observe(b.parameters) {
 		s.config.Pool.greetings.clear()
 	}
-	s.followEffects()
+	if s.followEffects(); !s.mustReadBack() {
+		s.settings.Commit()
+		return done
+	}
 	if s.tx.retries > maxRetries {
 		return done
 	}
@@ -106,12 +108,10 @@ func (s *Session) readBack() outcome {
 		})
 	}
 	if !s.settings.NeedsReadBack() && !s.pins.Suspicious() && !s.channels.Opaque() {
-		if before := s.settings.Current(); s.settings.Changing() {
-			s.settings.Commit()
-			b.settings = s.settings.Current()
-			s.checkSettings(before)
-		}
+		before := s.settings.Current()
 		s.settings.Commit()
+		b.settings = s.settings.Current()
+		s.checkSettings(before)
 		return done
 	}
 	s.tx.retries++
@@ -150,9 +150,7 @@ func (s *Session) followEffects() {
 	} else if s.settings.ResetsAll() {
 		s.pins.Unpin(pins.Setting)
 	}
-	// The first schema of the path that exists gets the new tables.
-	if before, _, found := strings.Cut(s.settings.Current().Get("search_path"), "pg_temp"); found &&
-		(s.tx.effects.Has(sqlscan.Creates) || !strings.Contains(before, ",")) {
+	if traits := s.settings.Traits(); traits.TempFirst || traits.TempInPath && s.tx.effects.Has(sqlscan.Creates) {
 		s.pins.MayCreate(pins.Temp)
 	}
 }

@@ -11,9 +11,6 @@ package settings
 import (
 	"iter"
 	"slices"
-	"strconv"
-	"strings"
-	"time"
 
 	"github.com/pgherald/pgherald/internal/pgtext"
 )
@@ -28,7 +25,9 @@ type Client struct {
 	current Set
 	// The reported parameters: at the login, when the last transaction had ended, and as the client has been told.
 	greeted, settled, told Set
-	dialect                Set
+
+	dialect memo[Set]    // of told
+	traits  memo[Traits] // of current
 
 	transaction
 }
@@ -68,7 +67,17 @@ func (c *Client) Current() Set { return c.current }
 func (c *Client) Parameter(name string) string { return c.told.Get(name) }
 
 // Dialect returns the reported parameters that decide what a statement's text means.
-func (c *Client) Dialect() Set { return c.dialect }
+func (c *Client) Dialect() Set {
+	return c.dialect.of(c.told, func(told Set) (dialect Set) {
+		for name, value := range told.All() {
+			switch name {
+			case "client_encoding", "standard_conforming_strings", "DateStyle", "IntervalStyle", "TimeZone":
+				dialect = dialect.With(name, value)
+			}
+		}
+		return dialect
+	})
+}
 
 // Report records that the client is told of parameters, and yields those that are news to it.
 func (c *Client) Report(parameters Set) iter.Seq2[string, string] {
@@ -77,41 +86,11 @@ func (c *Client) Report(parameters Set) iter.Seq2[string, string] {
 		c.greeted, c.settled = parameters, parameters
 	}
 	c.told = parameters
-	for name, value := range news {
-		switch name {
-		case "client_encoding", "standard_conforming_strings", "DateStyle", "IntervalStyle", "TimeZone":
-			c.dialect = c.dialect.With(name, value)
-		}
-	}
 	return news
 }
 
 // Knows reports whether the client has been told exactly these parameters.
 func (c *Client) Knows(parameters Set) bool { return c.told == parameters }
-
-// Duration returns the value of a timeout that the client has set, or 0.
-func (c *Client) Duration(name string) time.Duration { return duration(c.current.Get(name)) }
-
-// duration reads a timeout as SHOW prints it.
-func duration(shown string) time.Duration {
-	if shown == "" {
-		return 0
-	}
-	digits := strings.TrimRight(shown, "abcdefghijklmnopqrstuvwxyz")
-	count, _ := strconv.ParseInt(digits, 10, 64) // Postgres printed it
-	unit := time.Millisecond
-	switch shown[len(digits):] {
-	case "s":
-		unit = time.Second
-	case "min":
-		unit = time.Minute
-	case "h":
-		unit = time.Hour
-	case "d":
-		unit = 24 * time.Hour
-	}
-	return time.Duration(count) * unit
-}
 
 // Restore returns what must follow a RESET for the setting to have the value of the start-up packet, which the backend never saw.
 func (c *Client) Restore(name string, local bool) []string {
@@ -238,6 +217,9 @@ func (c *Client) outcome() Set {
 // Observe takes the parameters that the backend reports once the transaction has ended. It reports
 // whether one has changed for no reason that is known, as after a reload or a promotion.
 func (c *Client) Observe(parameters Set) (unexplained bool) {
+	if parameters == c.settled && !c.Changing() {
+		return false
+	}
 	for name := range parameters.Changes(c.settled) {
 		if name = pgtext.Fold(name); name == "is_superuser" {
 			name = Role

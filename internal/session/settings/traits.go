@@ -1,0 +1,62 @@
+package settings
+
+import (
+	"strconv"
+	"strings"
+	"time"
+)
+
+// Traits are what the settings mean for each of a client's transactions.
+type Traits struct {
+	IdleTimeout time.Duration
+	// TempBuffers is set if they cannot be applied to a backend that has used a temporary table.
+	TempBuffers bool
+	// TempInPath is set if a new table may be temporary without saying so, and TempFirst if any will.
+	TempInPath, TempFirst bool
+}
+
+// Traits returns those of the current settings.
+func (c *Client) Traits() Traits { return c.traits.of(c.current, traitsOf) }
+
+func traitsOf(set Set) Traits {
+	// The first schema of the path that exists gets the new tables.
+	before, _, inPath := strings.Cut(set.Get("search_path"), "pg_temp")
+	return Traits{
+		IdleTimeout: duration(set.Get("idle_session_timeout")), TempBuffers: set.Has("temp_buffers"),
+		TempInPath: inPath, TempFirst: inPath && !strings.Contains(before, ","),
+	}
+}
+
+// memo is what was derived from a set. The zero value stands for the empty one.
+type memo[V any] struct {
+	from  Set
+	value V
+}
+
+func (m *memo[V]) of(set Set, derive func(Set) V) V {
+	if m.from != set {
+		m.from, m.value = set, derive(set)
+	}
+	return m.value
+}
+
+// duration reads a timeout as SHOW prints it.
+func duration(shown string) time.Duration {
+	if shown == "" {
+		return 0
+	}
+	digits := strings.TrimRight(shown, "abcdefghijklmnopqrstuvwxyz")
+	count, _ := strconv.ParseInt(digits, 10, 64) // Postgres printed it
+	unit := time.Millisecond
+	switch shown[len(digits):] {
+	case "s":
+		unit = time.Second
+	case "min":
+		unit = time.Minute
+	case "h":
+		unit = time.Hour
+	case "d":
+		unit = 24 * time.Hour
+	}
+	return time.Duration(count) * unit
+}
