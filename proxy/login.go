@@ -115,7 +115,17 @@ type login struct {
 	adopted   bool // a client has taken over
 }
 
+// growStack gives a new goroutine the stack that a login needs while there is nothing to copy. Growing
+// step by step takes a tenth of a login's time.
+//
+//go:noinline
+func growStack(at int) byte {
+	var frame [8 << 10]byte
+	return frame[at]
+}
+
 func (s *Server) serve(conn net.Conn) {
+	growStack(0)
 	l := &login{server: s, settings: s.settings.Load(), conn: netloop.Wrap(conn)}
 	l.remote, l.local, l.connected = conn.RemoteAddr(), conn.LocalAddr(), time.Now()
 	ctx, cancel := context.WithTimeout(s.life, l.settings.LoginTimeout)

@@ -7,6 +7,7 @@ import (
 	"runtime"
 	"slices"
 	"sync"
+	"syscall"
 	"unsafe"
 
 	"golang.org/x/sys/unix"
@@ -108,7 +109,7 @@ func (l *epollLoop) wait(events []unix.EpollEvent) int {
 }
 
 func pollRaw(epoll int, events []unix.EpollEvent, milliseconds uintptr) int {
-	n, _, errno := unix.RawSyscall6(unix.SYS_EPOLL_PWAIT, uintptr(epoll), uintptr(unsafe.Pointer(&events[0])), uintptr(len(events)), milliseconds, 0, 0)
+	n, _, errno := syscall.RawSyscall6(unix.SYS_EPOLL_PWAIT, uintptr(epoll), uintptr(unsafe.Pointer(&events[0])), uintptr(len(events)), milliseconds, 0, 0)
 	if errno != 0 {
 		return 0
 	}
@@ -170,7 +171,7 @@ func write(fd int, data []byte) (int, error) {
 }
 
 func transfer(call uintptr, fd int, data []byte, flags uintptr) (int, error) {
-	n, _, errno := unix.RawSyscall6(call, uintptr(fd), uintptr(unsafe.Pointer(unsafe.SliceData(data))), uintptr(len(data)), flags, 0, 0)
+	n, _, errno := syscall.RawSyscall6(call, uintptr(fd), uintptr(unsafe.Pointer(unsafe.SliceData(data))), uintptr(len(data)), flags, 0, 0)
 	if errno != 0 {
 		return 0, errno
 	}

@@ -95,7 +95,7 @@ func (c *Conn) Write(p []byte) (int, error) {
 }
 
 // Adopt takes over conn, which is a result of Wrap or TLS on top of one. On
-// success conn must not be used again. No callback comes before Socket.Start.
+// success conn must not be used again, and Socket.Start must follow. No callback comes before that.
 func (g *Group) Adopt(conn net.Conn, handler Handler) (*Socket, error) {
 	s := &Socket{group: g, handler: handler}
 	s.tls, _ = conn.(*tls.Conn)
@@ -118,10 +118,7 @@ func (g *Group) Adopt(conn net.Conn, handler Handler) (*Socket, error) {
 		return nil, err
 	}
 	g.open.Add(1)
-	s.limitUnsent(unsentLimit)
-	// Closing the original takes the socket out of the runtime's poller; the duplicate keeps it open.
-	_ = wrapped.Close()
-	wrapped.socket = s
+	wrapped.socket, s.original = s, wrapped.Conn
 	return s, nil
 }
 

@@ -37,12 +37,13 @@ type Handler interface {
 // Socket is a connection that never blocks. Its methods are safe from any
 // goroutine, except that Write must not race with itself.
 type Socket struct {
-	group   *Group
-	handler Handler
-	tls     *tls.Conn
-	budget  int // bytes that TLS may still read in this event; the reader's alone
-	started atomic.Bool
-	pending atomic.Int64 // the backlog's length
+	group    *Group
+	handler  Handler
+	tls      *tls.Conn
+	original net.Conn // until Start
+	budget   int      // bytes that TLS may still read in this event; the reader's alone
+	started  atomic.Bool
+	pending  atomic.Int64 // the backlog's length
 
 	mu       sync.Mutex // guards the rest, and keeps fd from being closed during a system call
 	fd       int
@@ -56,6 +57,10 @@ type Socket struct {
 
 // Start begins the callbacks. It may make the first one itself.
 func (s *Socket) Start() {
+	// Closing the original takes the socket out of the runtime's poller; the duplicate keeps it open.
+	// That has waited until now so as not to delay a greeting.
+	_ = s.original.Close()
+	s.original = nil
 	if s.tls != nil {
 		// The handshake may have read ahead, and no event will announce those bytes.
 		buffer := buffers.Get().(*[readSize]byte)
@@ -64,6 +69,9 @@ func (s *Socket) Start() {
 		s.handler.Respond()
 	}
 	s.mu.Lock()
+	if s.watch != nil && s.linger == nil {
+		s.limitUnsent(unsentLimit)
+	}
 	s.started.Store(true)
 	err := s.updateWatch()
 	s.mu.Unlock()

@@ -24,6 +24,12 @@ import (
 // handshakeTime is how long a TCP handshake that has begun is given to reach the accept queue.
 const handshakeTime = 250 * time.Millisecond
 
+// probes are needed because listeners are silent for hours: nothing else finds those whose machine has gone.
+var probes = net.KeepAliveConfig{Enable: true, Idle: time.Minute, Interval: 10 * time.Second, Count: 6}
+
+// option is an argument of setsockopt.
+type option struct{ level, name, value int }
+
 // Listener is a listening socket that can be withdrawn. Accept returns plain TCP or Unix connections.
 type Listener struct {
 	net.Listener
@@ -44,16 +50,19 @@ func Resolve(address string) (*net.TCPAddr, error) {
 
 // ListenTCP listens on address; if shared, beside another process that does the same.
 func ListenTCP(ctx context.Context, address *net.TCPAddr, shared bool) (*Listener, error) {
-	config := net.ListenConfig{
-		// Listeners are silent for hours, so only keepalives find those whose machine has gone.
-		KeepAliveConfig: net.KeepAliveConfig{Enable: true, Idle: time.Minute, Interval: 10 * time.Second, Count: 6},
+	config, options := keepAlive()
+	if shared {
+		options = append(options, option{unix.SOL_SOCKET, unix.SO_REUSEPORT, 1})
 	}
 	// A multipath socket, Go's default, takes no packet filter.
 	config.SetMultipathTCP(false)
-	if shared {
-		config.Control = func(_, _ string, raw syscall.RawConn) error {
-			return control(raw, func(fd int) error { return unix.SetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_REUSEPORT, 1) })
-		}
+	config.Control = func(_, _ string, raw syscall.RawConn) error {
+		return control(raw, func(fd int) (err error) {
+			for _, o := range options {
+				err = errors.Join(err, unix.SetsockoptInt(fd, o.level, o.name, o.value))
+			}
+			return err
+		})
 	}
 	socket, err := config.Listen(ctx, "tcp", address.String())
 	if err != nil {
