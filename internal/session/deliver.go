@@ -1,33 +1,11 @@
 package session
 
 import (
-	"strings"
-
 	"github.com/pgherald/pgherald/internal/session/channels"
-	"github.com/pgherald/pgherald/internal/session/settings"
-	"github.com/pgherald/pgherald/wire"
 )
 
-// onLoss is the setting by which a client chooses what a loss does to it.
-const onLoss = "pgherald.on_loss"
-
-func (s *Session) warnsOnLoss() bool {
-	value := s.settings.Current().Get(onLoss)
-	return strings.EqualFold(value, "warn") || s.config.WarnOnLoss && !strings.EqualFold(value, "close")
-}
-
-func checkOnLoss(set settings.Set) error {
-	value := set.Shown(onLoss)
-	if value == "" || strings.EqualFold(value, "warn") || strings.EqualFold(value, "close") {
-		return nil
-	}
-	err := wire.Errorf("22023", "invalid value for parameter %q: %q", onLoss, value)
-	err.Hint = "Available values: close, warn."
-	return err
-}
-
 // mayDeliver reports whether Postgres would send a notification now.
-func (s *Session) mayDeliver() bool {
+func (s notifier) mayDeliver() bool {
 	if s.channels.Changed() || s.tx.status != txIdle {
 		return false
 	}
@@ -36,7 +14,7 @@ func (s *Session) mayDeliver() bool {
 }
 
 // deliver sends what can be sent, and deals with a loss that cannot wait for its turn.
-func (s *Session) deliver() {
+func (s notifier) deliver() {
 	if s.inbox == nil {
 		return
 	}
@@ -59,7 +37,7 @@ func (s *Session) deliver() {
 }
 
 // deliverDue is the step that sends what must precede the next reply.
-func (s *Session) deliverDue() outcome {
+func (s notifier) deliverDue() outcome {
 	if !s.inbox.Due() {
 		return done
 	}
@@ -67,7 +45,7 @@ func (s *Session) deliverDue() outcome {
 }
 
 // sendNotifications is the step that sends all there is, or what is due.
-func (s *Session) sendNotifications(all bool) outcome {
+func (s notifier) sendNotifications(all bool) outcome {
 	if s.Withholds() && !s.inbox.Due() && s.inbox.Lag() == 0 {
 		return done
 	}
@@ -88,7 +66,7 @@ func (s *Session) sendNotifications(all bool) outcome {
 	return failed
 }
 
-func (s *Session) lose(loss error) {
+func (s notifier) lose(loss error) {
 	switch {
 	case loss == nil || s.phase >= leaving:
 	case s.warnsOnLoss():

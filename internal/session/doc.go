@@ -13,10 +13,21 @@
 //   - prepared: a client's statements and portals, and the cache of a backend;
 //   - channels: LISTEN's transaction, and the queue of notifications;
 //   - pins: why a client keeps its backend;
-//   - sqlscan: what a text may do.
+//   - sqlscan: what a text may do;
+//   - rewrite: the few changes to a query's text, and how to hide them.
 //
 // A part's state changes when Postgres's reply confirms it, or with an undo that
 // the pipeline runs if the message is refused or skipped.
+//
+// # Layers
+//
+// What joins the parts is six types, of which each can call only those below it:
+//
+//	Session             events, replies, and the phases: start, settle, leave
+//	forwarder           a client's message, from its first step until it is sent or answered
+//	notifier, preparer  the steps for notifications, and those for prepared statements
+//	relay               bytes to either side, waiting and failing, the lease of a backend
+//	ledger              the parts, and what each statement and command tag means to them
 //
 // # A query
 //

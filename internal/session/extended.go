@@ -1,13 +1,11 @@
 package session
 
 import (
-	"encoding/binary"
-	"slices"
-
 	"github.com/pgherald/pgherald/internal/session/channels"
 	"github.com/pgherald/pgherald/internal/session/pins"
 	"github.com/pgherald/pgherald/internal/session/pipeline"
 	"github.com/pgherald/pgherald/internal/session/prepared"
+	"github.com/pgherald/pgherald/internal/session/rewrite"
 	"github.com/pgherald/pgherald/internal/session/sqlscan"
 	"github.com/pgherald/pgherald/wire"
 )
@@ -16,7 +14,7 @@ import (
 const maxUnnamedInFlight = 4 << 20
 
 // forwardMalformed leaves the error to Postgres, unless the names are merely too long to see.
-func (s *Session) forwardMalformed(m *message) outcome {
+func (s *forwarder) forwardMalformed(m *message) outcome {
 	if !m.whole() {
 		return s.fail(wire.Errorf("42622", "the name of a statement or portal is too long"))
 	}
@@ -26,7 +24,7 @@ func (s *Session) forwardMalformed(m *message) outcome {
 	return s.forward(m, request{})
 }
 
-func (s *Session) handleParse(m *message) outcome {
+func (s *forwarder) handleParse(m *message) outcome {
 	name, rest, named := wire.CutString(m.body())
 	text, types, terminated := wire.CutString(rest)
 	if !terminated {
@@ -36,8 +34,8 @@ func (s *Session) handleParse(m *message) outcome {
 		return s.forwardMalformed(m)
 	}
 	found := s.scanner.scan(text, m.whole() || terminated)
-	if len(name) > 0 && s.canDeferParse(m, name, text, types) {
-		return s.deferParse(newStatement(name, text, types, found))
+	if len(name) > 0 && s.preparer.canDeferParse(m, name, text, types) {
+		return s.preparer.deferParse(newStatement(name, text, types, found))
 	}
 	if o := s.begin(m, found); o != done {
 		return o
@@ -46,13 +44,13 @@ func (s *Session) handleParse(m *message) outcome {
 		return forReplies
 	}
 	// The columns of EXECUTE are looked up when it is parsed.
-	if o := s.materializeExecuted(m, found); o != done {
+	if o := s.preparer.materializeExecuted(m, found); o != done {
 		return o
 	}
 	if len(name) > 0 {
-		return s.parseNamed(m, newStatement(name, text, types, found))
+		return s.preparer.parseNamed(m, newStatement(name, text, types, found))
 	}
-	if s.config.CacheUnnamed && found.Plain() && found.Notifies == 0 && m.whole() && terminated && s.bindCached(m, text, types) {
+	if s.config.CacheUnnamed && found.Plain() && found.Notifies == 0 && m.whole() && terminated && s.preparer.bindCached(m, text, types) {
 		return done
 	}
 	var st *statement // nothing is allocated for a plain one
@@ -66,29 +64,9 @@ func (s *Session) handleParse(m *message) outcome {
 	return s.forward(m, request{Note: note{statement: st, unnamed: 1 + len(body)}})
 }
 
-// residentStatement stands for a statement whose text is too long to keep, and which therefore cannot move.
-func (s *Session) residentStatement(name string) *statement {
-	st := &statement{Name: name, Origin: prepared.Resident}
-	s.scanner.streamed = func(found *sqlscan.Result) { st.Found = found.Clone() }
-	return st
-}
-
-// lookUp returns the client's statement, as the backend will have it once the earlier batches are
-// answered. One that is plain and unnamed, or unknown, is nil.
-func (s *Session) lookUp(name []byte) *statement {
-	if len(name) > 0 {
-		return s.statements.Get(string(prepared.Cut(name)))
-	}
-	st, decided := s.statements.Unnamed.OfBatch()
-	if !decided {
-		st, _ = s.statements.Unnamed.Accepted()
-	}
-	return st
-}
-
 // resolve holds the steps after which the client's statement exists on the backend,
 // under the name returned. That is empty if it is the client's own.
-func (s *Session) resolve(m *message, name []byte) (st *statement, serverName string, o outcome) {
+func (s *forwarder) resolve(m *message, name []byte) (st *statement, serverName string, o outcome) {
 	_, decided := s.statements.Unnamed.OfBatch()
 	if len(name) == 0 && !decided {
 		if o = s.drainEarlierBatches(); o != done {
@@ -100,33 +78,19 @@ func (s *Session) resolve(m *message, name []byte) (st *statement, serverName st
 	case m.kind == 'B':
 		o = s.prepareFor(m, s.expand(st.Found))
 	default:
-		o = s.materializeExecuted(m, st.Found)
+		o = s.preparer.materializeExecuted(m, st.Found)
 	}
 	switch {
 	case o != done:
 	case len(name) == 0 && !decided:
-		s.restoreUnnamed(m)
+		s.preparer.restoreUnnamed(m)
 	case len(name) > 0 && st != nil:
-		serverName, o = s.prepareOnBackend(m, st)
+		serverName, o = s.preparer.prepareOnBackend(m, st)
 	}
 	return st, serverName, o
 }
 
-// restoreUnnamed makes the backend's unnamed statement the client's, or absent.
-func (s *Session) restoreUnnamed(m *message) {
-	b, unnamed := s.backend, &s.statements.Unnamed
-	st, body := unnamed.Accepted()
-	switch unnamed.Decide(st); {
-	case unnamed.OnBackend():
-	case len(body) == 0:
-		b.Close("", nil)
-	default:
-		b.Send('P', string(body))
-		b.Expect(request{Kind: 'P', Hidden: true, Note: m.note(), Hooks: pipeline.Then(func() { unnamed.SetOnBackend(true) })})
-	}
-}
-
-func (s *Session) handleBind(m *message) outcome {
+func (s *forwarder) handleBind(m *message) outcome {
 	portal, rest, ok := wire.CutString(m.body())
 	name, rest, alsoOK := wire.CutString(rest)
 	if !ok || !alsoOK {
@@ -146,7 +110,9 @@ func (s *Session) handleBind(m *message) outcome {
 	var followed *statement // by Execute
 	if st != nil && st.Found != nil {
 		if s.hidesChannels(st.Found) && st.Origin == prepared.Parsed {
-			serverName = s.parseOnce(m, new(watch).edit([]byte(st.Text), s.channelEdits(st.Found), s.scanner.dialect), st.Types)
+			var edits rewrite.Edits
+			s.editChannels(&edits, st.Found)
+			serverName = s.preparer.parseOnce(m, edits.Apply([]byte(st.Text), s.scanner.dialect.Encoding), st.Types)
 		}
 		s.expect(s.expand(st.Found))
 		if len(portal) > 0 && has(st.Found, sqlscan.Lock, sqlscan.Unlock, sqlscan.UnlockAll, sqlscan.SetConfig) {
@@ -168,55 +134,7 @@ func (s *Session) handleBind(m *message) outcome {
 	return s.forwardBind(m, portal, serverName, rest, r)
 }
 
-// forwardBind forwards a Bind with another statement's name.
-func (s *Session) forwardBind(m *message, portal []byte, serverName string, rest []byte, r request) outcome {
-	tail := s.backend.Out.Tail()
-	size := 4 + len(portal) + 1 + len(serverName) + 1 + len(rest) + m.size - len(m.frame)
-	*tail = binary.BigEndian.AppendUint32(append(*tail, 'B'), uint32(size))
-	*tail = append(append(*tail, portal...), 0)
-	*tail = append(append(*tail, serverName...), 0)
-	*tail = append(*tail, rest...)
-	return s.forwarded('B', r)
-}
-
-// expectBoundSettings reads the names of settings from the parameters of a Bind.
-func (s *Session) expectBoundSettings(found *sqlscan.Result, rest []byte, whole bool) {
-	if len(found.SettingParameters) == 0 {
-		return
-	}
-	var bound sqlscan.Result
-	values := boundValues(rest, slices.Max(found.SettingParameters))
-	for _, number := range found.SettingParameters {
-		if number <= len(values) {
-			bound.AddSetting(string(values[number-1]))
-		} else if !whole { // otherwise the Bind is malformed, and will fail
-			bound.Effects |= sqlscan.SetsBuiltin | sqlscan.SetsUnknown
-		}
-	}
-	s.expect(&bound)
-}
-
-// boundValues returns up to limit parameters, as far as they are within rest.
-func boundValues(rest []byte, limit int) (values [][]byte) {
-	if len(rest) < 2 {
-		return nil
-	}
-	formats := 2 + 2*int(binary.BigEndian.Uint16(rest))
-	if len(rest) < formats+2 {
-		return nil
-	}
-	limit = min(limit, int(binary.BigEndian.Uint16(rest[formats:])))
-	for rest = rest[formats+2:]; len(values) < limit && len(rest) >= 4; {
-		size := max(0, int(int32(binary.BigEndian.Uint32(rest))))
-		if rest = rest[4:]; size > len(rest) {
-			break
-		}
-		values, rest = append(values, rest[:size]), rest[size:]
-	}
-	return values
-}
-
-func (s *Session) handleDescribe(m *message) outcome {
+func (s *forwarder) handleDescribe(m *message) outcome {
 	target, rest, ok := wire.CutString(m.body())
 	if !ok || len(rest) > 0 || len(target) == 0 || target[0] != 'S' {
 		return s.forward(m, request{})
@@ -227,7 +145,7 @@ func (s *Session) handleDescribe(m *message) outcome {
 		}
 		// A failed transaction can describe a statement without rows, but can prepare only an empty one.
 		if st := s.lookUp(target[1:]); s.tx.status == txFailed && st != nil && st.ReturnsNoRows() {
-			s.backend.Send('D', "S", s.parseOnce(m, "", st.Types), end)
+			s.backend.Send('D', "S", s.preparer.parseOnce(m, "", st.Types), end)
 			return s.forwarded('D', request{})
 		}
 	}
@@ -242,7 +160,7 @@ func (s *Session) handleDescribe(m *message) outcome {
 	return s.forwarded('D', request{Note: note{statement: st}})
 }
 
-func (s *Session) handleExecute(m *message) outcome {
+func (s *forwarder) handleExecute(m *message) outcome {
 	portal, _, _ := wire.CutString(m.body())
 	st, found := s.statements.Portal(portal), (*sqlscan.Result)(nil)
 	if st != nil && st.Found != nil {
@@ -253,7 +171,7 @@ func (s *Session) handleExecute(m *message) outcome {
 		s.count(found)
 		return s.forward(m, request{})
 	}
-	if o := s.subscribeAhead(found); o != done {
+	if o := s.notifier.subscribeAhead(found); o != done {
 		return o
 	}
 	s.count(found)
@@ -274,7 +192,7 @@ func (s *Session) handleExecute(m *message) outcome {
 	return done
 }
 
-func (s *Session) handleClose(m *message) outcome {
+func (s *forwarder) handleClose(m *message) outcome {
 	var hooks *pipeline.Hooks
 	switch target, rest, ok := wire.CutString(m.body()); {
 	case !ok || len(rest) > 0 || len(target) == 0:

@@ -8,44 +8,11 @@ import (
 	"github.com/pgherald/pgherald/internal/session/pins"
 	"github.com/pgherald/pgherald/internal/session/pipeline"
 	"github.com/pgherald/pgherald/internal/session/settings"
-	"github.com/pgherald/pgherald/internal/session/sqlscan"
 	"github.com/pgherald/pgherald/wire"
 )
 
-// begin holds the steps that make a backend fit to run m. Found is what m may do, or nil if it has no text.
-func (s *Session) begin(m *message, found *sqlscan.Result) outcome {
-	if o := s.consultCatalog(); o != done {
-		return o
-	}
-	if s.tx.begun {
-		return s.restoreSettings(m.note())
-	}
-	if o := s.acquire(Want{Last: s.last != lease{}, Tag: s.settings.Current()}); o != done {
-		return o
-	}
-	wantsTempBuffers := found != nil && found.Effects.Has(sqlscan.SetsTempBuffers) || s.backend.settings != s.settings.Current() && s.settings.Traits().TempBuffers
-	if wantsTempBuffers && s.backend.usedTemp && s.Pinned() == "" {
-		s.release(Discard) // temp_buffers can no longer be set on it
-		return s.begin(m, found)
-	}
-	if m.kind != 'Q' && found != nil && has(found, sqlscan.Listen) {
-		s.openInbox() // a feed that is silent is better found out before the batch holds the backend
-	}
-	if s.inbox != nil && s.backend.heard && m.kind == 'Q' && found.Plain() && found.Count == 1 && !found.Begins && m.whole() {
-		// The barrier behind it brings all that this one would, and still ahead of its ReadyForQuery.
-		s.inbox.SetOwn(s.backend.processID, s.processID)
-	} else if o := s.catchUp(nil); o != done {
-		return o
-	}
-	s.guard()
-	if s.backend.edition = min(s.backend.edition, s.scanner.view.Edition); s.in.guards > 0 && !m.whole() {
-		return s.drain()
-	}
-	return done
-}
-
 // acquire is the step that obtains a backend.
-func (s *Session) acquire(want Want) outcome {
+func (s *relay) acquire(want Want) outcome {
 	if s.backend == nil {
 		b := s.host.Acquire(want)
 		if b == nil {
@@ -56,7 +23,7 @@ func (s *Session) acquire(want Want) outcome {
 	return done
 }
 
-func (s *Session) attach(b *Backend) {
+func (s *relay) attach(b *Backend) {
 	s.backend = b
 	s.inbox.Outdate()
 	if s.last != (lease{b, b.leases}) {
@@ -72,7 +39,7 @@ func (s *Session) attach(b *Backend) {
 
 // guard sends what gives the backend this client's state and no other's, in the same write as the client's
 // messages. If it fails, Postgres skips those up to their first Sync or Query, and they are played again.
-func (s *Session) guard() {
+func (s *relay) guard() {
 	b, scrub, statements := s.backend, "", []string(nil)
 	if b.foreign {
 		for _, name := range b.cache.Names() {
@@ -106,7 +73,7 @@ func (s *Session) guard() {
 }
 
 // guardFailed gives up a backend that has run none of the client's messages, and tries them on another.
-func (s *Session) guardFailed(err error) {
+func (s *relay) guardFailed(err error) {
 	b := s.backend
 	b.Skip(s.skipped)
 	if b.cancels > 0 && errorCode(err) == "57014" && s.phase == relaying {
@@ -127,18 +94,14 @@ func (s *Session) guardFailed(err error) {
 }
 
 // rewind makes the messages that Postgres has skipped the next to be read.
-func (s *Session) rewind() {
+func (s *relay) rewind() {
 	s.in.rewind()
 	s.tx.begun, s.tx.batch = false, noBatch
 	s.statements.Unnamed.EndBatch()
 }
 
-func errSettings(err error) error {
-	return wire.Errorf(errorCode(err), "the session's settings can no longer be applied: %s", messageOf(err))
-}
-
 // restoreSettings is the step that brings back those of the start-up packet, behind DISCARD ALL or a hidden RESET.
-func (s *Session) restoreSettings(n note) outcome {
+func (s *relay) restoreSettings(n note) outcome {
 	b, wanted := s.backend, s.settings.Current()
 	if b.settings == wanted {
 		return done
@@ -159,7 +122,7 @@ func (s *Session) restoreSettings(n note) outcome {
 	return s.drain()
 }
 
-func (s *Session) release(fate Fate) {
+func (s *relay) release(fate Fate) {
 	b := s.backend
 	if fate == Reuse && (b.mustClose || b.unread.Len() > 0 || b.reply.remaining > 0 || b.Out.Len() > 0) {
 		fate = Discard
@@ -181,12 +144,12 @@ func (s *Session) release(fate Fate) {
 	s.host.Release(fate)
 }
 
-func (s *Session) canChangeBackend() bool {
+func (s *relay) canChangeBackend() bool {
 	return (s.phase == starting || s.phase == relaying && !s.tx.begun && s.Pinned() == "") && s.tx.retries < maxRetries
 }
 
 // handleFatal passes on all that a dying backend has to say, if the client is to die with it.
-func (s *Session) handleFatal(frame []byte) {
+func (s *relay) handleFatal(frame []byte) {
 	b, err := s.backend, decodeError(frame[wire.HeaderSize:])
 	switch {
 	case s.canChangeBackend() || s.phase >= leaving:
@@ -202,7 +165,7 @@ func (s *Session) handleFatal(frame []byte) {
 
 // handleUnaskedNotice treats the warning by which a backend announces a crash as its end,
 // so that no client is told that its connection terminates and then keeps it.
-func (s *Session) handleUnaskedNotice(frame []byte) {
+func (s *relay) handleUnaskedNotice(frame []byte) {
 	err := decodeError(frame[wire.HeaderSize:])
 	crashed := err.Code == "57P01" || err.Code == "57P02"
 	if !crashed || !s.canChangeBackend() {
@@ -214,7 +177,7 @@ func (s *Session) handleUnaskedNotice(frame []byte) {
 }
 
 // loseBackend moves on to another backend if nothing of the client's was on this one.
-func (s *Session) loseBackend(err error) {
+func (s *relay) loseBackend(err error) {
 	if s.canChangeBackend() {
 		s.tx.retries++
 		s.tx.begun = false
@@ -222,4 +185,20 @@ func (s *Session) loseBackend(err error) {
 		s.disconnect(BackendLost, cmp.Or(s.backend.fatal, err))
 	}
 	s.release(Discard)
+}
+
+// giveBack releases the backend after a transaction, at once or in a moment.
+func (s *relay) giveBack() {
+	b := s.backend
+	if b.keptTurns == 0 || !s.config.Pool.readsSequences.Load() || b.mustClose || s.ending != nil || b.turns >= 4*fairShare && s.host.Contended() {
+		s.release(Reuse)
+		return
+	}
+	b.keptTurns--
+	b.turns++
+	if s.sequences&hasRead != 0 {
+		s.host.WakeAfter(keptForReader)
+	} else {
+		s.host.WakeAfter(keptForOthers)
+	}
 }

@@ -5,28 +5,6 @@ import (
 	"github.com/pgherald/pgherald/internal/session/settings"
 )
 
-// disconnect closes the client. What becomes of its backend is up to leave.
-func (s *Session) disconnect(reason Reason, err error) outcome {
-	if s.phase >= leaving {
-		return failed
-	}
-	// In the middle of another message an error would be read as part of it.
-	if b := s.backend; err != nil && (b == nil || b.reply.remaining == 0 || !b.reply.forward) {
-		s.sendError("FATAL", err)
-	}
-	if s.inbox != nil {
-		s.inbox.Close()
-		s.inbox = nil
-	}
-	if s.waiting != forBackend || s.host.StopWaiting() {
-		s.waiting = done
-	}
-	s.phase = leaving
-	s.announceDDL()
-	s.host.Disconnect(reason, err)
-	return failed
-}
-
 // checkEnd closes a client that has hung up, once its messages have run, or one that was told to go.
 func (s *Session) checkEnd() {
 	switch in := &s.in; {

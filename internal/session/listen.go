@@ -10,6 +10,9 @@ import (
 	"github.com/pgherald/pgherald/wire"
 )
 
+// notifier has the steps that keep the feed in line with the client's channels, and deliver from it.
+type notifier struct{ *relay }
+
 // maxActions bounds the LISTEN, UNLISTEN and SAVEPOINT statements that one transaction is followed through.
 const maxActions = 100_000
 
@@ -17,7 +20,7 @@ const maxActions = 100_000
 const lateBarrier = 20 * time.Millisecond
 
 // join is the step that asks the feed for channels, or for a mere barrier.
-func (s *Session) join(names []string) outcome {
+func (s notifier) join(names []string) outcome {
 	s.openInbox()
 	if s.inbox.Join(names); s.backend != nil {
 		s.host.WakeAfter(s.barrierPatience())
@@ -25,17 +28,17 @@ func (s *Session) join(names []string) outcome {
 	return s.await(forFeed)
 }
 
-func (s *Session) openInbox() {
+func (s notifier) openInbox() {
 	if s.inbox == nil {
 		s.inbox = &channels.Inbox{Feed: s.host.Subscribe()}
 	}
 }
 
 // barrierPatience doubles with each backend that is given up, so that a feed that is merely far away gets its turn.
-func (s *Session) barrierPatience() time.Duration { return lateBarrier << min(s.tx.lateBarriers, 5) }
+func (s notifier) barrierPatience() time.Duration { return lateBarrier << min(s.tx.lateBarriers, 5) }
 
 // yieldBackend lets other clients have the backend while this one waits for a barrier that is late.
-func (s *Session) yieldBackend() {
+func (s notifier) yieldBackend() {
 	b := s.backend
 	switch {
 	case s.Pinned() != "" || len(b.Pending()) > 0 || b.cancels > 0:
@@ -52,11 +55,8 @@ func (s *Session) yieldBackend() {
 	}
 }
 
-// FeedPassed ends a Feed.Listen. It must be called at that place in the stream.
-func (s *Session) FeedPassed(err error) {
-	if s.waiting != forFeed {
-		return
-	}
+// passed ends a join.
+func (s notifier) passed(err error) {
 	early := s.phase == relaying && s.channels.Changed() // the feed has channels whose LISTEN has yet to run
 	if s.channels.Subscribed(s.inbox.Passed(err)); early {
 		s.inbox.Postpone()
@@ -69,12 +69,11 @@ func (s *Session) FeedPassed(err error) {
 		s.inbox.SetOwn(0, 0)
 	}
 	s.waiting = done
-	s.Advance()
 }
 
 // catchUp is the step that gives an idle client what was committed before its
 // message came, as Postgres would have. It subscribes to names on the way.
-func (s *Session) catchUp(names []string) outcome {
+func (s notifier) catchUp(names []string) outcome {
 	if len(names) > 0 || s.inbox.NeedsBarrier() {
 		return s.join(names)
 	}
@@ -91,16 +90,9 @@ func listens(found *sqlscan.Result) (names []string) {
 	return names
 }
 
-func (s *Session) channelLimit(more int) error {
-	if s.channels.Len()+more > s.config.Channels {
-		return wire.Errorf("54000", "too many channels: a client may listen on %d", s.config.Channels)
-	}
-	return nil
-}
-
 // subscribeAhead is the step that subscribes to channels before the statement
 // that may commit their LISTEN is forwarded; afterwards would be too late.
-func (s *Session) subscribeAhead(found *sqlscan.Result) outcome {
+func (s notifier) subscribeAhead(found *sqlscan.Result) outcome {
 	names, commits := s.channels.Unsubscribed(listens(found)), has(found, sqlscan.Commit)
 	switch {
 	case s.in.joined:
@@ -134,7 +126,7 @@ func (s *Session) subscribeAhead(found *sqlscan.Result) outcome {
 
 // loadChannels is the step that puts the client's channels on the backend,
 // ahead of a statement that reads them or changes them unseen.
-func (s *Session) loadChannels(m *message, effects sqlscan.Effects) outcome {
+func (s notifier) loadChannels(m *message, effects sqlscan.Effects) outcome {
 	if !effects.Has(sqlscan.ListensOpaquely|sqlscan.ReadsChannels) || s.channels.LoadPending() || s.stillFailed() {
 		return done
 	}
@@ -153,15 +145,7 @@ func (s *Session) loadChannels(m *message, effects sqlscan.Effects) outcome {
 	})
 }
 
-// hear returns the transaction's handover, which few need.
-func (tx *transaction) hear() *channels.Handover {
-	if tx.handover == nil {
-		tx.handover = &channels.Handover{}
-	}
-	return tx.handover
-}
-
-func (s *Session) heardOnBackend(frame []byte) {
+func (s notifier) heardOnBackend(frame []byte) {
 	if b := s.backend; b.listens {
 		s.tx.hear().Hear(frame, b.reply.remaining == 0, b.processID, s.processID)
 	} else {
@@ -172,7 +156,7 @@ func (s *Session) heardOnBackend(frame []byte) {
 
 // settleChannels holds the steps after which the feed has exactly the client's
 // channels, the backend has none, and what is due is known.
-func (s *Session) settleChannels() outcome {
+func (s notifier) settleChannels() outcome {
 	if s.channels.Changed() && s.tx.hear().Stage() == channels.Undecided {
 		if o := s.subscribeMissing(); o != done {
 			return o
@@ -194,7 +178,7 @@ func (s *Session) settleChannels() outcome {
 }
 
 // subscribeMissing is the step that subscribes to channels that only the backend has heard so far.
-func (s *Session) subscribeMissing() outcome {
+func (s notifier) subscribeMissing() outcome {
 	s.inbox.Leave(s.channels.Prune())
 	missing := s.channels.Missing()
 	if len(missing) == 0 {
@@ -213,7 +197,7 @@ func (s *Session) subscribeMissing() outcome {
 }
 
 // handOver holds the steps of a channels.Handover. It follows a barrier.
-func (s *Session) handOver() outcome {
+func (s notifier) handOver() outcome {
 	switch h := s.tx.handover; h.Stage() {
 	case channels.Undecided:
 		if s.channels.Added() && s.backend != nil && (h.Late() || s.inbox.Lag() > 0) {

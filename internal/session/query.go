@@ -3,12 +3,13 @@ package session
 import (
 	"encoding/binary"
 
+	"github.com/pgherald/pgherald/internal/session/rewrite"
 	"github.com/pgherald/pgherald/internal/session/sqlscan"
 	"github.com/pgherald/pgherald/wire"
 )
 
 // handleQuery deals with a simple query.
-func (s *Session) handleQuery(m *message) outcome {
+func (s *forwarder) handleQuery(m *message) outcome {
 	text, rest, terminated := wire.CutString(m.body())
 	if !terminated {
 		text = rest
@@ -38,37 +39,32 @@ func (s *Session) handleQuery(m *message) outcome {
 	if o := s.prepareFor(m, found); o != done {
 		return o
 	}
-	if o := s.subscribeAhead(found); o != done {
+	if o := s.notifier.subscribeAhead(found); o != done {
 		return o
 	}
 	s.count(found)
 	if !m.whole() {
 		return s.streamQuery(m)
 	}
-	edits := append(s.followUpEdits(found), s.channelEdits(found)...)
-	if len(edits) == 0 && !s.needsWatch(found) {
+	var edits rewrite.Edits
+	s.addFollowUps(&edits, found)
+	if s.editChannels(&edits, found); edits.Empty() && !s.needsWatch(found) {
 		s.expect(found)
 		return s.forward(m, request{})
 	}
 	w := s.newWatch(found.Clone(), text)
 	s.expect(found)
-	if s.in.hold = holdAll; len(edits) == 0 || !wellFormed {
+	if s.in.hold = holdAll; edits.Empty() || !wellFormed {
 		return s.forward(m, request{Note: note{watch: w}})
 	}
-	s.backend.Send('Q', w.edit(text, edits, s.scanner.dialect), end)
+	w.edits = edits
+	s.backend.Send('Q', w.edits.Apply(text, s.scanner.dialect.Encoding), end)
 	return s.forwarded('Q', request{Note: note{watch: w}})
-}
-
-func (s *Session) count(found *sqlscan.Result) {
-	if s.Counts.Queries++; found != nil {
-		s.Counts.Notifies += uint32(found.Notifies)
-	}
-	s.tx.mixed = s.tx.mixed || found == nil || !onlySets(found)
 }
 
 // streamQuery forwards a query that is too long to hold. Nothing can be sent ahead
 // of it any more, or added to it, so what it turns out to change is read back.
-func (s *Session) streamQuery(m *message) outcome {
+func (s *forwarder) streamQuery(m *message) outcome {
 	w := &watch{found: &sqlscan.Result{}}
 	s.scanner.streamed = func(found *sqlscan.Result) {
 		w.found = s.expand(found).Clone()
@@ -81,7 +77,7 @@ func (s *Session) streamQuery(m *message) outcome {
 }
 
 // handleFunctionCall deals with the message that drivers use for large objects, and that can call anything.
-func (s *Session) handleFunctionCall(m *message) outcome {
+func (s *forwarder) handleFunctionCall(m *message) outcome {
 	const setConfig, firstAdvisoryLock, lastAdvisoryLock, firstUserOID = 2078, 2880, 2892, 16384
 	if s.backend.InBatch() && s.drain() != done {
 		return forReplies
@@ -95,29 +91,4 @@ func (s *Session) handleFunctionCall(m *message) outcome {
 		}
 	}
 	return s.forward(m, request{})
-}
-
-// prepareFor holds the steps that a backend needs before it can run what was found.
-func (s *Session) prepareFor(m *message, found *sqlscan.Result) outcome {
-	if found.Effects == 0 && len(found.Executes) == 0 && !s.needsWatch(found) {
-		return done
-	}
-	if o := s.drainEarlierBatches(); o != done {
-		return o
-	}
-	if o := s.materializeFor(m, found); o != done {
-		return o
-	}
-	if found.Effects.Has(sqlscan.ReadsSequences) {
-		if o := s.readSequences(m); o != done {
-			return o
-		}
-	}
-	if o := s.loadChannels(m, found.Effects); o != done {
-		return o
-	}
-	if s.hidesChannels(found) && (found.HiddenCall || len(found.Calls) == 0 || !m.whole() && m.kind == 'Q') {
-		return s.fail(errHiddenChannels)
-	}
-	return done
 }

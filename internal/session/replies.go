@@ -4,7 +4,7 @@ import (
 	"bytes"
 
 	"github.com/pgherald/pgherald/internal/session/pins"
-	"github.com/pgherald/pgherald/internal/session/settings"
+	"github.com/pgherald/pgherald/internal/session/rewrite"
 	"github.com/pgherald/pgherald/internal/session/sqlscan"
 	"github.com/pgherald/pgherald/wire"
 )
@@ -75,24 +75,11 @@ func rowsSize(data []byte, size int) int {
 	return size
 }
 
-// pass sends bytes to the client, if there still is one.
-func (s *Session) pass(data []byte) {
-	if s.phase < leaving {
-		s.Out.Append(data)
-	}
-}
-
-// passReply passes on the current reply, with whatever is still to come of it.
-func (s *Session) passReply(frame []byte) {
-	s.pass(frame)
-	s.backend.reply.forward = true
-}
-
 func (s *Session) handleReply(kind byte, frame []byte) {
 	b, body := s.backend, frame[wire.HeaderSize:]
 	switch pending := b.Pending(); {
 	case kind == 'A':
-		s.heardOnBackend(frame)
+		s.notifier.heardOnBackend(frame)
 	case kind == 'S':
 		name, rest, _ := wire.CutString(body)
 		value, _, _ := wire.CutString(rest)
@@ -112,10 +99,15 @@ func (s *Session) handleReply(kind byte, frame []byte) {
 func (s *Session) handleAnswer(r request, kind byte, frame []byte) {
 	b, body := s.backend, frame[wire.HeaderSize:]
 	if r.Note.cached && kind == '2' {
-		s.boundCached(r.Note)
+		s.preparer.boundCached(r.Note)
 	}
-	if !r.Hidden && kind != 'Z' && (r.Note.watch == nil || s.follow(r.Note.watch, kind, body)) {
-		s.passReply(frame)
+	if shown := frame; !r.Hidden && kind != 'Z' {
+		if r.Note.watch != nil {
+			shown = s.follow(r.Note.watch, frame)
+		}
+		if shown != nil {
+			s.passReply(shown)
+		}
 	}
 	switch {
 	case kind == 'C' && bytes.HasPrefix(body, []byte("INSERT")):
@@ -162,40 +154,17 @@ func (s *Session) handleReady(request, status byte) {
 	}
 }
 
-func (s *Session) sendReady() {
-	tail := s.Out.Tail()
-	*tail = append(*tail, 'Z', 0, 0, 0, 5, s.tx.status)
-}
-
-// report tells the client of the parameters that differ from what it knows.
-func (s *Session) report(parameters settings.Set) {
-	if s.settings.Knows(parameters) {
-		return
-	}
-	for name, value := range s.settings.Report(parameters) {
-		s.send('S', name, end, value, end)
-		switch c := &s.scanner; name {
-		case "standard_conforming_strings":
-			c.dialect.BackslashQuotes = value == "off"
-		case "client_encoding":
-			c.dialect.Encoding, c.encodings.Client = value, value
-		case "server_encoding":
-			c.encodings.Server = value
-		}
-	}
-}
-
 func (s *Session) handleError(frame []byte) {
 	b, body := s.backend, frame[wire.HeaderSize:]
 	switch {
-	case bytes.Contains(body, []byte("\x00VFATAL\x00")) || bytes.Contains(body, []byte("\x00VPANIC\x00")):
+	case hasField(frame, "VFATAL") || hasField(frame, "VPANIC"):
 		s.handleFatal(frame)
 		return
 	case len(b.Pending()) == 0:
 		s.passReply(frame)
 		return
 	case b.Pending()[0].Note.cached:
-		s.cachedFailed(decodeError(body))
+		s.preparer.cachedFailed(decodeError(body))
 		return
 	case s.in.guards > 0:
 		s.guardFailed(decodeError(body))
@@ -229,19 +198,22 @@ func (s *Session) handleError(frame []byte) {
 
 // passError gives the client the error of r, which aborts its transaction.
 func (s *Session) passError(r *request, frame []byte) {
-	switch hinted := s.withSequenceHint(frame); {
-	case hinted != nil && s.backend.reply.remaining == 0:
+	switch hinted, whole := s.withSequenceHint(frame), s.backend.reply.remaining == 0; {
+	case whole && hinted != nil:
 		s.pass(hinted)
 	case r.Hooks != nil && r.Hooks.Substitute != nil:
 		s.sendError("ERROR", r.Hooks.Substitute)
-	case s.backend.reply.remaining == 0 && (r.Kind != 'P' && r.Note.statement != nil || r.Note.watch != nil):
-		s.pass(s.translateError(r.Note, frame))
+	case whole && r.Note.watch != nil:
+		s.pass(r.Note.watch.edits.RestorePosition(frame))
+	case whole && r.Kind != 'P' && r.Note.statement != nil:
+		s.backend.mustClose = s.backend.mustClose || hasField(frame, "C26000") // a function has deallocated what the cache holds
+		s.pass(rewrite.RestoreName(frame, r.Note.statement.Name))
 	default:
 		s.passReply(frame)
 	}
 	s.tx.hadError = true
 	s.settings.MayUndo()
-	if bytes.Contains(frame, []byte("\x00C42804\x00")) && bytes.Contains(frame, []byte("\x00Rplpgsql_")) {
+	if hasField(frame, "C42804") && bytes.Contains(frame, []byte("\x00Rplpgsql_")) {
 		s.config.Catalog.Alter() // DDL that went past the proxy has left a stale plan
 	}
 	if w := r.Note.watch; w != nil && has(w.found, sqlscan.Lock, sqlscan.Unlock, sqlscan.UnlockAll) {
@@ -249,11 +221,5 @@ func (s *Session) passError(r *request, frame []byte) {
 	}
 	if r.Kind == 'Q' && r.Note.watch != nil {
 		s.followError(r.Note.watch, decodeError(frame[wire.HeaderSize:]).Code)
-	}
-}
-
-func (s *Session) skipped(r *request) {
-	if r.Note.unnamed != 0 {
-		s.statements.Unnamed.Skipped(r.Note.unnamed - 1)
 	}
 }

@@ -1,10 +1,17 @@
 package session
 
 import (
-	"github.com/pgherald/pgherald/internal/pgtext"
-	"github.com/pgherald/pgherald/internal/session/pipeline"
+	"github.com/pgherald/pgherald/internal/catalog"
+	"github.com/pgherald/pgherald/internal/session/sqlscan"
 	"github.com/pgherald/pgherald/wire"
 )
+
+// forwarder takes each of the client's messages through the steps that it needs, and sends or answers it.
+type forwarder struct {
+	*relay
+	notifier notifier
+	preparer preparer
+}
 
 // maxExpected bounds the messages in flight on one backend.
 const maxExpected = 8192
@@ -12,79 +19,8 @@ const maxExpected = 8192
 // fairShare is how many batches a client may pipeline on one backend before it lets waiting clients have a turn.
 const fairShare = 16
 
-// readRequests returns how many bytes it used.
-func (s *Session) readRequests(data []byte) (used int) {
-	in := &s.in
-	in.blocked = false
-	s.followCatalog()
-	for s.phase < leaving {
-		rest := data[used:]
-		if in.rest.remaining > 0 {
-			if len(rest) == 0 {
-				break
-			}
-			used += s.streamRequest(rest)
-			continue
-		}
-		o := s.proceed()
-		if len(rest) < wire.HeaderSize || s.phase >= leaving {
-			break
-		}
-		if err := wire.CheckClientHeader(wire.Header(rest)); err != nil {
-			if in.blocked = o != done || in.copy == notCopying && s.drain() != done; !in.blocked {
-				s.disconnect(ProtocolViolation, wire.Errorf("08P01", "%v", err))
-			}
-			break
-		}
-		m, enough := cutMessage(rest)
-		if !enough {
-			break
-		}
-		if in.rest.forward = false; o == done {
-			o = s.handle(&m)
-		}
-		if o == failed && s.phase == relaying {
-			o = s.handle(&m) // which now refuses it
-		}
-		if in.blocked = o != done; in.blocked {
-			break
-		}
-		used += len(m.frame)
-		in.consume(&m)
-	}
-	return used
-}
-
-func (s *Session) streamRequest(data []byte) int {
-	rest := &s.in.rest
-	data = data[:min(len(data), rest.remaining)]
-	rest.remaining -= len(data)
-	if s.scanner.stream(data, rest.remaining == 0); rest.forward {
-		s.backend.Out.Append(data)
-	}
-	return len(data)
-}
-
-// drain is the step that waits for every reply, and spares the waiting message its other steps meanwhile.
-func (s *Session) drain() outcome {
-	if s.backend == nil || s.backend.drain() == done {
-		s.in.hold = holdNone
-		return done
-	}
-	s.in.hold = holdAll
-	return forReplies
-}
-
-// drainEarlierBatches is the step after which the transaction status and the session's state are known.
-func (s *Session) drainEarlierBatches() outcome {
-	if s.backend.Boundaries() == 0 {
-		return done
-	}
-	return s.drain()
-}
-
 // mustWait reports whether m may not join the messages in flight.
-func (s *Session) mustWait(m *message) bool {
+func (s *forwarder) mustWait(m *message) bool {
 	b, in := s.backend, &s.in
 	switch {
 	case b == nil:
@@ -100,7 +36,7 @@ func (s *Session) mustWait(m *message) bool {
 }
 
 // handle deals with a message. If it is not done, it sees the message again after the next event.
-func (s *Session) handle(m *message) outcome {
+func (s *forwarder) handle(m *message) outcome {
 	if s.in.copy != notCopying {
 		return s.handleCopy(m)
 	}
@@ -148,31 +84,7 @@ func (s *Session) handle(m *message) outcome {
 	return s.handleFunctionCall(m)
 }
 
-func (s *Session) forward(m *message, r request) outcome {
-	s.backend.Out.Append(m.frame)
-	return s.forwarded(m.kind, r)
-}
-
-// forwarded records that a message of the client's is on its way.
-func (s *Session) forwarded(kind byte, r request) outcome {
-	r.Kind = kind
-	s.backend.Expect(r)
-	s.inbox.Outdate()
-	s.tx.begun, s.in.rest.forward, s.backend.heard = true, true, false
-	switch {
-	case r.IsBoundary():
-		s.statements.Unnamed.EndBatch()
-		s.tx.batch = noBatch
-		s.tx.batches++
-	case kind == 'E':
-		s.tx.batch = batchExecuted
-	default:
-		s.tx.batch = max(s.tx.batch, batchOpen)
-	}
-	return done
-}
-
-func (s *Session) handleSync(m *message) outcome {
+func (s *forwarder) handleSync(m *message) outcome {
 	if m.size == wire.HeaderSize || s.in.skip != skipNone || s.in.refusal != nil {
 		return s.endBatch()
 	}
@@ -182,49 +94,9 @@ func (s *Session) handleSync(m *message) outcome {
 	return s.forward(m, request{}) // it is malformed, and Postgres has the error for it
 }
 
-// endBatch answers with ReadyForQuery, as a Sync does.
-func (s *Session) endBatch() outcome {
-	s.in.skip = skipNone
-	if s.backend == nil || !s.tx.begun {
-		s.tx.batch, s.phase = noBatch, settling
-		return done
-	}
-	s.backend.Send('S')
-	s.forwarded('S', request{})
-	if s.in.rest.forward = false; s.in.hold != holdNone {
-		s.in.hold = holdAll
-	}
-	return done
-}
-
-// fail makes err the answer to the message at hand.
-func (s *Session) fail(err error) outcome {
-	s.in.refusal = err
-	return failed
-}
-
-// refuse answers m with its refusal, which aborts the transaction like any other error.
-func (s *Session) refuse(m *message) outcome {
-	if s.in.guards > 0 && s.drain() != done {
-		return forReplies
-	}
-	if s.tx.begun {
-		s.backend.Send('P', pgtext.Hidden, "refusal", end, "pgherald refused a statement", end, end, end)
-		s.forwarded('P', request{Hooks: &pipeline.Hooks{Substitute: s.in.refusal}})
-		s.in.rest.forward = false
-	} else {
-		s.sendError("ERROR", s.in.refusal)
-		s.tx.batch, s.in.skip = batchOpen, skipUntilSync
-	}
-	if m.isQuery() {
-		return s.endBatch()
-	}
-	return done
-}
-
 // handleCopy drops Sync and Flush, which Postgres would ignore or not depending
 // on when the COPY fails; this way the number of replies is known.
-func (s *Session) handleCopy(m *message) outcome {
+func (s *forwarder) handleCopy(m *message) outcome {
 	b, in := s.backend, &s.in
 	switch m.kind {
 	case 'S':
@@ -247,12 +119,81 @@ func (s *Session) handleCopy(m *message) outcome {
 	return done
 }
 
-func (s *Session) send(kind byte, parts ...string) {
-	tail := s.Out.Tail()
-	*tail = wire.Append(*tail, kind, parts...)
+// begin holds the steps that make a backend fit to run m. Found is what m may do, or nil if it has no text.
+func (s *forwarder) begin(m *message, found *sqlscan.Result) outcome {
+	if o := s.consultCatalog(); o != done {
+		return o
+	}
+	if s.tx.begun {
+		return s.restoreSettings(m.note())
+	}
+	if o := s.acquire(Want{Last: s.last != lease{}, Tag: s.settings.Current()}); o != done {
+		return o
+	}
+	wantsTempBuffers := found != nil && found.Effects.Has(sqlscan.SetsTempBuffers) || s.backend.settings != s.settings.Current() && s.settings.Traits().TempBuffers
+	if wantsTempBuffers && s.backend.usedTemp && s.Pinned() == "" {
+		s.release(Discard) // temp_buffers can no longer be set on it
+		return s.begin(m, found)
+	}
+	if m.kind != 'Q' && found != nil && has(found, sqlscan.Listen) {
+		s.notifier.openInbox() // a feed that is silent is better found out before the batch holds the backend
+	}
+	if s.inbox != nil && s.backend.heard && m.kind == 'Q' && found.Plain() && found.Count == 1 && !found.Begins && m.whole() {
+		// The barrier behind it brings all that this one would, and still ahead of its ReadyForQuery.
+		s.inbox.SetOwn(s.backend.processID, s.processID)
+	} else if o := s.notifier.catchUp(nil); o != done {
+		return o
+	}
+	s.guard()
+	if s.backend.edition = min(s.backend.edition, s.scanner.view.Edition); s.in.guards > 0 && !m.whole() {
+		return s.drain()
+	}
+	return done
 }
 
-func (s *Session) sendError(severity string, err error) {
-	tail := s.Out.Tail()
-	*tail = wire.AppendError(*tail, severity, err)
+// consultCatalog is the step that waits for a catalog that has been resting.
+func (s *forwarder) consultCatalog() outcome {
+	if s.config.Catalog.View(); s.scanner.view.State != catalog.Resting {
+		return done
+	}
+	s.host.AwaitCatalog()
+	return s.await(forCatalog)
+}
+
+// prepareFor holds the steps that a backend needs before it can run what was found.
+func (s *forwarder) prepareFor(m *message, found *sqlscan.Result) outcome {
+	if found.Effects == 0 && len(found.Executes) == 0 && !s.needsWatch(found) {
+		return done
+	}
+	if o := s.drainEarlierBatches(); o != done {
+		return o
+	}
+	if o := s.preparer.materializeFor(m, found); o != done {
+		return o
+	}
+	if found.Effects.Has(sqlscan.ReadsSequences) {
+		if o := s.readSequences(m); o != done {
+			return o
+		}
+	}
+	if o := s.notifier.loadChannels(m, found.Effects); o != done {
+		return o
+	}
+	if s.hidesChannels(found) && (found.HiddenCall || len(found.Calls) == 0 || !m.whole() && m.kind == 'Q') {
+		return s.fail(errHiddenChannels)
+	}
+	return done
+}
+
+// readSequences is the step ahead of a statement that reads one. The pool's first has had no guard for that.
+func (s *forwarder) readSequences(m *message) outcome {
+	b := s.backend
+	s.sequences, b.keptTurns = s.sequences|hasRead, 0
+	if s.config.Pool.readsSequences.Store(true); b.sequences == thisClient || s.stillFailed() {
+		return done
+	}
+	if o := s.drain(); o != done || b.sequences == bothClients {
+		return o
+	}
+	return s.runFor(m, []string{discardSequences}, func() { b.sequences = thisClient })
 }

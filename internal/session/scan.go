@@ -6,7 +6,6 @@ import (
 
 	"github.com/pgherald/pgherald/internal/catalog"
 	"github.com/pgherald/pgherald/internal/session/channels"
-	"github.com/pgherald/pgherald/internal/session/pins"
 	"github.com/pgherald/pgherald/internal/session/prepared"
 	"github.com/pgherald/pgherald/internal/session/sqlscan"
 )
@@ -92,7 +91,7 @@ func kept(found *sqlscan.Result) *sqlscan.Result {
 }
 
 // followCatalog makes the scanner, and what is known of the client's statements, agree with the latest view.
-func (s *Session) followCatalog() {
+func (s *ledger) followCatalog() {
 	old := s.scanner.view
 	if s.scanner.view = s.config.Catalog.Peek(); old == nil || old.Edition == s.scanner.view.Edition {
 		return
@@ -103,17 +102,8 @@ func (s *Session) followCatalog() {
 	}
 }
 
-// consultCatalog is the step that waits for a catalog that has been resting.
-func (s *Session) consultCatalog() outcome {
-	if s.config.Catalog.View(); s.scanner.view.State != catalog.Resting {
-		return done
-	}
-	s.host.AwaitCatalog()
-	return s.await(forCatalog)
-}
-
 // expand includes the prepared statements that are executed.
-func (s *Session) expand(found *sqlscan.Result) *sqlscan.Result {
+func (s *ledger) expand(found *sqlscan.Result) *sqlscan.Result {
 	if found == nil || len(found.Executes) == 0 {
 		return found
 	}
@@ -123,57 +113,6 @@ func (s *Session) expand(found *sqlscan.Result) *sqlscan.Result {
 		}
 		return nil
 	})
-}
-
-// expect tells the parts what a statement that is about to run may do out of sight of its command tags.
-func (s *Session) expect(found *sqlscan.Result) {
-	s.expectEnd(found)
-	effects := found.Effects
-	for _, name := range found.Settings {
-		if !s.scanner.encodings.Same(name) || !s.settings.MayChange(name) {
-			effects |= sqlscan.SetsUnknown
-		}
-	}
-	s.tx.effects |= effects & (sqlscan.SetsUnknown | sqlscan.DefinesFunctions | sqlscan.Alters | sqlscan.Creates)
-	if effects.Has(sqlscan.SetsBuiltin) {
-		s.settings.MayChangeAny()
-	}
-	if effects.Has(sqlscan.Pins) {
-		s.pins.MayCreate(pins.Objects)
-	}
-	if effects.Has(sqlscan.ReadsStatements) {
-		s.pins.MayCreate(pins.Statement)
-	}
-	// A lock that the query has yet to take is not among those that Unpins puts in doubt.
-	if effects.Has(sqlscan.Locks) || effects.Has(sqlscan.Unpins) && has(found, sqlscan.Lock) {
-		s.pins.MayCreate(pins.Lock)
-	}
-	if effects.Has(sqlscan.Unpins) {
-		s.pins.MayRemove(pins.Objects | pins.Lock)
-	}
-	if effects.Has(sqlscan.Taints) {
-		s.pins.Pin(pins.Taint)
-	}
-	if effects.Has(sqlscan.DrawsSequences) {
-		s.drew()
-	}
-	if effects.Has(sqlscan.NeedsDatabaseAlone) {
-		s.host.Announce(DatabaseWanted)
-	}
-	if effects.Has(sqlscan.ListensOpaquely) {
-		s.channels.MayChangeUnseen()
-		s.backend.listens = true
-		s.tx.hear().SetLate() // even if a later LISTEN names the channel in time
-	}
-}
-
-func (s *Session) expectEnd(found *sqlscan.Result) {
-	if has(found, sqlscan.Rollback, sqlscan.RollbackTo, sqlscan.PrepareTransaction) {
-		s.settings.MayUndo()
-	}
-	if has(found, sqlscan.Commit, sqlscan.Rollback, sqlscan.PrepareTransaction) {
-		s.tx.unanswered |= endsBlock
-	}
 }
 
 func has(found *sqlscan.Result, kinds ...sqlscan.Kind) bool {

@@ -1,7 +1,6 @@
 package session
 
 import (
-	"bytes"
 	"time"
 
 	"github.com/pgherald/pgherald/wire"
@@ -38,7 +37,7 @@ const (
 )
 
 // drew records that the client may have drawn a value from a sequence.
-func (s *Session) drew() {
+func (s *ledger) drew() {
 	b := s.backend
 	s.sequences |= hasDrawn
 	if b.keptTurns = keptTurns; b.sequences == earlierClient {
@@ -46,38 +45,9 @@ func (s *Session) drew() {
 	}
 }
 
-// readSequences is the step ahead of a statement that reads one. The pool's first has had no guard for that.
-func (s *Session) readSequences(m *message) outcome {
-	b := s.backend
-	s.sequences, b.keptTurns = s.sequences|hasRead, 0
-	if s.config.Pool.readsSequences.Store(true); b.sequences == thisClient || s.stillFailed() {
-		return done
-	}
-	if o := s.drain(); o != done || b.sequences == bothClients {
-		return o
-	}
-	return s.runFor(m, []string{discardSequences}, func() { b.sequences = thisClient })
-}
-
-// giveBack releases the backend after a transaction, at once or in a moment.
-func (s *Session) giveBack() {
-	b := s.backend
-	if b.keptTurns == 0 || !s.config.Pool.readsSequences.Load() || b.mustClose || s.ending != nil || b.turns >= 4*fairShare && s.host.Contended() {
-		s.release(Reuse)
-		return
-	}
-	b.keptTurns--
-	b.turns++
-	if s.sequences&hasRead != 0 {
-		s.host.WakeAfter(keptForReader)
-	} else {
-		s.host.WakeAfter(keptForOthers)
-	}
-}
-
 // withSequenceHint adds the cure to the error of a currval or lastval that has found nothing.
-func (s *Session) withSequenceHint(frame []byte) []byte {
-	if s.sequences&hasDrawn == 0 || !bytes.Contains(frame, []byte("\x00C55000\x00")) || !bytes.Contains(frame, []byte("\x00Rlastval\x00")) && !bytes.Contains(frame, []byte("\x00Rcurrval_oid\x00")) {
+func (s *ledger) withSequenceHint(frame []byte) []byte {
+	if s.sequences&hasDrawn == 0 || !hasField(frame, "C55000") || !hasField(frame, "Rlastval") && !hasField(frame, "Rcurrval_oid") {
 		return nil
 	}
 	return wire.Append(nil, 'E', string(frame[wire.HeaderSize:len(frame)-1]),

@@ -4,138 +4,28 @@ import (
 	"cmp"
 	"time"
 
-	"github.com/pgherald/pgherald/internal/session/channels"
-	"github.com/pgherald/pgherald/internal/session/pins"
 	"github.com/pgherald/pgherald/internal/session/prepared"
-	"github.com/pgherald/pgherald/internal/session/settings"
 	"github.com/pgherald/pgherald/internal/session/sqlscan"
-	"github.com/pgherald/pgherald/internal/socket/bytepool"
 	"github.com/pgherald/pgherald/wire"
 )
 
-type phase uint8
-
-const (
-	starting phase = iota // the client awaits its first ReadyForQuery
-	relaying
-	settling // a transaction has ended, and its ReadyForQuery is held back
-	leaving  // the client is gone; its backend is being cleaned
-	finished
-)
-
-// outcome is what a step returns: that it is done, that it has failed, or what it waits for.
-type outcome uint8
-
-const (
-	done outcome = iota
-	// failed means that the client is closed, or that its message is to be answered with input.refusal.
-	failed
-	forReplies
-	forSocket
-	// Nothing goes on until the one event that ends each of these.
-	forBackend
-	forFeed
-	forCatalog
-	forEnd // of the backend's connection, behind its FATAL
-)
-
-// maxRetries bounds how many backends, or read-backs, in a row may fail before the client is told.
-const maxRetries = 3
-
-// end terminates a string in a message.
-const end = "\x00"
-
-type statement = prepared.Statement[sqlscan.Result]
-
-// Session is one client's session.
+// Session is one client's session. Its own methods take the events and the replies, and run the phases.
 type Session struct {
-	// Out holds the bytes for the client. The host writes and resets it after each call.
-	Out bytepool.Queue
-	// Counts go up; the host may reset them.
-	Counts Counts
-
-	host      Host
-	config    Config
-	processID uint32
-	phase     phase
-	waiting   outcome // forBackend or above, or else done
-	// ending, once set, closes the client as soon as no transaction is open and nothing pins it.
-	ending *ending
-
-	in        input
-	tx        transaction
-	backend   *Backend
-	last      lease // of the previous backend
-	scanner   scanner
-	sequences sequenceUse
-
-	settings   settings.Client
-	statements prepared.Client[sqlscan.Result]
-	pins       pins.State
-	channels   channels.Set
-	inbox      *channels.Inbox // nil while the client listens on nothing
-}
-
-// Counts are what a session has done.
-type Counts struct {
-	Queries, Transactions, Notifies uint32
-	// Answered counts statements that have needed no backend; SettingsApplied, the backends that had others than the client.
-	Answered, SettingsApplied, ReadBacks uint32
-}
-
-// The transaction states of ReadyForQuery.
-const (
-	txIdle   = 'I'
-	txFailed = 'E'
-)
-
-// transaction is what lasts from one ReadyForQuery outside a transaction block to the next that has been settled.
-type transaction struct {
-	status byte // of the last ReadyForQuery
-	batch  batch
-	// begun is set once Postgres has been sent something that the client's transaction rests on.
-	begun bool
-	// hadError is set if an error has come since the last ReadyForQuery.
-	hadError bool
-	// mixed is set once it has done more than SET and RESET, so that a setting's value may be the work of unseen code.
-	mixed bool
-	// unanswered is what the messages in flight may do, beyond their effects.
-	unanswered unanswered
-	// effects are those that no part follows.
-	effects      sqlscan.Effects
-	batches      int // forwarded
-	retries      int
-	lateBarriers int
-	handover     *channels.Handover
-}
-
-// batch is how far the client's extended-protocol messages since its last Sync have come.
-type batch uint8
-
-const (
-	noBatch batch = iota
-	batchOpen
-	batchExecuted
-)
-
-type unanswered uint8
-
-const (
-	changesStatements unanswered = 1 << iota
-	endsBlock
-)
-
-type ending struct {
-	reason Reason
-	err    error
+	relay
+	notifier  notifier
+	preparer  preparer
+	forwarder forwarder
 }
 
 // New returns a session. Its first event is Advance.
 func New(host Host, config Config) *Session {
-	return &Session{
-		host: host, config: config, tx: transaction{status: txIdle},
+	s := &Session{relay: relay{host: host, ledger: ledger{
+		config: config, announcer: host, tx: transaction{status: txIdle},
 		statements: prepared.NewClient[sqlscan.Result](config.Texts, config.Statements),
-	}
+	}}}
+	s.notifier, s.preparer = notifier{&s.relay}, preparer{&s.relay}
+	s.forwarder = forwarder{&s.relay, s.notifier, s.preparer}
+	return s
 }
 
 // Advance does whatever can be done. The host also calls it when the client's
@@ -151,7 +41,7 @@ func (s *Session) FromClient(data []byte) {
 		unread.Discard(s.readRequests(unread.Bytes()))
 	}
 	if s.phase < leaving {
-		s.deliver()
+		s.notifier.deliver()
 		s.checkEnd()
 	}
 	if s.phase == leaving && s.waiting == done {
@@ -182,12 +72,6 @@ func (s *Session) proceed() outcome {
 		}
 	}
 	return s.waiting
-}
-
-// await suspends the session until the event that ends that wait.
-func (s *Session) await(event outcome) outcome {
-	s.waiting = event
-	return event
 }
 
 // ClientEnded reports that no more bytes will come. What was received whole still runs, as on Postgres.
@@ -232,7 +116,7 @@ func (s *Session) Wake() {
 	switch b := s.backend; {
 	case b == nil:
 	case s.waiting == forFeed:
-		s.yieldBackend()
+		s.notifier.yieldBackend()
 	case s.phase == relaying && !s.tx.begun && s.tx.batch == noBatch && len(b.Pending()) == 0 && b.cancels == 0 && s.Pinned() == "":
 		s.release(Reuse) // the moment after a write is over
 	}
@@ -262,8 +146,6 @@ func (s *Session) CloseWhenIdle(reason Reason, err error) {
 	s.Advance()
 }
 
-func (s *Session) mustEnd() bool { return s.ending != nil && s.Pinned() == "" }
-
 // Cancel handles a cancel request. If it returns a backend, the host sends it a
 // cancel request and then calls Cancelled; until then no one else can get it.
 func (s *Session) Cancel() *Backend {
@@ -290,8 +172,6 @@ func (s *Session) Cancel() *Backend {
 	return nil
 }
 
-var errCanceled = wire.Errorf("57014", "canceling statement due to user request")
-
 // Cancelled ends what Cancel began. Unless Postgres confirmed the request, it may yet arrive.
 func (s *Session) Cancelled(b *Backend, confirmed bool) {
 	if b == s.backend {
@@ -303,11 +183,6 @@ func (s *Session) Cancelled(b *Backend, confirmed bool) {
 
 // Backend returns the session's backend, or nil. The host writes and resets its Out after each call.
 func (s *Session) Backend() *Backend { return s.backend }
-
-// Withholds reports whether Out had better wait for the ReadyForQuery that is soon to follow, so that the client wakes once.
-func (s *Session) Withholds() bool {
-	return s.phase == settling && (s.waiting == forFeed || s.backend != nil) && s.Out.Len() < 4<<10
-}
 
 // Saturated reports whether the host should stop reading from the client.
 func (s *Session) Saturated() bool { return s.in.blocked && s.in.unread.Len() >= smallWindow }
@@ -323,23 +198,6 @@ func (s *Session) IdleSessionTimeout() time.Duration {
 		return 0
 	}
 	return s.settings.Traits().IdleTimeout
-}
-
-// Pinned says why the session keeps its backend between transactions, if it does.
-func (s *Session) Pinned() string {
-	held := s.pins.Held()
-	if s.statements.HasResident() {
-		held |= pins.Statement
-	}
-	switch {
-	case s.backend == nil:
-		return ""
-	case s.config.KeepBackend:
-		return "session mode"
-	case held == 0:
-		return ""
-	}
-	return held.String()
 }
 
 // MayHoldLocks reports whether a session that outlived its client would keep others
@@ -363,4 +221,65 @@ func (s *Session) Summary() Summary {
 		summary.Lag = s.inbox.Lag()
 	}
 	return summary
+}
+
+// readRequests returns how many bytes it used.
+func (s *Session) readRequests(data []byte) (used int) {
+	in := &s.in
+	in.blocked = false
+	s.followCatalog()
+	for s.phase < leaving {
+		rest := data[used:]
+		if in.rest.remaining > 0 {
+			if len(rest) == 0 {
+				break
+			}
+			used += s.streamRequest(rest)
+			continue
+		}
+		o := s.proceed()
+		if len(rest) < wire.HeaderSize || s.phase >= leaving {
+			break
+		}
+		if err := wire.CheckClientHeader(wire.Header(rest)); err != nil {
+			if in.blocked = o != done || in.copy == notCopying && s.drain() != done; !in.blocked {
+				s.disconnect(ProtocolViolation, wire.Errorf("08P01", "%v", err))
+			}
+			break
+		}
+		m, enough := cutMessage(rest)
+		if !enough {
+			break
+		}
+		if in.rest.forward = false; o == done {
+			o = s.forwarder.handle(&m)
+		}
+		if o == failed && s.phase == relaying {
+			o = s.forwarder.handle(&m) // which now refuses it
+		}
+		if in.blocked = o != done; in.blocked {
+			break
+		}
+		used += len(m.frame)
+		in.consume(&m)
+	}
+	return used
+}
+
+func (s *Session) streamRequest(data []byte) int {
+	rest := &s.in.rest
+	data = data[:min(len(data), rest.remaining)]
+	rest.remaining -= len(data)
+	if s.scanner.stream(data, rest.remaining == 0); rest.forward {
+		s.backend.Out.Append(data)
+	}
+	return len(data)
+}
+
+// FeedPassed ends a Feed.Listen. It must be called at that place in the stream.
+func (s *Session) FeedPassed(err error) {
+	if s.waiting == forFeed {
+		s.notifier.passed(err)
+		s.Advance()
+	}
 }

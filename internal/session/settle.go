@@ -5,19 +5,9 @@ import (
 	"slices"
 
 	"github.com/pgherald/pgherald/internal/session/pins"
-	"github.com/pgherald/pgherald/internal/session/settings"
 	"github.com/pgherald/pgherald/internal/session/sqlscan"
 	"github.com/pgherald/pgherald/wire"
 )
-
-func (s *Session) mustReadBack() bool {
-	return s.settings.Changing() || s.pins.Suspicious() || s.channels.Opaque()
-}
-
-// mustSettle reports whether the next ReadyForQuery outside a transaction has work to do, for which the backend must be quiet.
-func (s *Session) mustSettle() bool {
-	return s.inbox != nil || s.mustReadBack() || s.tx.effects != 0 || s.tx.unanswered&changesStatements != 0 || s.backend.listens || s.backend.cancels > 0
-}
 
 // settle holds the steps that precede a ReadyForQuery outside a transaction, and sends it.
 func (s *Session) settle() outcome {
@@ -26,7 +16,7 @@ func (s *Session) settle() outcome {
 			return o
 		}
 	}
-	if o := s.settleChannels(); o != done {
+	if o := s.notifier.settleChannels(); o != done {
 		return o
 	}
 	if s.backend != nil && s.Pinned() == "" {
@@ -38,7 +28,7 @@ func (s *Session) settle() outcome {
 		s.host.AwaitCatalog()
 		return s.await(forCatalog)
 	}
-	if o := s.deliverDue(); o != done {
+	if o := s.notifier.deliverDue(); o != done {
 		return o
 	}
 	s.sendReady()
@@ -69,16 +59,6 @@ func (s *Session) settleBackend() outcome {
 	s.announceDDL()
 	s.report(b.parameters)
 	return done
-}
-
-// announceDDL tells the catalog of what the transaction may have committed.
-func (s *Session) announceDDL() {
-	if s.tx.effects.Has(sqlscan.Alters) {
-		s.config.Catalog.Alter()
-	}
-	if s.tx.effects.Has(sqlscan.DefinesFunctions) {
-		s.config.Catalog.Invalidate()
-	}
 }
 
 // readBack is the step after which the session knows what its transaction has left behind.
@@ -133,28 +113,6 @@ func (s *Session) readBack() outcome {
 	})
 }
 
-// sameInBothEncodings goes by the backend's parameters, since the client has yet to be told of a new encoding.
-func (s *Session) sameInBothEncodings(text string) bool {
-	encodings := s.scanner.encodings
-	encodings.Client = s.backend.parameters.Get("client_encoding")
-	return encodings.Same(text)
-}
-
-// followEffects turns what the transaction's effects leave behind into pins and suspicions, once.
-func (s *Session) followEffects() {
-	if s.tx.retries > 0 {
-		return
-	}
-	if s.tx.effects.Has(sqlscan.SetsUnknown) {
-		s.pins.Pin(pins.Setting)
-	} else if s.settings.ResetsAll() {
-		s.pins.Unpin(pins.Setting)
-	}
-	if traits := s.settings.Traits(); traits.TempFirst || traits.TempInPath && s.tx.effects.Has(sqlscan.Creates) {
-		s.pins.MayCreate(pins.Temp)
-	}
-}
-
 func (s *Session) adopt(rows [][]string) {
 	b, before := s.backend, s.settings.Current()
 	reading := s.settings.Adopt(rows)
@@ -170,15 +128,5 @@ func (s *Session) adopt(rows [][]string) {
 		if found.Statements != nil && !found.Statements[name] && s.scanner.encodings.Same(name) {
 			s.dropStatement(name) // a DEALLOCATE that the scanner could not follow
 		}
-	}
-}
-
-// checkSettings follows a change of the client's settings.
-func (s *Session) checkSettings(before settings.Set) {
-	now := s.settings.Current()
-	if now.Len() > 2*settings.MaxChanges {
-		s.disconnect(StateLost, wire.Errorf("54000", "too many settings: a client may have %d", 2*settings.MaxChanges))
-	} else if err := checkOnLoss(now); err != nil && now.Get(onLoss) != before.Get(onLoss) && s.phase != starting {
-		s.sendError("WARNING", err)
 	}
 }

@@ -2,9 +2,7 @@ package session
 
 import (
 	"slices"
-	"strings"
 
-	"github.com/pgherald/pgherald/internal/session/pins"
 	"github.com/pgherald/pgherald/internal/session/pipeline"
 	"github.com/pgherald/pgherald/internal/session/prepared"
 	"github.com/pgherald/pgherald/internal/session/sqlscan"
@@ -18,7 +16,7 @@ import (
 var placeholder = &statement{}
 
 // materializeExecuted is materializeFor for a message that only looks at the columns of an EXECUTE.
-func (s *Session) materializeExecuted(m *message, found *sqlscan.Result) outcome {
+func (s preparer) materializeExecuted(m *message, found *sqlscan.Result) outcome {
 	if len(found.Executes) == 0 {
 		return done
 	}
@@ -29,7 +27,7 @@ func (s *Session) materializeExecuted(m *message, found *sqlscan.Result) outcome
 }
 
 // materializeFor is the step after which each name in found means on the backend what it means to the client.
-func (s *Session) materializeFor(m *message, found *sqlscan.Result) outcome {
+func (s preparer) materializeFor(m *message, found *sqlscan.Result) outcome {
 	b := s.backend
 	// In a failed transaction nothing can be prepared, and EXECUTE fails for that reason anyway.
 	if found.Effects.Has(sqlscan.ReadsStatements) && !s.stillFailed() {
@@ -61,7 +59,7 @@ func (s *Session) materializeFor(m *message, found *sqlscan.Result) outcome {
 }
 
 // materializeAll is the step after which the backend has the client's statements and no others.
-func (s *Session) materializeAll(m *message) outcome {
+func (s preparer) materializeAll(m *message) outcome {
 	b := s.backend
 	if b.cache.HasHidden() || slices.ContainsFunc(b.Pending(), func(r request) bool { return r.Hidden && r.Kind == 'D' }) {
 		if s.drain() == done {
@@ -79,7 +77,7 @@ func (s *Session) materializeAll(m *message) outcome {
 
 // materialize is the step that starts to create st under its own name. If it is only
 // to be listed, a statement that has become invalid is no reason for m to fail.
-func (s *Session) materialize(m *message, st *statement, onlyListed bool) outcome {
+func (s preparer) materialize(m *message, st *statement, onlyListed bool) outcome {
 	b := s.backend
 	if o := s.drain(); o != done {
 		return o
@@ -116,29 +114,9 @@ func (s *Session) materialize(m *message, st *statement, onlyListed bool) outcom
 }
 
 // occupyName makes sure that some statement has this name. An empty one can be prepared even in a failed transaction.
-func (s *Session) occupyName(m *message, name string) {
+func (s preparer) occupyName(m *message, name string) {
 	if b := s.backend; b.cache.Named(name) == nil && s.statements.Get(name) != nil {
 		b.Parse(name, "", "", m.note(), pipeline.Undoing(b.cache.SetNamed(name, placeholder)))
 		s.tx.begun = true
 	}
-}
-
-// preparedBySQL records a PREPARE that has succeeded.
-func (s *Session) preparedBySQL(prepare sqlscan.Statement, w *watch) {
-	query := w.text
-	if holder := s.statements.Get(prepare.Via); holder != nil {
-		query = holder.Text
-	}
-	if !prepare.Exact || prepare.End > len(query) {
-		s.pins.MayCreate(pins.Statement) // the read-back will find a statement that cannot move
-		return
-	}
-	// Postgres keeps the whole query as the statement's text, but only one without other statements can run again.
-	if w.found.Count > 1 {
-		query = strings.Clone(query[prepare.Start:prepare.End])
-	}
-	st := &statement{Name: prepare.Name, Text: query, Origin: prepared.SQL}
-	s.scanner.rescan(st)
-	s.statements.Put(st.Name, st)
-	s.backend.cache.SetNamed(st.Name, st)
 }

@@ -10,34 +10,17 @@ import (
 	"github.com/pgherald/pgherald/internal/session/pipeline"
 	"github.com/pgherald/pgherald/internal/session/prepared"
 	"github.com/pgherald/pgherald/internal/session/settings"
-	"github.com/pgherald/pgherald/internal/session/sqlscan"
 )
+
+// preparer has the steps that make the client's prepared statements exist on its backend.
+type preparer struct{ *relay }
 
 // errResultChanged is the error of Postgres, down to the routine, by which JDBC knows to prepare again.
 var errResultChanged = &pgconn.PgError{Code: "0A000", Message: "cached plan must not change result type", Routine: "RevalidateCachedQuery"}
 
-func newStatement(name, text, types []byte, found *sqlscan.Result) *statement {
-	return &statement{Name: string(prepared.Cut(name)), Text: string(text), Types: string(types), Found: kept(found)}
-}
-
-// dropStatement records that name is gone from the client and the backend.
-func (s *Session) dropStatement(name string) (undo func()) {
-	undoClient, undoBackend := s.statements.Put(name, nil), s.backend.cache.SetNamed(name, nil)
-	s.tx.unanswered |= changesStatements
-	return func() {
-		undoClient()
-		undoBackend()
-	}
-}
-
-func (s *Session) dialect() prepared.Dialect { return prepared.Dialect(s.settings.Dialect()) }
-
-// knowsDialect is false after a statement of the open batch, which may have changed it: Postgres reports that only at the Sync.
-func (s *Session) knowsDialect() bool { return s.tx.batch != batchExecuted }
-
 // parseNamed always reaches Postgres, even if the backend has the same text
 // cached: errors, locks and the result's columns are those of this moment.
-func (s *Session) parseNamed(m *message, st *statement) outcome {
+func (s preparer) parseNamed(m *message, st *statement) outcome {
 	b := s.backend
 	if o := s.drainEarlierBatches(); o != done {
 		return o
@@ -68,7 +51,7 @@ func (s *Session) parseNamed(m *message, st *statement) outcome {
 }
 
 // describe learns the shape of what was just parsed as st.Parsing, and caches it under that shape.
-func (s *Session) describe(m *message, st *statement, dialect prepared.Dialect, described func()) {
+func (s preparer) describe(m *message, st *statement, dialect prepared.Dialect, described func()) {
 	b, serverName, types := s.backend, st.Parsing, ""
 	b.Describe(serverName, m.note(), &pipeline.Hooks{
 		Undo: func() {
@@ -91,7 +74,7 @@ func (s *Session) describe(m *message, st *statement, dialect prepared.Dialect, 
 }
 
 // prepareOnBackend is the step that makes st usable. The name is empty if it is the client's own.
-func (s *Session) prepareOnBackend(m *message, st *statement) (serverName string, o outcome) {
+func (s preparer) prepareOnBackend(m *message, st *statement) (serverName string, o outcome) {
 	b := s.backend
 	if st.Parsing != "" || b.cache.Named(st.Name) == st {
 		return st.Parsing, done
@@ -120,14 +103,14 @@ func (s *Session) prepareOnBackend(m *message, st *statement) (serverName string
 	return "", s.drain()
 }
 
-func (s *Session) switchDialect(m *message, from, to prepared.Dialect) {
+func (s preparer) switchDialect(m *message, from, to prepared.Dialect) {
 	if statements := settings.Switch(settings.Set(from), settings.Set(to)); len(statements) > 0 {
 		s.backend.Inline(statements, m.note(), nil, func() {})
 	}
 }
 
 // parseOnce prepares a statement for m alone, and returns its name.
-func (s *Session) parseOnce(m *message, text, types string) string {
+func (s preparer) parseOnce(m *message, text, types string) string {
 	b := s.backend
 	name := b.newStatement(s.config.StatementCache)
 	b.Parse(name, text, types, m.note(), nil)
@@ -138,7 +121,7 @@ func (s *Session) parseOnce(m *message, text, types string) string {
 // canDeferParse reports whether a Parse may be answered without a backend: none is free, and the pool
 // has seen Postgres accept the same one. Programs such as pgbench prepare synchronously on the
 // thread that also serves the clients who hold the backends, and would wait for themselves.
-func (s *Session) canDeferParse(m *message, name, text, types []byte) bool {
+func (s preparer) canDeferParse(m *message, name, text, types []byte) bool {
 	if s.backend != nil || s.tx.batch != noBatch || !m.syncFollows() || s.lookUp(name) != nil || s.statements.Admit(1, len(text)) != nil || !s.host.Exhausted() {
 		return false
 	}
@@ -146,9 +129,23 @@ func (s *Session) canDeferParse(m *message, name, text, types []byte) bool {
 	return accepted
 }
 
-func (s *Session) deferParse(st *statement) outcome {
+func (s preparer) deferParse(st *statement) outcome {
 	s.statements.Put(st.Name, st)
 	s.send('1')
 	s.tx.batch = batchOpen
 	return done
+}
+
+// restoreUnnamed makes the backend's unnamed statement the client's, or absent.
+func (s preparer) restoreUnnamed(m *message) {
+	b, unnamed := s.backend, &s.statements.Unnamed
+	st, body := unnamed.Accepted()
+	switch unnamed.Decide(st); {
+	case unnamed.OnBackend():
+	case len(body) == 0:
+		b.Close("", nil)
+	default:
+		b.Send('P', string(body))
+		b.Expect(request{Kind: 'P', Hidden: true, Note: m.note(), Hooks: pipeline.Then(func() { unnamed.SetOnBackend(true) })})
+	}
 }

@@ -47,13 +47,13 @@ func soleBind(m *message) (bind message, ok bool) {
 
 // shapeOfUnnamed has the settings that decide which tables a text names, since its parameters take their
 // types from those: the path, and the role that is its $user. A client with temporary tables uses no cache.
-func (s *Session) shapeOfUnnamed(m *message) prepared.Shape {
+func (s preparer) shapeOfUnnamed(m *message) prepared.Shape {
 	current := s.settings.Current()
 	return prepared.ShapeOfUnnamed(m.body(), current.Get("search_path"), current.Get(settings.Role), current.Get(settings.Authorization))
 }
 
 // bindCached deals with an unnamed Parse together with its Bind, and reports whether it has.
-func (s *Session) bindCached(m *message, text, types []byte) bool {
+func (s preparer) bindCached(m *message, text, types []byte) bool {
 	bind, alone := soleBind(m)
 	if !alone || s.tx.begun || s.tx.batch != noBatch || s.in.uncached || s.pins.Held()&pins.Temp != 0 {
 		return false
@@ -84,7 +84,7 @@ func (s *Session) bindCached(m *message, text, types []byte) bool {
 }
 
 // boundCached follows BindComplete, for which ParseComplete has waited.
-func (s *Session) boundCached(n note) {
+func (s preparer) boundCached(n note) {
 	s.pass([]byte("1\x00\x00\x00\x04"))
 	s.statements.Unnamed.Answered(nil, n.unnamed-1)
 	s.statements.Unnamed.SetOnBackend(false)
@@ -92,7 +92,7 @@ func (s *Session) boundCached(n note) {
 }
 
 // cachedFailed plays the batch again, unless it was waiting that has failed.
-func (s *Session) cachedFailed(err error) {
+func (s preparer) cachedFailed(err error) {
 	b := s.backend
 	b.Skip(s.skipped)
 	b.HideRest()

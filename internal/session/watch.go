@@ -8,8 +8,11 @@ import (
 	"github.com/pgherald/pgherald/internal/pgtext"
 	"github.com/pgherald/pgherald/internal/session/channels"
 	"github.com/pgherald/pgherald/internal/session/pins"
+	"github.com/pgherald/pgherald/internal/session/prepared"
+	"github.com/pgherald/pgherald/internal/session/rewrite"
 	"github.com/pgherald/pgherald/internal/session/settings"
 	"github.com/pgherald/pgherald/internal/session/sqlscan"
+	"github.com/pgherald/pgherald/wire"
 )
 
 // watch follows the command tags of one query. A statement has happened when its tag arrives, and not before.
@@ -23,7 +26,7 @@ type watch struct {
 
 	noticed bool // Postgres has sent a notice
 
-	edits []edit
+	edits rewrite.Edits
 	// hiding counts down the statements that the proxy has put behind the last one.
 	hiding int
 	// heldTag waits for them, since a query's last tag must not precede its implicit commit.
@@ -64,7 +67,7 @@ func endsLate(statement sqlscan.Statement) bool {
 }
 
 // needsWatch reports whether the command tags of what was found must be followed.
-func (s *Session) needsWatch(found *sqlscan.Result) bool {
+func (s *ledger) needsWatch(found *sqlscan.Result) bool {
 	return slices.ContainsFunc(found.Statements, func(statement sqlscan.Statement) bool {
 		if verbs[statement.Kind] >= channels.Savepoint {
 			return s.channels.Actions() > 0 || endsLate(statement) || found.Effects.Has(sqlscan.ListensOpaquely)
@@ -74,7 +77,7 @@ func (s *Session) needsWatch(found *sqlscan.Result) bool {
 }
 
 // newWatch must precede expect.
-func (s *Session) newWatch(found *sqlscan.Result, text []byte) *watch {
+func (s *ledger) newWatch(found *sqlscan.Result, text []byte) *watch {
 	w := &watch{found: found}
 	if !s.channels.Opaque() {
 		w.transparent = found.Transparent
@@ -92,7 +95,7 @@ func (w *watch) ignoresRows() bool {
 }
 
 // followRow takes the result of a statement's sole call, in either format.
-func (s *Session) followRow(statement sqlscan.Statement, row []byte) {
+func (s *ledger) followRow(statement sqlscan.Statement, row []byte) {
 	const header = 6 // the count of columns, and the size of the first
 	if len(row) < header || int(int32(binary.BigEndian.Uint32(row[2:]))) != len(row)-header {
 		if statement.Kind == sqlscan.SetConfig { // or else it is NULL, and nothing was called
@@ -116,37 +119,45 @@ func (s *Session) followRow(statement sqlscan.Statement, row []byte) {
 	}
 }
 
-// follow reports whether the reply is the client's.
-func (s *Session) follow(w *watch, kind byte, body []byte) bool {
+// follow takes a message of the reply, and returns what the client gets for it.
+func (s *ledger) follow(w *watch, frame []byte) []byte {
+	kind, body := frame[0], frame[wire.HeaderSize:]
 	if kind == 'D' && w.hiding == 0 && !w.ignoresRows() {
 		s.followRow(w.found.Statements[w.next], body)
 	}
 	if w.noticed = w.noticed || kind == 'N'; kind != 'C' {
-		return w.hiding == 0
+		return w.unlessHiding(frame)
 	}
 	tag := strings.TrimSuffix(string(body), end)
 	if w.hiding > 0 {
-		if w.hiding--; w.hasAdded(w.index-1, counts) {
+		if w.hiding--; w.edits.HasAdded(w.index-1, counts) {
 			s.channels.Counted(tag)
 		}
-		if w.hiding == 0 && s.phase < leaving {
-			s.send('C', w.heldTag, end)
+		if w.hiding > 0 {
+			return nil
 		}
-		return false
+		return wire.Append(nil, 'C', w.heldTag, end)
 	}
 	if w.next < len(w.found.Statements) && w.found.Statements[w.next].Index == w.index {
 		s.completed(w, w.found.Statements[w.next], tag)
 		w.next++
 	}
-	if w.hasAdded(w.index, loads) {
+	if w.edits.HasAdded(w.index, loads) {
 		s.channels.Follow(channels.Load, "")
 	}
-	w.hiding, w.heldTag = w.added(w.index), tag
+	w.hiding, w.heldTag = w.edits.Added(w.index), tag
 	w.index++
-	return w.hiding == 0
+	return w.unlessHiding(frame)
 }
 
-func (s *Session) completed(w *watch, statement sqlscan.Statement, tag string) {
+func (w *watch) unlessHiding(frame []byte) []byte {
+	if w.hiding > 0 {
+		return nil
+	}
+	return frame
+}
+
+func (s *ledger) completed(w *watch, statement sqlscan.Statement, tag string) {
 	kind := statement.Kind
 	if strings.HasPrefix(tag, "ROLLBACK") && (kind == sqlscan.Commit || kind == sqlscan.PrepareTransaction) {
 		kind = sqlscan.Rollback
@@ -197,7 +208,7 @@ func (s *Session) completed(w *watch, statement sqlscan.Statement, tag string) {
 	}
 }
 
-func (s *Session) changedSetting(statement sqlscan.Statement, key string) {
+func (s *ledger) changedSetting(statement sqlscan.Statement, key string) {
 	followed := true
 	switch {
 	case statement.Kind == sqlscan.ResetAll:
@@ -221,7 +232,7 @@ func (s *Session) changedSetting(statement sqlscan.Statement, key string) {
 
 // followError follows the error of a simple query. Its last statement gets no tag
 // if the implicit commit fails, and yet PREPARE and DEALLOCATE are not undone.
-func (s *Session) followError(w *watch, code string) {
+func (s *ledger) followError(w *watch, code string) {
 	if w.next == len(w.found.Statements) || w.index != w.found.Count-1 {
 		return
 	}
@@ -236,7 +247,7 @@ func (s *Session) followError(w *watch, code string) {
 }
 
 // discardedAll follows DISCARD ALL, which commits at once.
-func (s *Session) discardedAll() {
+func (s *ledger) discardedAll() {
 	s.statements.Clear()
 	s.channels.Follow(channels.UnlistenAll, "")
 	s.channels.Follow(channels.Commit, "")
@@ -250,4 +261,24 @@ func (s *Session) discardedAll() {
 func (b *Backend) scrubbed() {
 	b.cache.Clear()
 	b.settings, b.sequences = settings.Set{}, thisClient
+}
+
+// preparedBySQL records a PREPARE that has succeeded.
+func (s *ledger) preparedBySQL(prepare sqlscan.Statement, w *watch) {
+	query := w.text
+	if holder := s.statements.Get(prepare.Via); holder != nil {
+		query = holder.Text
+	}
+	if !prepare.Exact || prepare.End > len(query) {
+		s.pins.MayCreate(pins.Statement) // the read-back will find a statement that cannot move
+		return
+	}
+	// Postgres keeps the whole query as the statement's text, but only one without other statements can run again.
+	if w.found.Count > 1 {
+		query = strings.Clone(query[prepare.Start:prepare.End])
+	}
+	st := &statement{Name: prepare.Name, Text: query, Origin: prepared.SQL}
+	s.scanner.rescan(st)
+	s.statements.Put(st.Name, st)
+	s.backend.cache.SetNamed(st.Name, st)
 }
