@@ -1,7 +1,6 @@
 package outbox
 
 import (
-	"context"
 	"errors"
 	"fmt"
 	"slices"
@@ -21,7 +20,7 @@ func isPassing(err error) bool {
 func (e *event) deletable() bool { return e.sendable() && e.id != nil && e.kept == "" }
 
 // queueDeleteSent leaves the rows that were set aside, ignored or kept in the table.
-func (s *session) queueDeleteSent(statements *pgx.Batch, events []event) {
+func (s *sender) queueDeleteSent(statements *pgx.Batch, events []event) {
 	var ids []string
 	for i := range events {
 		if e := &events[i]; e.deletable() {
@@ -46,32 +45,6 @@ func (s *session) queueDeleteSent(statements *pgx.Batch, events []event) {
 	statements.Queue("SET LOCAL " + safeSearchPath)
 }
 
-// findBadDeletes finds the rows that cannot be deleted, by halving, in transactions that it rolls back.
-func (s *session) findBadDeletes(ctx context.Context, events []event) error {
-	if !slices.ContainsFunc(events, func(e event) bool { return e.deletable() }) {
-		return nil
-	}
-	err := s.use(ctx, func(ctx context.Context) error {
-		var statements pgx.Batch
-		statements.Queue("BEGIN")
-		s.queueDeleteSent(&statements, events)
-		return s.rollBack(ctx, s.conn.SendBatch(ctx, &statements).Close())
-	})
-	bad, isBad := errors.AsType[badDelete](err)
-	if !isBad {
-		return err
-	}
-	if len(events) == 1 {
-		keep(events, bad)
-		return nil
-	}
-	half := len(events) / 2
-	if err := s.findBadDeletes(ctx, events[:half]); err != nil {
-		return err
-	}
-	return s.findBadDeletes(ctx, events[half:])
-}
-
 // keep leaves out the error's message, in which a trigger may quote the payload.
 func keep(events []event, cause badDelete) {
 	reason := "SQLSTATE " + cause.Code
@@ -85,7 +58,7 @@ func keep(events []event, cause badDelete) {
 	}
 }
 
-func (s *session) warnOfKept(events []event) {
+func (s *sender) warnOfKept(events []event) {
 	var kept []*event
 	for i := range events {
 		if events[i].kept != "" {

@@ -14,8 +14,14 @@ import (
 // A leader that cannot reach the broker for this long lets another process try.
 const giveUpLeadAfter = time.Minute
 
+// sender takes batches to the destination.
+type sender struct {
+	*lead
+	broker *broker // nil when the destination is the job queue
+}
+
 // deliver sends a batch and moves the checkpoint past it.
-func (s *session) deliver(ctx context.Context, b *batch) error {
+func (s *sender) deliver(ctx context.Context, b *batch) error {
 	s.status.update(func(st *status) { st.oldest = b.oldest })
 	if err := s.awaitVisible(ctx, b.xids); err != nil {
 		return err
@@ -28,12 +34,12 @@ func (s *session) deliver(ctx context.Context, b *batch) error {
 	commit := func(ctx context.Context) error { return s.commit(ctx, b) }
 	err := s.use(ctx, commit)
 	if errors.As(err, new(badJob)) {
-		if err = s.findBadJobs(ctx, b.events); err == nil {
+		if err = findRefused(ctx, s.link, b.events, (*event).sendable, s.queueJobs, putAside); err == nil {
 			err = s.use(ctx, commit)
 		}
 	}
 	if errors.As(err, new(badDelete)) {
-		if err = s.findBadDeletes(ctx, b.events); err == nil {
+		if err = findRefused(ctx, s.link, b.events, (*event).deletable, s.queueDeleteSent, keep); err == nil {
 			err = s.use(ctx, commit)
 		}
 	}
@@ -50,10 +56,38 @@ func (s *session) deliver(ctx context.Context, b *batch) error {
 	return nil
 }
 
+// findRefused finds the events whose statements fail with an E, by halving, in transactions that it rolls back, and marks each.
+func findRefused[E error](ctx context.Context, l *link, events []event,
+	included func(*event) bool, queue func(*pgx.Batch, []event), mark func([]event, E),
+) error {
+	if !slices.ContainsFunc(events, func(e event) bool { return included(&e) }) {
+		return nil
+	}
+	err := l.use(ctx, func(ctx context.Context) error {
+		var statements pgx.Batch
+		statements.Queue("BEGIN")
+		queue(&statements, events)
+		return l.rollBack(ctx, l.conn.SendBatch(ctx, &statements).Close())
+	})
+	cause, refused := errors.AsType[E](err)
+	if !refused {
+		return err
+	}
+	if len(events) == 1 {
+		mark(events, cause)
+		return nil
+	}
+	half := len(events) / 2
+	if err := findRefused(ctx, l, events[:half], included, queue, mark); err != nil {
+		return err
+	}
+	return findRefused(ctx, l, events[half:], included, queue, mark)
+}
+
 // awaitVisible waits until other sessions can see the transactions. A commit is in the WAL a
 // moment before that, or for as long as a synchronous standby takes, and a handler that started
 // meanwhile would not find the data that its event speaks of.
-func (s *session) awaitVisible(ctx context.Context, xids []uint32) error {
+func (s *sender) awaitVisible(ctx context.Context, xids []uint32) error {
 	for wait := 100 * time.Microsecond; len(xids) > 0; wait = min(2*wait, 100*time.Millisecond) {
 		var next int64
 		var running []int64
@@ -77,7 +111,7 @@ func (s *session) awaitVisible(ctx context.Context, xids []uint32) error {
 	return nil
 }
 
-func (s *session) publishPatiently(ctx context.Context, events []event) error {
+func (s *sender) publishPatiently(ctx context.Context, events []event) error {
 	state, began := s.Stats().State, time.Now()
 	wait := backoff{limit: s.pacing.maxBackoff}
 	for {
@@ -96,7 +130,7 @@ func (s *session) publishPatiently(ctx context.Context, events []event) error {
 
 // commit is the one transaction of a batch. The advisory lock chooses a leader; what keeps
 // a deposed one from writing is the compare-and-swap here.
-func (s *session) commit(ctx context.Context, b *batch) error {
+func (s *sender) commit(ctx context.Context, b *batch) error {
 	var statements pgx.Batch
 	statements.Queue("BEGIN")
 	statements.Queue(`
@@ -134,15 +168,7 @@ func expectRows(n int) func(pgconn.CommandTag) error {
 	}
 }
 
-// rollBack returns cause. If the connection is broken, its next use says so.
-func (s *session) rollBack(ctx context.Context, cause error) error {
-	if _, err := s.conn.Exec(ctx, "ROLLBACK"); cause == nil {
-		return err
-	}
-	return cause
-}
-
-func (s *session) queueSetAside(statements *pgx.Batch, events []event) {
+func (s *sender) queueSetAside(statements *pgx.Batch, events []event) {
 	var ids []*string
 	var reasons, rows []string
 	for i := range events {
@@ -161,7 +187,7 @@ func (s *session) queueSetAside(statements *pgx.Batch, events []event) {
 	}
 }
 
-func (s *session) account(events []event) {
+func (s *sender) account(events []event) {
 	var sent, setAside int64
 	var first *event
 	for i := range events {

@@ -1,7 +1,6 @@
 package outbox
 
 import (
-	"context"
 	"encoding/json"
 	"errors"
 	"fmt"
@@ -17,7 +16,7 @@ import (
 type badJob struct{ *pgconn.PgError }
 
 // queueJobs adds the statements that enqueue the events' jobs. Events that cannot be jobs get their problem.
-func (s *session) queueJobs(statements *pgx.Batch, events []event) {
+func (s *sender) queueJobs(statements *pgx.Batch, events []event) {
 	var jobs []byte
 	flush := func() {
 		jobs[0] = '[' // in place of the first job's comma
@@ -45,30 +44,10 @@ func (s *session) queueJobs(statements *pgx.Batch, events []event) {
 	}
 }
 
-// findBadJobs finds the events that the job queue refuses, by halving, in transactions that it rolls back.
-func (s *session) findBadJobs(ctx context.Context, events []event) error {
-	if !slices.ContainsFunc(events, func(e event) bool { return e.sendable() }) {
-		return nil
+func putAside(events []event, cause badJob) {
+	for i := range events {
+		events[i].problem = "the job queue refuses it: " + cause.Message
 	}
-	err := s.use(ctx, func(ctx context.Context) error {
-		var statements pgx.Batch
-		statements.Queue("BEGIN")
-		s.queueJobs(&statements, events)
-		return s.rollBack(ctx, s.conn.SendBatch(ctx, &statements).Close())
-	})
-	bad, isBad := errors.AsType[badJob](err)
-	if !isBad {
-		return err
-	}
-	if len(events) == 1 {
-		events[0].problem = "the job queue refuses it: " + bad.Message
-		return nil
-	}
-	half := len(events) / 2
-	if err := s.findBadJobs(ctx, events[:half]); err != nil {
-		return err
-	}
-	return s.findBadJobs(ctx, events[half:])
 }
 
 // appendJobs appends each of the event's jobs, as enqueue_many takes it, after a comma.

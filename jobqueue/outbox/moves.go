@@ -16,26 +16,26 @@ func moveTriggers(relay string) []string {
 func moveSetting(relay string) string { return quoteLiteral("pgherald.move_" + relay) }
 
 // watchMoves creates the triggers. Without them nothing is lost, so what stands in their way is only a warning.
-func (s *session) watchMoves(ctx context.Context) error {
-	if !s.table.partitioned {
+func (l *link) watchMoves(ctx context.Context) error {
+	if !l.table.partitioned {
 		return nil
 	}
-	names := moveTriggers(s.settings.Name)
+	names := moveTriggers(l.settings.Name)
 	var current bool
-	err := s.conn.QueryRow(ctx, `
+	err := l.conn.QueryRow(ctx, `
 		SELECT count(*) = 2 FROM pg_trigger WHERE tgrelid = $1 AND tgname = ANY ($2)
 		AND tgargs = convert_to($3, getdatabaseencoding()) || '\x00' || convert_to($4, getdatabaseencoding()) || '\x00' || convert_to($5, 'UTF8') || '\x00'`,
-		s.table.oid, names, s.settings.Name, s.settings.IDColumn, s.settings.Mode).Scan(&current)
+		l.table.oid, names, l.settings.Name, l.settings.IDColumn, l.settings.Mode).Scan(&current)
 	if err != nil || current {
 		return err
 	}
 	create := fmt.Sprintf("CREATE OR REPLACE TRIGGER %[1]s BEFORE UPDATE ON %[3]s FOR EACH ROW EXECUTE FUNCTION %[5]s; "+
 		"CREATE OR REPLACE TRIGGER %[2]s BEFORE INSERT OR DELETE ON %[3]s FOR EACH ROW WHEN (current_setting(%[4]s, true) <> '') EXECUTE FUNCTION %[5]s",
-		names[0], names[1], s.table.name, moveSetting(s.settings.Name),
-		fmt.Sprintf("pgherald._relay_moves(%s, %s, %s)", quoteLiteral(s.settings.Name), quoteLiteral(s.settings.IDColumn), quoteLiteral(s.settings.Mode)))
-	_, err = s.conn.Exec(ctx, briefLockWait+create)
+		names[0], names[1], l.table.name, moveSetting(l.settings.Name),
+		fmt.Sprintf("pgherald._relay_moves(%s, %s, %s)", quoteLiteral(l.settings.Name), quoteLiteral(l.settings.IDColumn), quoteLiteral(l.settings.Mode)))
+	_, err = l.conn.Exec(ctx, briefLockWait+create)
 	if state := sqlState(err); state == insufficientPrivilege || state == lockNotAvailable {
-		s.log.Warn("a row that an UPDATE moves to another partition will be relayed again, until the table's owner runs "+create, "error", err)
+		l.log.Warn("a row that an UPDATE moves to another partition will be relayed again, until the table's owner runs "+create, "error", err)
 		return nil
 	}
 	return err

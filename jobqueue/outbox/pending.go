@@ -19,20 +19,20 @@ const backfillBase = -1 << 62
 const indexScansOnly = "SELECT set_config('enable_seqscan', 'off', true), set_config('enable_bitmapscan', 'off', true)"
 
 // copyExisting replaces the relay's pending rows with the table's, both as tx's snapshot has them.
-func (s *session) copyExisting(ctx context.Context, tx pgx.Tx) (int64, error) {
-	s.enter(stateBackfilling)
-	columns := s.settings.BackfillOrder
-	if len(columns) == 0 && slices.Contains([]string{"smallint", "integer", "bigint"}, s.table.idType) {
-		columns = []string{s.settings.IDColumn}
+func (l *link) copyExisting(ctx context.Context, tx pgx.Tx) (int64, error) {
+	l.enter(stateBackfilling)
+	columns := l.settings.BackfillOrder
+	if len(columns) == 0 && slices.Contains([]string{"smallint", "integer", "bigint"}, l.table.idType) {
+		columns = []string{l.settings.IDColumn}
 	} else if len(columns) == 0 {
 		columns = []string{"tableoid", "ctid"}
-		s.log.Warn("the id is no integer, so the backfill follows the order of storage: if rows were ever updated or deleted, that is not the order of insertion; see --backfill-order")
+		l.log.Warn("the id is no integer, so the backfill follows the order of storage: if rows were ever updated or deleted, that is not the order of insertion; see --backfill-order")
 	}
 	var order []string
 	for _, name := range columns {
 		order = append(order, "t."+pgx.Identifier{name}.Sanitize())
 	}
-	if _, err := tx.Exec(ctx, "DELETE FROM pgherald._relay_pending WHERE relay = $1", s.settings.Name); err != nil {
+	if _, err := tx.Exec(ctx, "DELETE FROM pgherald._relay_pending WHERE relay = $1", l.settings.Name); err != nil {
 		return 0, err
 	}
 	tag, err := tx.Exec(ctx, fmt.Sprintf(`
@@ -40,8 +40,8 @@ func (s *session) copyExisting(ctx context.Context, tx pgx.Tx) (int64, error) {
 		SELECT $1, $2::bigint + row_number() OVER (ORDER BY %s),
 		       (SELECT typoutput::text FROM pg_attribute JOIN pg_type y ON y.oid = atttypid WHERE attrelid = $3 AND attname = $4),
 		       row_to_json(t.*)::text
-		FROM %s t`, strings.Join(order, ", "), s.table.name),
-		s.settings.Name, int64(backfillBase), s.table.oid, s.settings.PayloadColumn)
+		FROM %s t`, strings.Join(order, ", "), l.table.name),
+		l.settings.Name, int64(backfillBase), l.table.oid, l.settings.PayloadColumn)
 	if sqlClass(err) == "42" {
 		err = refusal{err} // such as row security, or a column that cannot be sorted
 	}
@@ -49,7 +49,7 @@ func (s *session) copyExisting(ctx context.Context, tx pgx.Tx) (int64, error) {
 }
 
 // drainPending relays pending rows until a batch is not full.
-func (s *session) drainPending(ctx context.Context) error {
+func (s *sender) drainPending(ctx context.Context) error {
 	var reported time.Time
 	for {
 		b := batch{end: s.checkpoint}
@@ -87,14 +87,14 @@ func (s *session) drainPending(ctx context.Context) error {
 }
 
 // readPending always starts from the lowest number: a row that commits late has a low one.
-func (s *session) readPending(ctx context.Context, b *batch) error {
+func (l *link) readPending(ctx context.Context, b *batch) error {
 	var statements pgx.Batch
 	statements.Queue(indexScansOnly)
 	statements.Queue(`
 		SELECT seq, (extract(epoch FROM clock_timestamp() - captured_at) * 1e6)::bigint, coalesce(payload_output, ''), data
 		FROM (SELECT *, sum(octet_length(data)) OVER (ORDER BY seq ROWS UNBOUNDED PRECEDING) - octet_length(data) AS bytes_before
 		      FROM pgherald._relay_pending WHERE relay = $1 ORDER BY seq LIMIT $2) oldest
-		WHERE bytes_before < $3 ORDER BY seq`, s.settings.Name, batchEvents, batchBytes,
+		WHERE bytes_before < $3 ORDER BY seq`, l.settings.Name, batchEvents, batchBytes,
 	).Query(func(rows pgx.Rows) error {
 		var seq, age int64
 		var output string
@@ -103,14 +103,14 @@ func (s *session) readPending(ctx context.Context, b *batch) error {
 			if len(b.events) == 0 {
 				b.oldest = time.Now().Add(-time.Duration(age) * time.Microsecond)
 			}
-			b.events = append(b.events, s.settings.eventOfCopy(data, formatOfType(strings.TrimSuffix(strings.TrimSuffix(output, "out"), "_"))))
+			b.events = append(b.events, l.settings.eventOfCopy(data, formatOfType(strings.TrimSuffix(strings.TrimSuffix(output, "out"), "_"))))
 			b.pending = append(b.pending, seq)
 			b.bytes += len(data)
 			return nil
 		})
 		return err
 	})
-	return s.conn.SendBatch(ctx, &statements).Close()
+	return l.conn.SendBatch(ctx, &statements).Close()
 }
 
 // eventOfCopy maps what row_to_json made of a row.

@@ -13,65 +13,78 @@ import (
 // A statement that waits for a lock on the table makes the application's inserts wait behind it.
 const briefLockWait = "SET LOCAL lock_timeout = '1s'; "
 
-// establishTrigger creates the trigger, or renews it if the payload is in another column now.
-func (s *session) establishTrigger(ctx context.Context, started bool) error {
+// pollSource learns of inserts from a trigger, which copies the rows.
+type pollSource struct{ *lead }
+
+// check has nothing to refuse: any server can run a trigger, and only establish needs the right to make one.
+func (*pollSource) check(context.Context) error { return nil }
+
+// establish creates the trigger, or renews it if the payload is in another column now.
+func (p *pollSource) establish(ctx context.Context, started bool) error {
 	if started {
-		if current, err := s.verifyTrigger(ctx); err != nil || current {
+		if current, err := p.verifyTrigger(ctx); err != nil || current {
 			return err
 		}
 	}
-	if err := errors.Join(s.require(ctx, s.table.name, "TRIGGER"), s.requireFunction(ctx, "pgherald._relay_capture")); err != nil {
+	if err := errors.Join(p.require(ctx, p.table.name, "TRIGGER"), p.requireFunction(ctx, "pgherald._relay_capture")); err != nil {
 		return err
 	}
 	when := ""
-	if s.table.partitioned {
-		when = fmt.Sprintf("WHEN (current_setting(%s, true) IS DISTINCT FROM 'arrived')", moveSetting(s.settings.Name))
+	if p.table.partitioned {
+		when = fmt.Sprintf("WHEN (current_setting(%s, true) IS DISTINCT FROM 'arrived')", moveSetting(p.settings.Name))
 	}
-	_, err := s.conn.Exec(ctx, briefLockWait+fmt.Sprintf(
+	_, err := p.conn.Exec(ctx, briefLockWait+fmt.Sprintf(
 		"CREATE OR REPLACE TRIGGER %s AFTER INSERT ON %s FOR EACH ROW %s EXECUTE FUNCTION pgherald._relay_capture(%s, %s)",
-		objectName(s.settings.Name), s.table.name, when, quoteLiteral(s.settings.Name), quoteLiteral(s.settings.PayloadColumn)))
+		objectName(p.settings.Name), p.table.name, when, quoteLiteral(p.settings.Name), quoteLiteral(p.settings.PayloadColumn)))
 	if err != nil {
-		return fmt.Errorf("create the trigger on %s: %w", s.table.name, err)
+		return fmt.Errorf("create the trigger on %s: %w", p.table.name, err)
 	}
 	if started {
 		return nil
 	}
 	// Creating the trigger waited for all writers, so whatever this snapshot misses has fired it.
-	err = pgx.BeginTxFunc(ctx, s.conn, pgx.TxOptions{IsoLevel: pgx.RepeatableRead}, func(tx pgx.Tx) error {
-		return s.markStarted(ctx, tx, position{}, 0)
+	err = pgx.BeginTxFunc(ctx, p.conn, pgx.TxOptions{IsoLevel: pgx.RepeatableRead}, func(tx pgx.Tx) error {
+		return p.markStarted(ctx, tx, position{}, 0)
 	})
 	if isRefusal(err) {
 		// The relay is about to stop, and its copies would pile up.
-		_, undoErr := s.conn.Exec(ctx, briefLockWait+fmt.Sprintf("DROP TRIGGER %s ON %s; DELETE FROM pgherald._relay_pending WHERE relay = %s",
-			objectName(s.settings.Name), s.table.name, quoteLiteral(s.settings.Name)))
+		_, undoErr := p.conn.Exec(ctx, briefLockWait+fmt.Sprintf("DROP TRIGGER %s ON %s; DELETE FROM pgherald._relay_pending WHERE relay = %s",
+			objectName(p.settings.Name), p.table.name, quoteLiteral(p.settings.Name)))
 		err = errors.Join(err, undoErr)
 	}
 	return err
 }
 
+func (p *pollSource) verify(ctx context.Context) error {
+	_, err := p.confirm(ctx)
+	if err == nil {
+		_, err = p.verifyTrigger(ctx)
+	}
+	return err
+}
+
 // verifyTrigger also reports whether the trigger has this configuration's arguments.
-func (s *session) verifyTrigger(ctx context.Context) (current bool, err error) {
+func (p *pollSource) verifyTrigger(ctx context.Context) (current bool, err error) {
 	var enabled bool
-	err = s.conn.QueryRow(ctx, `
+	err = p.conn.QueryRow(ctx, `
 		SELECT coalesce(bool_or(tgrelid = $1) AND bool_and(tgenabled IN ('O', 'A')), false),
 		       coalesce(bool_and((tgqual IS NOT NULL) = $5 AND tgargs = convert_to($3, getdatabaseencoding()) || '\x00' || convert_to($4, getdatabaseencoding()) || '\x00'), false)
 		FROM pg_trigger WHERE tgname = $2 AND tgrelid = ANY ($1::oid || ARRAY(SELECT relid::oid FROM pg_partition_tree($1::oid)))`,
-		s.table.oid, objectName(s.settings.Name), s.settings.Name, s.settings.PayloadColumn, s.table.partitioned).Scan(&enabled, &current)
+		p.table.oid, objectName(p.settings.Name), p.settings.Name, p.settings.PayloadColumn, p.table.partitioned).Scan(&enabled, &current)
 	if err == nil && !enabled {
-		err = s.gap("the trigger %s on %s was dropped or disabled", objectName(s.settings.Name), s.table.name)
+		err = p.gap("the trigger %s on %s was dropped or disabled", objectName(p.settings.Name), p.table.name)
 	}
 	return current, err
 }
 
-// poll relays the trigger's copies until something fails.
-func (s *session) poll(ctx context.Context) error {
+func (p *pollSource) run(ctx context.Context, to *sender) error {
 	// A connection of its own keeps reading while the relay is busy, so Postgres's queue never fills.
-	listener, err := connect(ctx, s.upstream)
+	listener, err := connect(ctx, p.upstream)
 	if err != nil {
 		return err
 	}
 	defer hangUp(listener.PgConn())
-	if _, err := listener.Exec(ctx, "LISTEN "+objectName(s.settings.Name)); err != nil {
+	if _, err := listener.Exec(ctx, "LISTEN "+objectName(p.settings.Name)); err != nil {
 		return err
 	}
 	rung := make(chan struct{}, 1)
@@ -85,13 +98,13 @@ func (s *session) poll(ctx context.Context) error {
 		}
 	})
 	group.Go(func() error {
-		tick := time.NewTicker(s.pacing.poll)
+		tick := time.NewTicker(p.pacing.poll)
 		defer tick.Stop()
 		for {
-			if err := s.drainPending(ctx); err != nil {
+			if err := to.drainPending(ctx); err != nil {
 				return err
 			}
-			s.enter(stateRelaying)
+			p.enter(stateRelaying)
 			select {
 			case <-rung:
 			case <-tick.C:

@@ -12,8 +12,14 @@ import (
 // Counting the rows set aside reads them all, so most samples go without.
 const countSetAsideEvery = 15
 
+// sampler keeps a relay's statistics current.
+type sampler struct {
+	*link
+	samples int
+}
+
 // sample reads the statistics that only Postgres knows, and warns of retained WAL.
-func (s *session) sample(ctx context.Context) error {
+func (s *sampler) sample(ctx context.Context) error {
 	var lag, retained, total, left int64
 	var safe, setAside *int64
 	// On Aurora without logical replication the function fails. Where it is forbidden, even naming it does.
@@ -53,7 +59,7 @@ func (s *session) sample(ctx context.Context) error {
 }
 
 // sampleSlot needs no table and no privilege, so it works whatever is wrong with the set-up.
-func (s *session) sampleSlot(ctx context.Context) error {
+func (s *sampler) sampleSlot(ctx context.Context) error {
 	var retained int64
 	var safe *int64
 	slot, err := s.readSlot(ctx)
@@ -86,19 +92,15 @@ func (r *Relay) WatchSlot(ctx context.Context) {
 
 // visitSlot keeps no connection, which would hinder DROP DATABASE for a relay that does nothing.
 func (r *Relay) visitSlot(ctx context.Context) error {
-	conn, err := connect(ctx, r.upstream)
+	l, err := r.openLink(ctx)
 	if err != nil {
 		return err
 	}
-	defer hangUp(conn.PgConn())
-	s := &session{Relay: r, conn: conn}
-	if err := s.use(ctx, s.identify); err != nil {
-		return err
-	}
-	return s.use(ctx, s.sampleSlot)
+	defer l.close()
+	return l.use(ctx, (&sampler{link: l}).sampleSlot)
 }
 
-func (s *session) reportRetained(retained int64, safe *int64) {
+func (s *sampler) reportRetained(retained int64, safe *int64) {
 	warning := walWarning(retained, safe, s.settings.WarnWALMiB)
 	s.status.update(func(st *status) { st.RetainedWALBytes, st.Warning = retained, warning })
 	if warning != "" && time.Since(s.warnedAt) > time.Minute {

@@ -22,9 +22,9 @@ const idleStoreBytes = 4 << 20
 // stream is a running replication connection. One goroutine reads and decodes, one
 // delivers, and one reports to the server, which so hears from us while the others wait.
 type stream struct {
-	session *session
-	socket  net.Conn
-	reader  *pgproto3.Frontend
+	sender *sender
+	socket net.Conn
+	reader *pgproto3.Frontend
 
 	mu   sync.Mutex
 	next batch // grows while the batch before it is delivered
@@ -43,8 +43,8 @@ func signal(c chan<- struct{}) {
 }
 
 // startStream returns a connection on which the server has begun to send.
-func (s *session) startStream(ctx context.Context) (_ *pgconn.HijackedConn, err error) {
-	conn, err := s.connectReplication(ctx)
+func (w *walSource) startStream(ctx context.Context) (_ *pgconn.HijackedConn, err error) {
+	conn, err := w.connectReplication(ctx)
 	if err != nil {
 		return nil, err
 	}
@@ -55,33 +55,38 @@ func (s *session) startStream(ctx context.Context) (_ *pgconn.HijackedConn, err 
 	}()
 	ctx, cancel := context.WithTimeout(ctx, statementLimit)
 	defer cancel()
-	err = pglogrepl.StartReplication(ctx, conn, s.slot, s.checkpoint.lsn, pglogrepl.StartReplicationOptions{
-		PluginArgs: []string{"proto_version '1'", fmt.Sprintf("publication_names '%s'", objectName(s.settings.Name)),
-			fmt.Sprintf("messages '%t'", s.table.partitioned)},
+	err = pglogrepl.StartReplication(ctx, conn, w.slot, w.checkpoint.lsn, pglogrepl.StartReplicationOptions{
+		PluginArgs: []string{"proto_version '1'", fmt.Sprintf("publication_names '%s'", objectName(w.settings.Name)),
+			fmt.Sprintf("messages '%t'", w.table.partitioned)},
 	})
 	if err != nil {
 		return nil, fmt.Errorf("start replication: %w", err)
 	}
 	// Postgres silently starts later than asked if the slot is ahead. Now that we hold it, it cannot move.
-	if err := s.use(ctx, s.verify); err != nil {
+	if err := w.use(ctx, w.verify); err != nil {
 		return nil, err
 	}
 	return conn.Hijack()
 }
 
-// follow relays from the slot until something fails.
-func (s *session) follow(ctx context.Context) error {
-	hijacked, err := s.startStream(ctx)
+func (w *walSource) run(ctx context.Context, to *sender) error {
+	if err := w.use(ctx, w.enableFailover); err != nil {
+		return fmt.Errorf("make the replication slot a failover slot: %w", err)
+	}
+	if err := to.drainPending(ctx); err != nil { // a backfill
+		return err
+	}
+	hijacked, err := w.startStream(ctx)
 	if err != nil {
 		return err
 	}
 	st := &stream{
-		session: s, socket: hijacked.Conn, reader: hijacked.Frontend, next: batch{end: s.checkpoint},
+		sender: to, socket: hijacked.Conn, reader: hijacked.Frontend, next: batch{end: w.checkpoint},
 		ready: make(chan struct{}, 1), taken: make(chan struct{}, 1), moved: make(chan struct{}, 1),
 	}
-	st.stored.Store(uint64(s.checkpoint.lsn))
-	decoder := newDecoder(s.settings, s.table.oid, s.checkpoint)
-	s.enter(stateRelaying)
+	st.stored.Store(uint64(w.checkpoint.lsn))
+	decoder := newDecoder(w.settings, w.table.oid, w.checkpoint)
+	w.enter(stateRelaying)
 
 	group, ctx := errgroup.WithContext(ctx)
 	group.Go(func() error { return st.read(ctx, decoder) })
@@ -92,7 +97,7 @@ func (s *session) follow(ctx context.Context) error {
 		return st.socket.Close()
 	})
 	if err = group.Wait(); errors.Is(err, errDiverged) {
-		return s.gap("%v", err)
+		return w.gap("%v", err)
 	}
 	return err
 }
@@ -188,7 +193,7 @@ func (st *stream) add(ctx context.Context, piece batch) error {
 }
 
 func (st *stream) deliver(ctx context.Context) error {
-	idle := time.NewTicker(st.session.pacing.idleStore)
+	idle := time.NewTicker(st.sender.pacing.idleStore)
 	defer idle.Stop()
 	for {
 		select {
@@ -203,10 +208,10 @@ func (st *stream) deliver(ctx context.Context) error {
 		st.mu.Unlock()
 		signal(st.taken)
 
-		if b.end == st.session.checkpoint {
+		if b.end == st.sender.checkpoint {
 			continue
 		}
-		if err := st.session.deliver(ctx, &b); err != nil {
+		if err := st.sender.deliver(ctx, &b); err != nil {
 			return err
 		}
 		// Under a steady load the heartbeat's reports are enough.
@@ -217,7 +222,7 @@ func (st *stream) deliver(ctx context.Context) error {
 }
 
 func (st *stream) report(ctx context.Context) error {
-	tick := time.NewTicker(st.session.pacing.heartbeat)
+	tick := time.NewTicker(st.sender.pacing.heartbeat)
 	defer tick.Stop()
 	for answer := true; ; {
 		if _, err := st.socket.Write(statusUpdate(st.stored.Load(), answer)); err != nil {
