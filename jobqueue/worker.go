@@ -180,22 +180,7 @@ func (w *Worker) checkAccess(ctx context.Context) error {
 func (w *Worker) connect(ctx context.Context, notified pgconn.NotificationHandler) (*pgx.Conn, error) {
 	ctx, cancel := context.WithTimeout(ctx, connectTimeout)
 	defer cancel()
-	config := w.pool.Config()
-	if config.BeforeConnect != nil {
-		if err := config.BeforeConnect(ctx, config.ConnConfig); err != nil {
-			return nil, err
-		}
-	}
-	config.ConnConfig.OnNotification = notified
-	conn, err := pgx.ConnectConfig(ctx, config.ConnConfig)
-	if err != nil || config.AfterConnect == nil {
-		return conn, err
-	}
-	if err := config.AfterConnect(ctx, conn); err != nil {
-		scheduler.Close(conn)
-		return nil, err
-	}
-	return conn, nil
+	return scheduler.ConnectBeside(ctx, w.pool, func(config *pgx.ConnConfig) { config.OnNotification = notified })
 }
 
 // keep restarts a part that works until its connection fails.

@@ -6,7 +6,28 @@ import (
 	"time"
 
 	"github.com/jackc/pgx/v5"
+	"github.com/jackc/pgx/v5/pgxpool"
 )
+
+// ConnectBeside opens a connection outside the pool, with the pool's configuration and hooks. adjust has the last word.
+func ConnectBeside(ctx context.Context, pool *pgxpool.Pool, adjust func(*pgx.ConnConfig)) (*pgx.Conn, error) {
+	config := pool.Config()
+	if config.BeforeConnect != nil {
+		if err := config.BeforeConnect(ctx, config.ConnConfig); err != nil {
+			return nil, err
+		}
+	}
+	adjust(config.ConnConfig)
+	conn, err := pgx.ConnectConfig(ctx, config.ConnConfig)
+	if err != nil || config.AfterConnect == nil {
+		return conn, err
+	}
+	if err := config.AfterConnect(ctx, conn); err != nil {
+		Close(conn)
+		return nil, err
+	}
+	return conn, nil
+}
 
 // Transact runs the statements in one round trip, at READ COMMITTED whatever the
 // database's default. An error may leave the transaction open.

@@ -174,26 +174,15 @@ func catchUp(ctx context.Context, messages *published.Feed) error {
 func (c *Client) listen(ctx context.Context, channel string, lost func(), notified pgconn.NotificationHandler) (*pgx.Conn, error) {
 	ctx, cancel := context.WithTimeout(ctx, connectTimeout)
 	defer cancel()
-	config := c.pool.Config()
-	if config.BeforeConnect != nil {
-		if err := config.BeforeConnect(ctx, config.ConnConfig); err != nil {
-			return nil, err
-		}
-	}
-	config.ConnConfig.OnNotification = notified
-	// With on_loss = "warn", pgherald tells of a loss by a warning.
-	config.ConnConfig.OnNotice = func(*pgconn.PgConn, *pgconn.Notice) { lost() }
-	conn, err := pgx.ConnectConfig(ctx, config.ConnConfig)
+	conn, err := scheduler.ConnectBeside(ctx, c.pool, func(config *pgx.ConnConfig) {
+		config.OnNotification = notified
+		// With on_loss = "warn", pgherald tells of a loss by a warning.
+		config.OnNotice = func(*pgconn.PgConn, *pgconn.Notice) { lost() }
+	})
 	if err != nil {
 		return nil, err
 	}
-	if config.AfterConnect != nil {
-		err = config.AfterConnect(ctx, conn)
-	}
-	if err == nil {
-		_, err = conn.Exec(ctx, "LISTEN "+pgx.Identifier{channel}.Sanitize())
-	}
-	if err != nil {
+	if _, err := conn.Exec(ctx, "LISTEN "+pgx.Identifier{channel}.Sanitize()); err != nil {
 		scheduler.Close(conn)
 		return nil, err
 	}

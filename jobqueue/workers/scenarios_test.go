@@ -31,6 +31,7 @@ var scenarios = map[string]func(*scene){
 	"shutdown in mid-job": (*scene).shutdown,
 	"resuming a channel":  (*scene).resume,
 	"enqueue":             (*scene).enqueue,
+	"odd jobs":            (*scene).oddJobs,
 }
 
 func TestWorkersInEveryLanguage(t *testing.T) {
@@ -180,6 +181,27 @@ func (s *scene) killedWorker() {
 	s.await(`{"attempt": 1}`, "SELECT progress FROM pgherald.jobs WHERE kind = 'linger'")
 	s.exec("SELECT pgherald.cancel($1::text::bigint)", id)
 	worker.AwaitLog("interrupted " + id)
+}
+
+// oddJobs needs no scheduler, and has a database in LATIN1.
+func (s *scene) oddJobs() {
+	latin := s.database + "_latin"
+	s.exec("CREATE DATABASE " + latin + " ENCODING LATIN1 TEMPLATE template0")
+	dsn := pgtest.Shared(s).DSN(latin) + "&client_encoding=UTF8"
+	s.conn = pgtest.Connect(s, dsn)
+	s.exec(jobqueue.MigrationSQL())
+	huge := s.add("end", `{"how": "well", "n": 1e5000}`) // more digits than Python reads
+	euro := s.add("end", `{"how": "give up"}`)
+	s.start("work", dsn, longLease)
+	s.await("true", `SELECT errors->0->>'error' LIKE '%no use \\u20ac%' FROM pgherald.jobs WHERE id = $1::text::bigint`, euro)
+	s.await("true", "SELECT finished_at IS NOT NULL AND attempt = 1 FROM pgherald.jobs WHERE id = $1::text::bigint", huge)
+
+	// A cancelled job's key is free once its handler has returned, long before its lease ends.
+	s.exec("CREATE TABLE effects (name text, attempt int);" + hold)
+	s.exec(`SELECT pgherald.enqueue('q', 'record', '{"name": "a", "wait": true}', key => 'a'), pgherald.enqueue('q', 'end', '{"how": "well"}', key => 'a')`)
+	s.await("1", waiting)
+	s.exec("SELECT pgherald.cancel(id) FROM pgherald.jobs WHERE kind = 'record';" + letGo)
+	s.await("completed", "SELECT status FROM pgherald.jobs WHERE key = 'a' AND kind = 'end'")
 }
 
 func (s *scene) killedConnection() {

@@ -85,7 +85,7 @@ func linger(ctx context.Context, job *jobqueue.Job[args]) error {
 func end(_ context.Context, job *jobqueue.Job[args]) error {
 	switch how := job.Args.How; {
 	case how == "give up":
-		return jobqueue.GiveUp(errors.New("no use"))
+		return jobqueue.GiveUp(errors.New("no use €"))
 	case how == "release" && job.Attempt == 1:
 		return jobqueue.Release(20 * time.Millisecond)
 	case how == "bad result":

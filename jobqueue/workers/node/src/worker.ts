@@ -45,6 +45,8 @@ const BAD_RESULT = "the handler succeeded, but its result cannot be stored";
 const LAST_WORDS_MS = 5000;
 const CLAIM = `SELECT id::text, attempt, kind, args, key, priority, max_attempts AS "maxAttempts", created_at AS "createdAt"
   FROM pgherald.claim($1, $2, $3, $4)`;
+// A job that was cancelled as it ran holds its key, and its place under max_running, until this says that it has stopped.
+const LET_GO = "SELECT pgherald._end_attempts($1, $2, '{release}', '{NULL}', '{0}')";
 
 /** Runs the jobs of some queues. Register handlers with handle or handleTx, then call run. */
 export class Worker {
@@ -218,18 +220,22 @@ export class Worker {
   /** Storing an outcome twice is harmless, since the attempt no longer holds its job. */
   async #store(job: Job, [verdict, argument]: Outcome, mayRefuse = true): Promise<void> {
     const which = `job ${job.id} (${job.queue}, ${job.kind}), attempt ${job.attempt}`;
+    const failure = verdict === "fail" || verdict === "give_up";
     for (const backoff = new Backoff(); !this.#ended.signal.aborted; await backoff.sleep(this.#ended.signal)) {
       try {
         await this.#pool.query(`SELECT pgherald.${verdict}($1, $2, $3)`, [job.id, job.attempt, argument]);
-        if (verdict === "fail" || verdict === "give_up") this.#warn(`${which} failed: ${argument}`);
+        if (failure) this.#warn(`${which} failed: ${argument}`);
         return;
       } catch (error) {
-        if (sqlState(error) === "PH001")
+        if (sqlState(error) === "PH001") {
+          await this.#pool.query(LET_GO, [[job.id], [job.attempt]]).catch(ignore); // the lease's end does the same
           return this.#warn(`${which} was cancelled, or lost its lease: outcome discarded`);
+        }
         if (mayRefuse && refusesData(error)) {
           const what = verdict === "complete" ? BAD_RESULT : `the outcome ${verdict} cannot be stored`;
           const final = verdict === "complete" || verdict === "give_up";
-          return this.#store(job, [final ? "give_up" : "fail", `${what}: ${error}`], false);
+          const text = escapeToASCII(failure ? String(argument) : `${what}: ${error}`);
+          return this.#store(job, [final ? "give_up" : "fail", text], false);
         }
         this.#warn(`will try again to store the outcome of ${which}: ${error}`);
       }
@@ -343,6 +349,11 @@ function refusesData(error: unknown): boolean {
 /** Keeps the text to what Postgres stores. */
 function describe(error: unknown): string {
   return inspect(error).slice(0, 8192).replaceAll("\0", "\uFFFD");
+}
+
+/** Returns text that every encoding of Postgres can hold. */
+function escapeToASCII(text: string): string {
+  return text.replace(/[\u0080-\uffff]/g, (c) => `\\u${c.charCodeAt(0).toString(16).padStart(4, "0")}`);
 }
 
 function checkRange(name: string, value: number, least: number, most: number): void {

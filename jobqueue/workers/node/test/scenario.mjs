@@ -24,7 +24,7 @@ const commands = {
       throw job.signal.reason;
     });
     worker.handle("end", (job) => {
-      if (job.args.how === "give up") throw new GiveUp("no use");
+      if (job.args.how === "give up") throw new GiveUp("no use €");
       if (job.args.how === "release" && job.attempt === 1) throw new Release(20);
       return job.args.how === "bad result" ? "\0" : job.key;
     });

@@ -11,7 +11,7 @@ import time
 import traceback
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 import psycopg
@@ -26,7 +26,11 @@ TxHandler = TypeVar("TxHandler", bound=Callable[[Job, Connection], Any])
 # A call of the SQL function that ends an attempt, with its third argument.
 Outcome = tuple[str, str | None]
 
-_CLAIM = "SELECT id, attempt, kind, args, key, priority, max_attempts, created_at FROM pgherald.claim(%s, %s, %s, %s)"
+# The arguments come as text, so that those which Python cannot decode fail only their own job.
+_CLAIM = """SELECT args::text, id, attempt, kind, key, priority, max_attempts, created_at
+    FROM pgherald.claim(%s, %s, %s, %s)"""
+# A job that was cancelled as it ran holds its key, and its place under max_running, until this is called.
+_LET_GO = "SELECT pgherald._end_attempts(%s::bigint[], %s::int[], '{release}', '{NULL}', '{0}')"
 _EXTEND = "SELECT id, attempt FROM pgherald._extend_many(%s::bigint[], %s::int[], %s)"
 _BAD_RESULT = "the handler succeeded, but its result cannot be stored"
 _LAST_WORDS = 5  # seconds for cancelled handlers to return, and for their outcomes to be stored
@@ -36,7 +40,8 @@ _LAST_WORDS = 5  # seconds for cancelled handlers to return, and for their outco
 class _Attempt:
     """A job from its claim until its outcome is stored. Times are those of time.monotonic."""
 
-    job: Job
+    job: Job  # without its arguments, until its own thread has decoded them
+    args: str
     started: float
     renewed: float
     completing: bool = False  # its own transaction is ending the lease, which is then no loss
@@ -228,9 +233,9 @@ class Worker:
                 sent = time.monotonic()
                 rows = conn.execute(_CLAIM, [queue, free, f"{self._lease:f} s", self._name]).fetchall()
                 self._may_have_jobs[queue] |= len(rows) == free
-                for row in rows:
-                    fields = (*row, queue, threading.Event(), self._progress)
-                    self._start(_Attempt(Job(*fields), time.monotonic(), sent))
+                for args, job_id, number, kind, *rest in rows:
+                    fields = (job_id, number, kind, None, *rest, queue, threading.Event(), self._progress)
+                    self._start(_Attempt(Job(*fields), args, time.monotonic(), sent))
 
     def _start(self, attempt: _Attempt) -> None:
         with self._changed:
@@ -253,6 +258,7 @@ class Worker:
         try:
             if attempt.job.kind not in self._handlers:
                 raise LookupError(f"the worker has no handler for the kind {attempt.job.kind!r}")
+            attempt.job = replace(attempt.job, args=_decode_args(attempt.args))
             return self._handlers[attempt.job.kind](attempt)
         except Release as release:
             return "release", f"{release.delay:f} s"
@@ -265,22 +271,25 @@ class Worker:
         """Storing an outcome twice is harmless, since the attempt no longer holds its job."""
         which = f"job {job.id} ({job.queue}, {job.kind}), attempt {job.attempt}"
         call = sql.SQL("SELECT pgherald.{}(%s, %s, %s)").format(sql.Identifier(verdict))
-        backoff = Backoff()
+        backoff, failure = Backoff(), verdict in ("fail", "give_up")
         while not self._ended.is_set():
             try:
                 with self._borrow() as conn:
                     conn.execute(call, [job.id, job.attempt, argument])
-                if verdict in ("fail", "give_up"):
+                if failure:
                     log.warning("%s failed: %s", which, argument)
                 return
             except psycopg.Error as error:
                 if error.sqlstate == "PH001":
+                    with suppress(psycopg.Error), self._borrow() as conn:  # the lease's end does the same
+                        conn.execute(_LET_GO, [[job.id], [job.attempt]])
                     log.warning("%s was cancelled, or lost its lease: outcome discarded", which)
                     return
                 if may_refuse and _refuses_data(error):
                     what = _BAD_RESULT if verdict == "complete" else f"the outcome {verdict} cannot be stored"
+                    text = str(argument) if failure else f"{what}: {error.diag.message_primary}"
                     verdict = "give_up" if verdict in ("complete", "give_up") else "fail"
-                    self._store(job, verdict, f"{what}: {error.diag.message_primary}", may_refuse=False)
+                    self._store(job, verdict, text.encode("ascii", "backslashreplace").decode(), may_refuse=False)
                     return
                 log.warning("will try again to store the outcome of %s: %s", which, error)
                 self._ended.wait(backoff.next())
@@ -354,11 +363,18 @@ def _to_json(value: Any) -> str | None:
     return None if value is None else json.dumps(value, allow_nan=False)
 
 
+def _decode_args(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError) as error:  # a number of thousands of digits, or very deep nesting
+        raise GiveUp(f"the arguments do not decode: {error}") from error
+
+
 def _encode_result(value: Any) -> str | None:
     """Running the handler again would only repeat its effects."""
     try:
         return _to_json(value)
-    except (TypeError, ValueError) as error:
+    except (TypeError, ValueError, RecursionError) as error:
         raise GiveUp(f"{_BAD_RESULT}: {error}") from error
 
 

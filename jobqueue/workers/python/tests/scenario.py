@@ -34,7 +34,7 @@ def work(dsn, lease):
     @worker.handle("end")
     def end(job):
         if job.args["how"] == "give up":
-            raise pgherald.GiveUp("no use")
+            raise pgherald.GiveUp("no use €")
         if job.args["how"] == "release" and job.attempt == 1:
             raise pgherald.Release(0.02)
         return "\0" if job.args["how"] == "bad result" else job.key
