@@ -18,11 +18,11 @@ func (f *fixture) entriesRead(sql string) int {
 	const readSQL = `SELECT sum(pg_stat_get_xact_tuples_returned(oid)) FROM pg_class WHERE relnamespace = 'pgherald'::regnamespace`
 	counts := make([]int, 7)
 	for i := range counts {
-		f.ok(pgx.BeginFunc(f.Context(), f.pool, func(tx pgx.Tx) error {
+		f.OK(pgx.BeginFunc(f.Context(), f.pool, func(tx pgx.Tx) error {
 			var before int
-			f.ok(tx.QueryRow(f.Context(), readSQL).Scan(&before))
+			f.OK(tx.QueryRow(f.Context(), readSQL).Scan(&before))
 			f.execIn(tx, sql)
-			f.ok(tx.QueryRow(f.Context(), readSQL).Scan(&counts[i]))
+			f.OK(tx.QueryRow(f.Context(), readSQL).Scan(&counts[i]))
 			counts[i] -= before
 			return nil
 		}))
@@ -38,26 +38,26 @@ const (
 
 func TestTheCostOfAClaimDoesNotFollowExtendedLeases(t *testing.T) {
 	f := aloneFixture(t)
-	f.exec(enqueuePlain, 6400, 1)
+	f.Exec(enqueuePlain, 6400, 1)
 	before := f.entriesRead(claimHundred)
-	f.exec("SELECT pgherald._extend_many(array_agg(id), array_agg(attempt), '1 hour') FROM pgherald.claim('q', 5000, '1 ms')")
+	f.Exec("SELECT pgherald._extend_many(array_agg(id), array_agg(attempt), '1 hour') FROM pgherald.claim('q', 5000, '1 ms')")
 	if after := f.entriesRead(claimHundred); after > 2*before {
 		t.Errorf("read %d entries beside 5,000 extended leases, and %d without", after, before)
 	}
 
 	// An extended lease still ends.
 	id := f.add(Spec{})
-	f.exec("SELECT pgherald.extend(id, attempt, '50 ms') FROM pgherald.claim('q', 1, '1 ms')")
-	f.await("true", "SELECT id = $1 AND attempt = 2 FROM pgherald.claim('q', 1)", id)
+	f.Exec("SELECT pgherald.extend(id, attempt, '50 ms') FROM pgherald.claim('q', 1, '1 ms')")
+	f.Await("true", "SELECT id = $1 AND attempt = 2 FROM pgherald.claim('q', 1)", id)
 }
 
 func TestTheCostOfAClaimDoesNotFollowAnOldTransaction(t *testing.T) {
 	f := aloneFixture(t)
-	f.exec(enqueuePlain, 8000, 2)
+	f.Exec(enqueuePlain, 8000, 2)
 	before := f.entriesRead(claimHundred)
 	f.execIn(f.begin(pgx.RepeatableRead), "SELECT pg_current_xact_id()")
 	for range 6 {
-		f.exec("SELECT pgherald._exchange('q', array_agg(id), array_agg(attempt), 0, '1s', false) FROM pgherald.claim('q', 1000, '1 ms')")
+		f.Exec("SELECT pgherald._exchange('q', array_agg(id), array_agg(attempt), 0, '1s', false) FROM pgherald.claim('q', 1000, '1 ms')")
 	}
 	if after := f.entriesRead(claimHundred); after > 2*before {
 		t.Errorf("read %d entries after 6,000 jobs, and %d before", after, before)
@@ -71,21 +71,21 @@ func TestTheCostOfAClaimDoesNotFollowAnOldTransaction(t *testing.T) {
 
 func TestTheCostOfMaxRunningDoesNotFollowAnOldTransaction(t *testing.T) {
 	f := aloneFixture(t)
-	f.ok(LimitQueue(t.Context(), f.pool, "q", Limits{MaxRunning: 1000}))
-	f.exec(enqueuePlain, 8000, 1)
+	f.OK(LimitQueue(t.Context(), f.pool, "q", Limits{MaxRunning: 1000}))
+	f.Exec(enqueuePlain, 8000, 1)
 	before := f.entriesRead(claimHundred)
 	f.execIn(f.begin(pgx.RepeatableRead), "SELECT pg_current_xact_id()")
 	for range 6 {
-		f.exec("SELECT pgherald._exchange('q', array_agg(id), array_agg(attempt), 0, '1s', false) FROM pgherald.claim('q', 1000)")
+		f.Exec("SELECT pgherald._exchange('q', array_agg(id), array_agg(attempt), 0, '1s', false) FROM pgherald.claim('q', 1000)")
 	}
 	if after := f.entriesRead(claimHundred); after > 2*before {
 		t.Errorf("read %d entries after 6,000 jobs, and %d before", after, before)
 	}
 
 	// A lease that ends before all others still counts.
-	f.ok(LimitQueue(t.Context(), f.pool, "q", Limits{MaxRunning: 3}))
+	f.OK(LimitQueue(t.Context(), f.pool, "q", Limits{MaxRunning: 3}))
 	for _, lease := range []string{"3 hours", "2 hours", "20 s"} {
-		f.expect("1", "SELECT count(*) FROM pgherald.claim('q', 1, $1::text::interval)", lease)
+		f.Expect("1", "SELECT count(*) FROM pgherald.claim('q', 1, $1::text::interval)", lease)
 	}
 	f.claims()
 }
@@ -106,32 +106,32 @@ func TestMarksHideNoJob(t *testing.T) {
 			f.execIn(open[i], `SELECT pgherald.enqueue('q', 'k', key => nullif($1, 0)::text, priority => $2, run_at => clock_timestamp() + $3 * interval '1 ms')`,
 				random.IntN(2)*random.IntN(100), random.IntN(3), random.IntN(2))
 		default:
-			f.exec("SELECT pgherald._move_mark('q', '{0,1,2}', 'infinity')")
-			f.exec("SELECT pgherald._fire_timers('q', now()), pgherald._move_mark('q', '{}', 'infinity'), pgherald._drain('q', 1000, 'infinity', NULL)")
-			want := f.text("SELECT id FROM pgherald._heads WHERE state = 'ready' ORDER BY priority, due, id LIMIT 1")
-			f.expect(want, "SELECT id FROM pgherald._exchange('q', '{}', '{}', 1, '1 hour', false), pgherald.complete(id, attempt)")
+			f.Exec("SELECT pgherald._move_mark('q', '{0,1,2}', 'infinity')")
+			f.Exec("SELECT pgherald._fire_timers('q', now()), pgherald._move_mark('q', '{}', 'infinity'), pgherald._drain('q', 1000, 'infinity', NULL)")
+			want := f.Text("SELECT id FROM pgherald._heads WHERE state = 'ready' ORDER BY priority, due, id LIMIT 1")
+			f.Expect(want, "SELECT id FROM pgherald._exchange('q', '{}', '{}', 1, '1 hour', false), pgherald.complete(id, attempt)")
 		}
 	}
 	for _, tx := range open {
-		f.ok(tx.Commit(t.Context()))
+		f.OK(tx.Commit(t.Context()))
 	}
 	pgtest.Eventually(t, "all jobs have run", func() bool {
-		f.exec(claimHundred)
-		return f.text(unfinishedSQL) == "0"
+		f.Exec(claimHundred)
+		return f.Text(unfinishedSQL) == "0"
 	})
 }
 
 func TestTheSchedulerTakesFewLocksHoweverManyQueuesThereAre(t *testing.T) {
 	f := newFixture(t)
-	f.exec(`SELECT count(*) FROM pgherald.enqueue_many((SELECT jsonb_agg(jsonb_build_object('queue', 'q' || i, 'kind', 'k', 'key', 'a')) FROM generate_series(1, 500) i))`)
+	f.Exec(`SELECT count(*) FROM pgherald.enqueue_many((SELECT jsonb_agg(jsonb_build_object('queue', 'q' || i, 'kind', 'k', 'key', 'a')) FROM generate_series(1, 500) i))`)
 	tx := f.begin("")
 	var locks int
 	f.execIn(tx, "SELECT pgherald._tick()")
-	f.ok(tx.QueryRow(t.Context(), "SELECT count(*) FROM pg_locks WHERE pid = pg_backend_pid() AND locktype = 'advisory'").Scan(&locks))
-	f.ok(tx.Commit(t.Context()))
+	f.OK(tx.QueryRow(t.Context(), "SELECT count(*) FROM pg_locks WHERE pid = pg_backend_pid() AND locktype = 'advisory'").Scan(&locks))
+	f.OK(tx.Commit(t.Context()))
 	if locks > 210 {
 		t.Errorf("a tick took %d locks", locks)
 	}
 	f.schedule()
-	f.await("500", "SELECT count(*) FROM pgherald._heads")
+	f.Await("500", "SELECT count(*) FROM pgherald._heads")
 }

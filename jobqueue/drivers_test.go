@@ -18,9 +18,9 @@ func TestTheExampleWorker(t *testing.T) {
 	for _, route := range []string{"postgres", "proxy"} {
 		t.Run(route, func(t *testing.T) {
 			f := newFixture(t)
-			f.exec("CREATE TABLE greetings (n serial, name text NOT NULL); SELECT pgherald.configure('retry_base', '20 ms')")
-			database := f.text("SELECT current_database()")
-			f.exec("ALTER DATABASE " + database + " SET default_transaction_isolation = serializable")
+			f.Exec("CREATE TABLE greetings (n serial, name text NOT NULL); SELECT pgherald.configure('retry_base', '20 ms')")
+			database := f.Text("SELECT current_database()")
+			f.Exec("ALTER DATABASE " + database + " SET default_transaction_isolation = serializable")
 			dsn := f.dsn
 			if serve := cmdtest.Serve(t, f.dsn, "--pool-size", "2"); route == "proxy" {
 				dsn = serve.DSN(database)
@@ -32,12 +32,12 @@ func TestTheExampleWorker(t *testing.T) {
 			for range 2 {
 				cmdtest.LaunchCommand(t, exec.Command(built, dsn, "q"))
 			}
-			f.await("completed", statusSQL, waiting)
+			f.Await("completed", statusSQL, waiting)
 			broken := greet(nil)
 			greet("it's")
-			f.await("completed", statusSQL, greet("after"))
-			f.expect("(failed,2)", "SELECT (status, jsonb_array_length(errors)) FROM pgherald.jobs WHERE id = $1", broken)
-			f.expect("before it's after", "SELECT string_agg(name, ' ' ORDER BY n) FROM greetings")
+			f.Await("completed", statusSQL, greet("after"))
+			f.Expect("(failed,2)", "SELECT (status, jsonb_array_length(errors)) FROM pgherald.jobs WHERE id = $1", broken)
+			f.Expect("before it's after", "SELECT string_agg(name, ' ' ORDER BY n) FROM greetings")
 		})
 	}
 }

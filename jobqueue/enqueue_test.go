@@ -16,21 +16,21 @@ func TestEveryWayToEnqueueStoresTheSameJob(t *testing.T) {
 	f := newFixture(t)
 	ctx := t.Context()
 	db, err := sql.Open("pgx", f.dsn+"&default_query_exec_mode=simple_protocol")
-	f.ok(err)
-	defer func() { f.ok(db.Close()) }()
+	f.OK(err)
+	defer func() { f.OK(db.Close()) }()
 	full := Spec{Queue: "q", Kind: "it's", Args: map[string]any{"a": "<é\\"}, Key: `"k"`, Priority: -3,
 		RunAt: time.Date(2100, 1, 2, 3, 4, 5, 0, time.FixedZone("", 3600)), MaxAttempts: 2}
 	for _, job := range []Spec{full, {Queue: "q", Kind: "k"}, {Queue: "q", Kind: "false", Args: false}} {
 		_, err = Enqueue(ctx, f.pool, job)
-		f.ok(err)
+		f.OK(err)
 		_, err = EnqueueSQL(ctx, db, job)
-		f.ok(err)
+		f.OK(err)
 		_, err = EnqueueMany(ctx, f.pool, []Spec{job})
-		f.ok(err)
+		f.OK(err)
 		_, err = EnqueueManySQL(ctx, db, []Spec{job})
-		f.ok(err)
+		f.OK(err)
 	}
-	f.expect(`4 false false 0 10 pending|4 it's {"a": "<é\\"} "k" -3 2 pending 4102538645|4 k {} 0 10 pending`, `
+	f.Expect(`4 false false 0 10 pending|4 it's {"a": "<é\\"} "k" -3 2 pending 4102538645|4 k {} 0 10 pending`, `
 		SELECT string_agg(n || ' ' || job, '|' ORDER BY job) FROM (
 			SELECT count(*) n, concat_ws(' ', kind, args, key, priority, max_attempts, status,
 				CASE WHEN run_at > now() THEN extract(epoch FROM run_at)::bigint END) job
@@ -42,19 +42,19 @@ func TestAJobExistsExactlyIfItsTransactionCommits(t *testing.T) {
 	ctx := t.Context()
 	kept, dropped := f.begin(pgx.Serializable), f.begin(pgx.RepeatableRead)
 	_, err := Enqueue(ctx, dropped, Spec{Queue: "q", Kind: "k", Key: "a"})
-	f.ok(err)
+	f.OK(err)
 	early, err := Enqueue(ctx, kept, Spec{Queue: "q", Kind: "k", Key: "a"})
-	f.ok(err)
+	f.OK(err)
 
 	// Open transactions hold up neither other enqueuers of the key nor its worker.
 	late := f.add(Spec{Key: "a"})
 	f.claims(late)
-	f.ok(dropped.Rollback(ctx))
-	f.ok(kept.Commit(ctx))
+	f.OK(dropped.Rollback(ctx))
+	f.OK(kept.Commit(ctx))
 	f.claims()
 	f.complete(late)
 	f.claims(early)
-	f.expect("2", "SELECT count(*) FROM pgherald.jobs")
+	f.Expect("2", "SELECT count(*) FROM pgherald.jobs")
 }
 
 func TestDedupe(t *testing.T) {
@@ -65,34 +65,34 @@ func TestDedupe(t *testing.T) {
 	f.complete(first)
 	job := func(queue, key string) Spec { return Spec{Queue: queue, Kind: "k", DedupeKey: key} }
 	ids, err := EnqueueMany(ctx, f.pool, []Spec{job("q", "d"), job("q", "e"), job("q", ""), job("q", "e"), job("other", "d")})
-	f.ok(err)
+	f.OK(err)
 	if ids[0] != first || ids[1] != ids[3] || !slices.IsSorted([]int64{first, ids[1], ids[2], ids[4]}) {
 		t.Fatalf("ids %v after %d", ids, first)
 	}
-	f.expect("4", "SELECT count(*) FROM pgherald.jobs")
+	f.Expect("4", "SELECT count(*) FROM pgherald.jobs")
 
 	for _, commit := range []bool{true, false} {
-		key := f.text("SELECT gen_random_uuid()")
+		key := f.Text("SELECT gen_random_uuid()")
 		tx := f.begin(pgx.ReadCommitted)
 		holder, err := Enqueue(ctx, tx, job("q", key))
-		f.ok(err)
+		f.OK(err)
 		repeat := make(chan int64, 1)
 		go func() {
 			id, _ := Enqueue(ctx, f.pool, job("q", key))
 			repeat <- id
 		}()
-		f.await("1", "SELECT count(*) FROM pg_stat_activity WHERE datname = current_database() AND wait_event = 'transactionid'")
+		f.Await("1", "SELECT count(*) FROM pg_stat_activity WHERE datname = current_database() AND wait_event = 'transactionid'")
 		if commit {
-			f.ok(tx.Commit(ctx))
+			f.OK(tx.Commit(ctx))
 		} else {
-			f.ok(tx.Rollback(ctx))
+			f.OK(tx.Rollback(ctx))
 		}
 		if id := <-repeat; id == 0 || (id == holder) != commit {
 			t.Fatalf("commit %v: the repeat got %d, the first %d", commit, id, holder)
 		}
 	}
 
-	f.exec("SELECT pgherald.configure('dedupe_window', '0', 'brief')")
+	f.Exec("SELECT pgherald.configure('dedupe_window', '0', 'brief')")
 	if a, b := f.add(job("brief", "d")), f.add(job("brief", "d")); a == b {
 		t.Fatal("a repeat after the window was dropped")
 	}
@@ -110,7 +110,7 @@ func TestOnceFollowsItsTransaction(t *testing.T) {
 	tx := f.begin(pgx.ReadCommitted)
 	once(tx, "a", true)
 	once(tx, "a", false)
-	f.ok(tx.Rollback(ctx))
+	f.OK(tx.Rollback(ctx))
 	once(f.pool, "a", true)
 	once(f.pool, "a", false)
 	once(f.pool, "b", true)
@@ -154,14 +154,14 @@ func TestBadInputNamesTheArgumentAndItsLimit(t *testing.T) {
 		`configure('keep', '1s')`:                                  "setting must be one of dedupe_window,",
 		`configure('retry_max', '-1')`:                             "value must be between 0",
 	} {
-		f.refuses("22023", message, "SELECT pgherald."+call)
+		f.Refuses("22023", message, "SELECT pgherald."+call)
 	}
-	f.expect("0", "SELECT count(*) FROM pgherald.jobs")
+	f.Expect("0", "SELECT count(*) FROM pgherald.jobs")
 
 	// The limits themselves are allowed, with keys that do not compress.
-	f.exec(`SELECT pgherald.enqueue(repeat('a', 49), repeat('k', 255), to_jsonb(repeat('a', 1048574)), k, dedupe_key => k)
+	f.Exec(`SELECT pgherald.enqueue(repeat('a', 49), repeat('k', 255), to_jsonb(repeat('a', 1048574)), k, dedupe_key => k)
 		FROM (SELECT string_agg(md5(i::text), '') k FROM generate_series(1, 32) i) long`)
-	f.expect("1", "SELECT count(*) FROM pgherald.claim(repeat('a', 49), 1)")
+	f.Expect("1", "SELECT count(*) FROM pgherald.claim(repeat('a', 49), 1)")
 
 	if _, err := EnqueueMany(t.Context(), f.pool, []Spec{{Queue: "q", Kind: "k", Key: "\xff"}}); err == nil || !strings.Contains(err.Error(), "UTF-8") {
 		t.Errorf("a key that is not UTF-8: %v", err)

@@ -18,19 +18,19 @@ import (
 
 func TestADeepKeyDoesNotFillTheWindow(t *testing.T) {
 	f := newFixture(t)
-	f.exec("SELECT pgherald.enqueue('q', 'k', key => 'deep') FROM generate_series(1, 5000)")
-	f.exec("SELECT pgherald.enqueue('q', 'k', key => i::text) FROM generate_series(1, 1000) i")
+	f.Exec("SELECT pgherald.enqueue('q', 'k', key => 'deep') FROM generate_series(1, 5000)")
+	f.Exec("SELECT pgherald.enqueue('q', 'k', key => i::text) FROM generate_series(1, 1000) i")
 	for _, want := range []string{"deep", "1", "2"} { // even a claim of one
-		f.expect(want, "SELECT key FROM pgherald.claim('q', 1), pgherald.complete(id, attempt)")
+		f.Expect(want, "SELECT key FROM pgherald.claim('q', 1), pgherald.complete(id, attempt)")
 	}
 	for round := range 10 {
 		ids := f.claim(101, "1 hour")
 		if len(ids) != 101 && round < 9 {
 			t.Fatalf("round %d claimed %d jobs", round, len(ids))
 		}
-		f.exec("SELECT pgherald.complete(id, 1) FROM unnest($1::bigint[]) id", ids)
+		f.Exec("SELECT pgherald.complete(id, 1) FROM unnest($1::bigint[]) id", ids)
 	}
-	f.expect("0", "SELECT count(*) FROM pgherald.jobs WHERE key <> 'deep' AND status <> 'completed'")
+	f.Expect("0", "SELECT count(*) FROM pgherald.jobs WHERE key <> 'deep' AND status <> 'completed'")
 }
 
 func TestTwoPrioritiesInOneKeyDoNotBlockEachOther(t *testing.T) {
@@ -80,7 +80,7 @@ func TestTwoJobsOfAKeyNeverRunAtOnce(t *testing.T) {
 		})
 	}
 	all.Wait()
-	f.expect(strconv.Itoa(enqueuers*each), "SELECT count(*) FROM pgherald.jobs WHERE status = 'completed'")
+	f.Expect(strconv.Itoa(enqueuers*each), "SELECT count(*) FROM pgherald.jobs WHERE status = 'completed'")
 }
 
 func TestOneTransactionsJobsRunInTheOrderGiven(t *testing.T) {
@@ -94,13 +94,13 @@ func TestOneTransactionsJobsRunInTheOrderGiven(t *testing.T) {
 			continue
 		}
 		_, err := Enqueue(t.Context(), tx, job)
-		f.ok(err)
+		f.OK(err)
 	}
 	_, err := EnqueueMany(t.Context(), tx, batch)
-	f.ok(err)
-	f.ok(tx.Commit(t.Context()))
+	f.OK(err)
+	f.OK(tx.Commit(t.Context()))
 	for i := range 20 {
-		f.expect(strconv.Itoa(i), "SELECT string_agg(kind, ',') FROM pgherald.claim('q', 10), pgherald.complete(id, attempt)")
+		f.Expect(strconv.Itoa(i), "SELECT string_agg(kind, ',') FROM pgherald.claim('q', 10), pgherald.complete(id, attempt)")
 	}
 }
 
@@ -108,58 +108,58 @@ func TestAStaleWorkerCannotReleaseTheKey(t *testing.T) {
 	f := newFixture(t)
 	first, second := f.add(Spec{Key: "a"}), f.add(Spec{Key: "a"})
 	f.claim(1, "1 ms")
-	f.await("2", "SELECT attempt FROM pgherald.claim('q', 10, '1 hour')")
+	f.Await("2", "SELECT attempt FROM pgherald.claim('q', 10, '1 hour')")
 	for _, call := range []string{"complete($1, 1)", "fail($1, 1, 'e')", "extend($1, 1, '1s')", "give_up($1, 1, 'e')", "release($1, 1)", "complete($1, NULL)"} {
-		f.refuses("PH001", "does not hold job", "SELECT pgherald."+call, first)
+		f.Refuses("PH001", "does not hold job", "SELECT pgherald."+call, first)
 	}
-	f.expect("(1,1)", "SELECT (id, attempt) FROM pgherald._exchange('q', ARRAY[$1::bigint], '{1}', 10, '1s', true) WHERE kind IS NULL", first)
+	f.Expect("(1,1)", "SELECT (id, attempt) FROM pgherald._exchange('q', ARRAY[$1::bigint], '{1}', 10, '1s', true) WHERE kind IS NULL", first)
 	f.claims()
-	f.expect("true", "SELECT errors->0->>'error' LIKE 'the lease expired%' FROM pgherald.jobs WHERE id = $1", first)
+	f.Expect("true", "SELECT errors->0->>'error' LIKE 'the lease expired%' FROM pgherald.jobs WHERE id = $1", first)
 	f.complete(first)
-	f.refuses("PH001", "does not hold job", "SELECT pgherald.complete($1, 2)", first)
+	f.Refuses("PH001", "does not hold job", "SELECT pgherald.complete($1, 2)", first)
 	f.claims(second)
 }
 
 // The cost is counted in rows read, which does not depend on the machine.
 func TestTheCostOfAClaimDoesNotFollowTheBacklog(t *testing.T) {
 	f := aloneFixture(t)
-	f.exec("VACUUM ANALYZE") // so that the plans are made for empty tables
+	f.Exec("VACUUM ANALYZE") // so that the plans are made for empty tables
 	conn := pgtest.Connect(t, f.dsn)
 	const tick = "SELECT pgherald._tick(), pgherald._ring_ready(), pgherald._prune()"
 	cost := func(then string) (rows int) {
-		f.exec("SELECT pgherald.enqueue('q', 'k', key => nullif(i % 40, 0)::text, priority => -1) FROM generate_series(1, 39 * 3) i")
+		f.Exec("SELECT pgherald.enqueue('q', 'k', key => nullif(i % 40, 0)::text, priority => -1) FROM generate_series(1, 39 * 3) i")
 		tx, err := conn.Begin(t.Context())
-		f.ok(err)
+		f.OK(err)
 		const readSQL = `SELECT sum(pg_stat_get_xact_tuples_returned(oid)) FROM pg_class WHERE relnamespace = 'pgherald'::regnamespace`
 		var before int
-		f.ok(tx.QueryRow(t.Context(), readSQL).Scan(&before))
+		f.OK(tx.QueryRow(t.Context(), readSQL).Scan(&before))
 		_, err = tx.Exec(t.Context(), `
 			SELECT pgherald.complete(id, attempt) FROM pgherald.claim('q', 10);
 			SELECT pgherald.extend(id, attempt, '1s'), pgherald.fail(id, attempt, '') FROM pgherald.claim('q', 10);
 			SELECT pgherald._exchange('q', ids, attempts, 10, '1h', true)
 			FROM (SELECT array_agg(id) ids, array_agg(attempt) attempts FROM pgherald.claim('q', 10)) claimed;
 			`+then)
-		f.ok(err)
-		f.ok(tx.QueryRow(t.Context(), readSQL).Scan(&rows))
-		f.ok(tx.Commit(t.Context()))
+		f.OK(err)
+		f.OK(tx.QueryRow(t.Context(), readSQL).Scan(&rows))
+		f.OK(tx.Commit(t.Context()))
 		// Or the retries of the jobs that have failed would count towards a later claim, if the machine is slow enough.
-		f.exec("UPDATE pgherald._heads SET due = due + interval '1 hour' WHERE state = 'delayed' AND attempt > 0")
+		f.Exec("UPDATE pgherald._heads SET due = due + interval '1 hour' WHERE state = 'delayed' AND attempt > 0")
 		return rows - before
 	}
 	short := cost(tick)
 
-	f.exec(`SELECT count(*) FROM pgherald.enqueue_many((SELECT jsonb_agg(jsonb_build_object('queue', 'q', 'kind', 'k',
+	f.Exec(`SELECT count(*) FROM pgherald.enqueue_many((SELECT jsonb_agg(jsonb_build_object('queue', 'q', 'kind', 'k',
 		'key', CASE i % 4 WHEN 0 THEN 'deep' WHEN 1 THEN NULL ELSE 'key ' || i END,
 		'run_at', CASE i % 4 WHEN 2 THEN now() + '1 hour' END)) FROM generate_series(1, 20000) i))`)
-	f.exec("VACUUM")
+	f.Exec("VACUUM")
 	if fresh := cost("SELECT 'no tick'"); fresh > 2*short {
 		t.Errorf("read %d rows with 20,000 jobs just enqueued and %d with none", fresh, short)
 	}
-	f.await("false", "SELECT EXISTS (SELECT FROM pgherald._hints) FROM pgherald._tick()")
+	f.Await("false", "SELECT EXISTS (SELECT FROM pgherald._hints) FROM pgherald._tick()")
 	f.claim(2000, "1 hour")
 	for _, statistics := range []string{"SELECT 'stale'", "ANALYZE"} {
-		f.exec("VACUUM")
-		f.exec(statistics)
+		f.Exec("VACUUM")
+		f.Exec(statistics)
 		if long := cost(tick); short == 0 || long > 2*short {
 			t.Errorf("after %s, read %d rows with 20,000 jobs waiting and %d with none", statistics, long, short)
 		}

@@ -32,7 +32,7 @@ func TestADuplicateIsKeptReplacedOrDebounced(t *testing.T) {
 			if err != nil || ids[0] != id {
 				t.Fatalf("got %v, %v, want %d", ids, err, id)
 			}
-			f.expect(step.want, "SELECT args::text || ' ' || (run_at > now()) FROM pgherald.jobs WHERE id = $1", id)
+			f.Expect(step.want, "SELECT args::text || ' ' || (run_at > now()) FROM pgherald.jobs WHERE id = $1", id)
 			if strings.HasSuffix(step.want, "true") {
 				f.claims()
 			}
@@ -40,13 +40,13 @@ func TestADuplicateIsKeptReplacedOrDebounced(t *testing.T) {
 		if f.add(Spec{Queue: "other", UniqueKey: "u"}) == id {
 			t.Fatal("a duplicate across queues")
 		}
-		f.expect(key+"/u", "SELECT concat(key, '/', unique_key) FROM pgherald.jobs WHERE id = $1", id)
-		f.expect(key+"/6", "SELECT concat(key, '/', args) FROM pgherald.claim('q', 10)")
+		f.Expect(key+"/u", "SELECT concat(key, '/', unique_key) FROM pgherald.jobs WHERE id = $1", id)
+		f.Expect(key+"/6", "SELECT concat(key, '/', args) FROM pgherald.claim('q', 10)")
 		f.complete(id)
 	}
 	first := f.add(Spec{UniqueKey: "both"})
 	f.add(Spec{UniqueKey: "both", DedupeKey: "d"})
-	f.expect("true", "SELECT pgherald.enqueue('q', 'k', dedupe_key => 'd') = $1", first)
+	f.Expect("true", "SELECT pgherald.enqueue('q', 'k', dedupe_key => 'd') = $1", first)
 }
 
 func TestARunningJobIsNoDuplicateAndItsRetryLosesNeither(t *testing.T) {
@@ -56,26 +56,26 @@ func TestARunningJobIsNoDuplicateAndItsRetryLosesNeither(t *testing.T) {
 		f.claims(first)
 		second := f.add(Spec{UniqueKey: "u", Key: keys[1], Args: 2})
 		f.claims()
-		f.exec("SELECT pgherald.release($1, 1)", first)
+		f.Exec("SELECT pgherald.release($1, 1)", first)
 		if f.add(Spec{UniqueKey: "u", Key: keys[1], Args: 3, OnDuplicate: Replace}) != second {
 			t.Fatal("the second job is not the duplicate")
 		}
-		f.expect("1", argsSQL, first)
+		f.Expect("1", argsSQL, first)
 		f.claims(first)
-		f.exec("SELECT pgherald.give_up($1, 2, 'e')", first)
+		f.Exec("SELECT pgherald.give_up($1, 2, 'e')", first)
 		f.claims(second)
-		f.expect("3", argsSQL, second)
+		f.Expect("3", argsSQL, second)
 		f.complete(second)
 
-		f.expect("true", "SELECT pgherald.retry($1)", first)
+		f.Expect("true", "SELECT pgherald.retry($1)", first)
 		if f.add(Spec{UniqueKey: "u"}) != first {
 			t.Fatal("a retried job is not the duplicate")
 		}
 		f.claims(first)
 		f.complete(first)
 	}
-	f.exec("SELECT pgherald.configure('keep_completed', '0'); SELECT pgherald._prune()")
-	f.expect("0", "SELECT (SELECT count(*) FROM pgherald._uniques) + (SELECT count(*) FROM pgherald._options)")
+	f.Exec("SELECT pgherald.configure('keep_completed', '0'); SELECT pgherald._prune()")
+	f.Expect("0", "SELECT (SELECT count(*) FROM pgherald._uniques) + (SELECT count(*) FROM pgherald._options)")
 }
 
 func TestAClaimLooksPastAnyNumberOfJobsThatStillWait(t *testing.T) {
@@ -83,7 +83,7 @@ func TestAClaimLooksPastAnyNumberOfJobsThatStillWait(t *testing.T) {
 	done, paused := f.add(Spec{}), f.add(Spec{Queue: "other"})
 	f.claims(done)
 	f.complete(done)
-	f.exec("SELECT pgherald.enqueue('q', 'k', after => ARRAY[$1::bigint]) FROM generate_series(1, 4100)", paused)
+	f.Exec("SELECT pgherald.enqueue('q', 'k', after => ARRAY[$1::bigint]) FROM generate_series(1, 4100)", paused)
 	f.claims(f.add(Spec{After: AllOf(done)}))
 }
 
@@ -97,7 +97,7 @@ func TestADuplicateWaitsForTheTransactionThatFoundIt(t *testing.T) {
 			f.execIn(tx, "SELECT pgherald.enqueue('q', 'k', unique_key => 'u')")
 			f.claims(other)
 			bell.count()
-			f.ok(tx.Commit(t.Context()))
+			f.OK(tx.Commit(t.Context()))
 			bell.leadsTo(id)
 			f.complete(id)
 		}
@@ -111,15 +111,15 @@ func TestAJobWaitsForAllItsPredecessors(t *testing.T) {
 		first, second := f.add(Spec{Queue: "other"}), f.add(Spec{Queue: "other"})
 		last := f.add(Spec{Key: key, After: AllOf(first, second, first)})
 		behind := f.add(Spec{Key: "a", After: AllOf(last)})
-		f.exec("SELECT pgherald.claim('other', 2)")
+		f.Exec("SELECT pgherald.claim('other', 2)")
 		f.complete(first)
-		f.exec("SELECT pgherald.give_up($1, 1, 'e')", second)
-		f.expect("true", "SELECT pgherald.retry($1)", last)
+		f.Exec("SELECT pgherald.give_up($1, 1, 'e')", second)
+		f.Expect("true", "SELECT pgherald.retry($1)", last)
 		f.claims()
-		f.expect("pending true", "SELECT status || ' ' || isfinite(run_at) FROM pgherald.jobs WHERE id = $1", last)
-		f.exec("SELECT pgherald.retry($1), pgherald.claim('other', 1)", second)
+		f.Expect("pending true", "SELECT status || ' ' || isfinite(run_at) FROM pgherald.jobs WHERE id = $1", last)
+		f.Exec("SELECT pgherald.retry($1), pgherald.claim('other', 1)", second)
 		bell.count()
-		f.exec("SELECT pgherald._exchange('other', ARRAY[$1::bigint], '{2}', 0, '1s', false)", second)
+		f.Exec("SELECT pgherald._exchange('other', ARRAY[$1::bigint], '{2}', 0, '1s', false)", second)
 		bell.leadsTo(last)
 		bell.count()
 		f.complete(last)
@@ -131,19 +131,19 @@ func TestAJobWaitsForAllItsPredecessors(t *testing.T) {
 	first := f.add(Spec{Key: "b"})
 	second, third := f.add(Spec{Key: "b", After: AllOf(first)}), f.add(Spec{Key: "b"})
 	delayed := f.add(Spec{After: AllOf(first), RunAt: time.Now().Add(time.Hour)})
-	f.exec("SELECT pgherald.give_up(id, attempt, 'e') FROM pgherald.claim('q', 10)")
+	f.Exec("SELECT pgherald.give_up(id, attempt, 'e') FROM pgherald.claim('q', 10)")
 	f.claims()
-	f.exec("SELECT pgherald.retry($1)", first)
+	f.Exec("SELECT pgherald.retry($1)", first)
 	for _, id := range []int64{first, second, third} {
 		f.claims(id)
 		f.complete(id)
 	}
-	f.exec("SELECT pgherald.retry($1)", delayed)
+	f.Exec("SELECT pgherald.retry($1)", delayed)
 	f.claims(delayed)
 
-	f.exec("SELECT pgherald.configure('keep_completed', '0'); SELECT pgherald._prune()")
+	f.Exec("SELECT pgherald.configure('keep_completed', '0'); SELECT pgherald._prune()")
 	f.claims(f.add(Spec{After: AllOf(first)}))
-	f.expect("0", "SELECT (SELECT count(*) FROM pgherald._waits) + (SELECT count(*) FROM pgherald._rechecks)")
+	f.Expect("0", "SELECT (SELECT count(*) FROM pgherald._waits) + (SELECT count(*) FROM pgherald._rechecks)")
 }
 
 func TestALostPredecessorCancelsWhatWaitsForIt(t *testing.T) {
@@ -155,22 +155,22 @@ func TestALostPredecessorCancelsWhatWaitsForIt(t *testing.T) {
 		first := f.add(Spec{})
 		second := f.add(Spec{Queue: "other", Key: "a", After: AllOf(first)})
 		third := f.add(Spec{After: AllOf(second)})
-		f.exec(lose, first)
+		f.Exec(lose, first)
 		for _, id := range []int64{second, third, f.add(Spec{After: AllOf(first)})} {
-			f.expect("cancelled", statusSQL, id)
-			f.expect("false", "SELECT pgherald.retry($1)", id)
+			f.Expect("cancelled", statusSQL, id)
+			f.Expect("false", "SELECT pgherald.retry($1)", id)
 		}
 		f.claims()
 	}
 
 	first := f.add(Spec{})
 	second := f.add(Spec{After: AllOf(first)})
-	f.exec("SELECT pgherald.cancel($1), pgherald.retry($1), pgherald.retry($2)", first, second)
+	f.Exec("SELECT pgherald.cancel($1), pgherald.retry($1), pgherald.retry($2)", first, second)
 	f.claims(first)
-	f.exec("SELECT pgherald.give_up($1, 1, 'e'), pgherald.configure('keep_failed', '0')", first)
-	f.exec("SELECT pgherald._prune()")
+	f.Exec("SELECT pgherald.give_up($1, 1, 'e'), pgherald.configure('keep_failed', '0')", first)
+	f.Exec("SELECT pgherald._prune()")
 	f.claims()
-	f.expect("cancelled", statusSQL, second)
+	f.Expect("cancelled", statusSQL, second)
 }
 
 // Neither transaction sees the other, whichever commits first, and nothing but a ring leads to a claim.
@@ -182,18 +182,18 @@ func TestAnEnqueueAndItsPredecessorsEndMayCross(t *testing.T) {
 		for _, end := range []string{"complete($1, 1)", "cancel($1)"} {
 			for _, enderFirst := range []bool{true, false} {
 				first := f.add(Spec{Queue: "other"})
-				f.exec("SELECT pgherald.claim('other', 1, '1 hour')")
+				f.Exec("SELECT pgherald.claim('other', 1, '1 hour')")
 				ender, enqueuer := f.begin(level), f.begin(level)
 				f.execIn(ender, "SELECT pgherald."+end, first)
 				second, err := Enqueue(t.Context(), enqueuer, Spec{Queue: "q", Kind: "k", After: AllOf(first)})
-				f.ok(err)
+				f.OK(err)
 				order := map[bool][]pgx.Tx{true: {ender, enqueuer}, false: {enqueuer, ender}}[enderFirst]
-				f.ok(order[0].Commit(t.Context()))
+				f.OK(order[0].Commit(t.Context()))
 				f.claims()
 				bell.count()
-				f.ok(order[1].Commit(t.Context()))
+				f.OK(order[1].Commit(t.Context()))
 				if end == "cancel($1)" {
-					f.await("cancelled", statusSQL, second)
+					f.Await("cancelled", statusSQL, second)
 				} else {
 					bell.leadsTo(second)
 				}
@@ -210,32 +210,32 @@ func TestAnEnqueueAndItsPredecessorsEndMayCross(t *testing.T) {
 	f.claims()
 	bell.count()
 	f.execIn(handler, "SELECT pgherald.complete($1, 1)", first)
-	f.ok(handler.Commit(t.Context()))
+	f.OK(handler.Commit(t.Context()))
 	bell.leadsTo(second)
 }
 
 func TestMaxRunningHoldsAndEveryEndRings(t *testing.T) {
 	f := newFixture(t)
-	f.exec("SELECT pgherald.enqueue('q', 'k', key => CASE WHEN i % 2 = 0 THEN i::text END) FROM generate_series(1, 20) i")
+	f.Exec("SELECT pgherald.enqueue('q', 'k', key => CASE WHEN i % 2 = 0 THEN i::text END) FROM generate_series(1, 20) i")
 	f.claim(1, "1 hour")
-	f.ok(LimitQueue(t.Context(), f.pool, "q", Limits{MaxRunning: 2}))
+	f.OK(LimitQueue(t.Context(), f.pool, "q", Limits{MaxRunning: 2}))
 	f.claims(2)
 	bell := f.listen()
 	for _, end := range []string{"complete(id, 1)", "give_up(id, 1, 'e')", "release(id, 1, '1h')", "_exchange('q', ARRAY[id], '{1}', 0, '1s', false)",
 		"_exchange('q', ARRAY[id], '{1}', 0, '1s', false)", "cancel(id), pgherald._end_attempt(id, 1, 'fail', '', NULL)"} {
 		f.claims()
-		f.exec("SELECT pgherald._ring_ready()")
+		f.Exec("SELECT pgherald._ring_ready()")
 		if bell.count() > 0 {
 			t.Fatal("it rang at the limit")
 		}
-		f.exec("SELECT pgherald." + end + " FROM (SELECT min(id) FROM pgherald.jobs WHERE status = 'in_progress') running(id)")
+		f.Exec("SELECT pgherald." + end + " FROM (SELECT min(id) FROM pgherald.jobs WHERE status = 'in_progress') running(id)")
 		if rings, ids := bell.count(), f.claim(10, "1 hour"); rings == 0 || len(ids) != 1 {
 			t.Fatalf("after %s: %d rings, claimed %v", end, rings, ids)
 		}
 	}
-	f.exec("SELECT pgherald.cancel(id) FROM pgherald.jobs WHERE status = 'in_progress'")
+	f.Exec("SELECT pgherald.cancel(id) FROM pgherald.jobs WHERE status = 'in_progress'")
 	f.claims() // their handlers have not stopped yet
-	f.ok(LimitQueue(t.Context(), f.pool, "q", Limits{}))
+	f.OK(LimitQueue(t.Context(), f.pool, "q", Limits{}))
 	if rings, ids := bell.count(), f.claim(10, "1 hour"); rings == 0 || len(ids) != 10 {
 		t.Fatalf("without limits: %d rings, claimed %v", rings, ids)
 	}
@@ -243,21 +243,21 @@ func TestMaxRunningHoldsAndEveryEndRings(t *testing.T) {
 
 func TestARateHoldsInEveryWindowAndNobodyPolls(t *testing.T) {
 	f := newFixture(t)
-	f.ok(LimitQueue(t.Context(), f.pool, "q", Limits{Rate: 7, Per: 100 * time.Millisecond, MaxRunning: 5}))
-	f.exec("SELECT pgherald.enqueue('q', 'k', key => nullif(i % 4, 0)::text) FROM generate_series(1, 60) i")
+	f.OK(LimitQueue(t.Context(), f.pool, "q", Limits{Rate: 7, Per: 100 * time.Millisecond, MaxRunning: 5}))
+	f.Exec("SELECT pgherald.enqueue('q', 'k', key => nullif(i % 4, 0)::text) FROM generate_series(1, 60) i")
 	for range 2 {
 		w := f.worker(WorkerConfig{Queues: map[string]int{"q": 3}})
 		Handle(w, "k", func(context.Context, *Job[any]) error { return nil })
 		f.background(w.Run)
 	}
-	f.await("0", unfinishedSQL)
-	f.expect("0", `SELECT count(*) FROM (SELECT started_at - lag(started_at, 7) OVER (ORDER BY started_at) FROM pgherald.jobs) apart(gap) WHERE gap < '100 ms'`)
+	f.Await("0", unfinishedSQL)
+	f.Expect("0", `SELECT count(*) FROM (SELECT started_at - lag(started_at, 7) OVER (ORDER BY started_at) FROM pgherald.jobs) apart(gap) WHERE gap < '100 ms'`)
 
-	f.ok(LimitQueue(t.Context(), f.pool, "slow", Limits{Rate: 3, Per: time.Hour}))
-	f.exec("SELECT pgherald.enqueue('slow', 'k') FROM generate_series(1, 5)")
+	f.OK(LimitQueue(t.Context(), f.pool, "slow", Limits{Rate: 3, Per: time.Hour}))
+	f.Exec("SELECT pgherald.enqueue('slow', 'k') FROM generate_series(1, 5)")
 	for _, want := range []string{"2", "1", "0"} {
-		f.expect(want, "SELECT count(*) FROM pgherald.claim('slow', 2)")
-		f.exec("SELECT pgherald._prune()")
+		f.Expect(want, "SELECT count(*) FROM pgherald.claim('slow', 2)")
+		f.Exec("SELECT pgherald._prune()")
 	}
 }
 
@@ -267,7 +267,7 @@ func TestResultsProgressAndWhoRanAJob(t *testing.T) {
 	Handle(w, "k", func(ctx context.Context, job *Job[int]) error {
 		job.Result = map[string]int{"double": 2 * job.Args}
 		err := job.Progress(ctx, "half")
-		f.expect(`in_progress w1 "half"`, "SELECT concat_ws(' ', status, worker, progress, result) FROM pgherald.jobs WHERE id = $1", job.ID)
+		f.Expect(`in_progress w1 "half"`, "SELECT concat_ws(' ', status, worker, progress, result) FROM pgherald.jobs WHERE id = $1", job.ID)
 		return err
 	})
 	HandleTx(w, "tx", func(ctx context.Context, _ pgx.Tx, job *Job[int]) error {
@@ -275,16 +275,16 @@ func TestResultsProgressAndWhoRanAJob(t *testing.T) {
 		return job.Progress(ctx, "half")
 	})
 	ids := []int64{f.add(Spec{Args: 2}), f.add(Spec{Args: 2, Key: "a"}), f.add(Spec{Args: 2, Key: "a"}), f.add(Spec{Kind: "tx", Args: 2})}
-	f.ok(w.Drain(t.Context()))
+	f.OK(w.Drain(t.Context()))
 	for _, id := range ids {
 		job, err := Get(t.Context(), f.pool, id)
-		f.ok(err)
+		f.OK(err)
 		if string(job.Result) != `{"double": 4}` || string(job.Progress) != `"half"` || *job.Worker != "w1" ||
 			job.StartedAt.Before(job.CreatedAt) || job.StartedAt.After(*job.FinishedAt) {
 			t.Errorf("got %+v", job)
 		}
 	}
-	f.refuses("PH001", "does not hold", "SELECT pgherald.progress($1, 1, '1')", ids[0])
+	f.Refuses("PH001", "does not hold", "SELECT pgherald.progress($1, 1, '1')", ids[0])
 }
 
 func TestDeleteRemovesAnyJobThatIsNotRunning(t *testing.T) {
@@ -300,17 +300,17 @@ func TestDeleteRemovesAnyJobThatIsNotRunning(t *testing.T) {
 	deletes(running, false)
 	deletes(next, true)
 	deletes(f.add(Spec{}), true)
-	f.exec("SELECT pgherald.progress($1, 1, '1'), pgherald.give_up($1, 1, 'e')", running)
+	f.Exec("SELECT pgherald.progress($1, 1, '1'), pgherald.give_up($1, 1, 'e')", running)
 	deletes(running, true)
 	f.claims(last)
 	f.complete(last)
 	waiting := f.add(Spec{After: AllOf(last)})
 	deletes(last, true)
 	f.claims(waiting)
-	f.exec("SELECT pgherald.cancel($1)", waiting)
+	f.Exec("SELECT pgherald.cancel($1)", waiting)
 	deletes(waiting, true)
 	for _, table := range []string{"jobs", "heads", "backlog", "outcomes", "errors", "progress", "options", "uniques", "waits"} {
-		f.expect("0", "SELECT count(*) FROM pgherald._"+table)
+		f.Expect("0", "SELECT count(*) FROM pgherald._"+table)
 	}
 	if _, err := Delete(t.Context(), f.pool, last); !errors.Is(err, ErrNotFound) {
 		t.Error(err)
@@ -323,8 +323,8 @@ func TestDeleteRemovesAnyJobThatIsNotRunning(t *testing.T) {
 func TestListNeedsOnlyTheView(t *testing.T) {
 	f := newFixture(t)
 	name, reader := f.role("_reader")
-	f.exec("GRANT USAGE ON SCHEMA pgherald TO " + name + "; GRANT SELECT ON pgherald.jobs TO " + name)
-	f.exec("SELECT pgherald.enqueue('q', 'k', key => (i % 2)::text) FROM generate_series(1, 9) i")
+	f.Exec("GRANT USAGE ON SCHEMA pgherald TO " + name + "; GRANT SELECT ON pgherald.jobs TO " + name)
+	f.Exec("SELECT pgherald.enqueue('q', 'k', key => (i % 2)::text) FROM generate_series(1, 9) i")
 	for _, db := range []DB{f.pool, reader.pool} {
 		jobs, err := List(t.Context(), db, Filter{Queue: "q", Status: "pending", Kind: "k", Key: "1", Before: 9, Limit: 2})
 		if err != nil || len(jobs) != 2 || jobs[0].ID != 7 || jobs[1].ID != 5 {
@@ -351,6 +351,6 @@ func TestBadUsesOfTheFeaturesNameTheirCause(t *testing.T) {
 		"complete(1, 1, to_jsonb(repeat('x', 1 << 20)))":                "result must be at most",
 		"progress(1, 1, to_jsonb(repeat('x', 1 << 20)))":                "progress must be at most",
 	} {
-		f.refuses("22023", message, "SELECT pgherald."+call)
+		f.Refuses("22023", message, "SELECT pgherald."+call)
 	}
 }

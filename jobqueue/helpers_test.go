@@ -6,7 +6,6 @@ import (
 	"log/slog"
 	"os"
 	"slices"
-	"strings"
 	"sync"
 	"testing"
 	"time"
@@ -17,6 +16,7 @@ import (
 
 	"github.com/pgherald/pgherald/internal/scheduler"
 	"github.com/pgherald/pgherald/internal/testkit/pgtest"
+	"github.com/pgherald/pgherald/internal/testkit/sqltest"
 )
 
 func TestMain(m *testing.M) {
@@ -28,7 +28,7 @@ func TestMain(m *testing.M) {
 
 // fixture is a database of its own with the schema installed.
 type fixture struct {
-	*testing.T
+	sqltest.Session
 	dsn  string
 	pool *pgxpool.Pool
 }
@@ -46,7 +46,7 @@ func fixtureAt(t *testing.T, dsn string) *fixture {
 		t.Fatal(err)
 	}
 	t.Cleanup(pool.Close)
-	return &fixture{T: t, dsn: dsn, pool: pool}
+	return &fixture{Session: sqltest.Session{T: t, DB: pool}, dsn: dsn, pool: pool}
 }
 
 func newFixture(t *testing.T) *fixture {
@@ -66,58 +66,15 @@ func aloneFixture(t *testing.T) *fixture {
 func (f *fixture) migrated() *fixture {
 	f.Helper()
 	_, _, err := Migrate(f.Context(), f.pool)
-	f.ok(err)
+	f.OK(err)
 	return f
-}
-
-func (f *fixture) ok(err error) {
-	f.Helper()
-	if err != nil {
-		f.Fatal(err)
-	}
-}
-
-func (f *fixture) exec(sql string, args ...any) {
-	f.Helper()
-	if _, err := f.pool.Exec(f.Context(), sql, args...); err != nil {
-		f.Fatalf("%s: %v", sql, err)
-	}
-}
-
-// text returns the query's one value as text.
-func (f *fixture) text(sql string, args ...any) (value string) {
-	f.Helper()
-	if err := f.pool.QueryRow(f.Context(), "SELECT coalesce(("+sql+")::text, 'NULL')", args...).Scan(&value); err != nil {
-		f.Fatalf("%s: %v", sql, err)
-	}
-	return value
-}
-
-func (f *fixture) expect(want, sql string, args ...any) {
-	f.Helper()
-	if got := f.text(sql, args...); got != want {
-		f.Fatalf("%s\n got %s\nwant %s", sql, got, want)
-	}
-}
-
-func (f *fixture) await(want, sql string, args ...any) {
-	f.Helper()
-	pgtest.Eventually(f, sql+" gives "+want, func() bool { return f.text(sql, args...) == want })
-}
-
-func (f *fixture) refuses(state, message, sql string, args ...any) {
-	f.Helper()
-	_, err := f.pool.Exec(f.Context(), sql, args...)
-	if sqlState(err) != state || !strings.Contains(err.Error(), message) {
-		f.Errorf("%s\n got %v\nwant %s with %q", sql, err, state, message)
-	}
 }
 
 // begin starts a transaction on a connection of its own.
 func (f *fixture) begin(level pgx.TxIsoLevel) pgx.Tx {
 	f.Helper()
 	tx, err := pgtest.Connect(f, f.dsn).BeginTx(f.Context(), pgx.TxOptions{IsoLevel: level})
-	f.ok(err)
+	f.OK(err)
 	return tx
 }
 
@@ -131,7 +88,7 @@ func (f *fixture) add(job Spec) int64 {
 		job.Kind = "k"
 	}
 	id, err := Enqueue(f.Context(), f.pool, job)
-	f.ok(err)
+	f.OK(err)
 	return id
 }
 
@@ -147,13 +104,13 @@ func (f *fixture) claim(n int, lease string) []int64 {
 	f.Helper()
 	rows, _ := f.pool.Query(f.Context(), "SELECT id FROM pgherald.claim('q', $1, $2::text::interval)", n, lease)
 	ids, err := pgx.CollectRows(rows, pgx.RowTo[int64])
-	f.ok(err)
+	f.OK(err)
 	return ids
 }
 
 func (f *fixture) complete(id int64) {
 	f.Helper()
-	f.exec("SELECT pgherald.complete(id, attempt) FROM pgherald.jobs WHERE id = $1", id)
+	f.Exec("SELECT pgherald.complete(id, attempt) FROM pgherald.jobs WHERE id = $1", id)
 }
 
 const statusSQL = "SELECT status FROM pgherald.jobs WHERE id = $1"
@@ -201,7 +158,7 @@ func (f *fixture) worker(config WorkerConfig) *Worker {
 	}
 	config.Logger = slog.New(slog.NewTextHandler(f.Output(), nil))
 	w, err := NewWorker(f.pool, config)
-	f.ok(err)
+	f.OK(err)
 	w.remind = never
 	return w
 }
@@ -215,7 +172,7 @@ type bell struct {
 func (f *fixture) listen() bell {
 	conn := pgtest.Connect(f, f.dsn)
 	_, err := conn.Exec(f.Context(), "LISTEN pgherald_jobs_q")
-	f.ok(err)
+	f.OK(err)
 	return bell{f, conn}
 }
 
@@ -224,14 +181,14 @@ func (b bell) next() (payload string) {
 	ctx, cancel := context.WithTimeout(b.Context(), pgtest.Patience)
 	defer cancel()
 	ring, err := b.conn.WaitForNotification(ctx)
-	b.ok(err)
+	b.OK(err)
 	return ring.Payload
 }
 
 // count returns how often it has rung since it was last asked.
 func (b bell) count() (rings int) {
 	b.Helper()
-	b.exec("NOTIFY pgherald_jobs_q, 'marker'")
+	b.Exec("NOTIFY pgherald_jobs_q, 'marker'")
 	for b.next() != "marker" {
 		rings++
 	}

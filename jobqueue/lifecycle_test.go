@@ -25,44 +25,44 @@ func TestPriorityThenTurnOrdersKeys(t *testing.T) {
 
 func TestARetryKeepsItsPlaceAndAFailureLetsSuccessorsGo(t *testing.T) {
 	f := newFixture(t)
-	f.exec("SELECT pgherald.configure('retry_base', '1 hour'), pgherald.configure('retry_max', '3 hours', 'q')")
+	f.Exec("SELECT pgherald.configure('retry_base', '1 hour'), pgherald.configure('retry_max', '3 hours', 'q')")
 	first, second := f.add(Spec{Key: "a", MaxAttempts: 4}), f.add(Spec{Key: "a"})
 	for attempt, hours := range []int{1, 2, 3} {
 		f.claims(first)
-		f.exec("SELECT pgherald.fail($1, $2, 'no')", first, attempt+1)
+		f.Exec("SELECT pgherald.fail($1, $2, 'no')", first, attempt+1)
 		f.claims()
-		f.expect("true", "SELECT extract(epoch FROM run_at - (errors->-1->>'at')::timestamptz) / 3600 / $2 BETWEEN 0.5 AND 1 FROM pgherald.jobs WHERE id = $1", first, hours)
-		f.expect("true", "SELECT pgherald.retry($1)", first)
+		f.Expect("true", "SELECT extract(epoch FROM run_at - (errors->-1->>'at')::timestamptz) / 3600 / $2 BETWEEN 0.5 AND 1 FROM pgherald.jobs WHERE id = $1", first, hours)
+		f.Expect("true", "SELECT pgherald.retry($1)", first)
 	}
 	f.claims(first)
-	f.exec("SELECT pgherald.fail($1, 4, 'last')", first)
-	f.expect("(failed,4,last)", "SELECT (status, jsonb_array_length(errors), errors->3->>'error') FROM pgherald.jobs WHERE id = $1", first)
+	f.Exec("SELECT pgherald.fail($1, 4, 'last')", first)
+	f.Expect("(failed,4,last)", "SELECT (status, jsonb_array_length(errors), errors->3->>'error') FROM pgherald.jobs WHERE id = $1", first)
 	f.claims(second)
 
 	// Revived, it waits for the running job and goes before the waiting one, with fresh attempts.
 	f.add(Spec{Key: "a"})
-	f.expect("true", "SELECT pgherald.retry($1)", first)
-	f.expect("false", "SELECT pgherald.retry($1)", second)
+	f.Expect("true", "SELECT pgherald.retry($1)", first)
+	f.Expect("false", "SELECT pgherald.retry($1)", second)
 	f.claims()
 	f.complete(second)
-	f.expect("false", "SELECT pgherald.retry($1)", second)
+	f.Expect("false", "SELECT pgherald.retry($1)", second)
 	f.claims(first)
-	f.exec("SELECT pgherald.fail($1, 5, NULL)", first)
-	f.expect("pending", statusSQL, first)
+	f.Exec("SELECT pgherald.fail($1, 5, NULL)", first)
+	f.Expect("pending", statusSQL, first)
 }
 
 func TestBackOffIsJittered(t *testing.T) {
 	f := newFixture(t)
-	f.exec("SELECT pgherald.enqueue('q', 'k') FROM generate_series(1, 20)")
-	f.exec("SELECT pgherald.fail(id, attempt, '') FROM pgherald.claim('q', 20)")
-	f.expect("true", "SELECT count(DISTINCT run_at - (errors->0->>'at')::timestamptz) > 15 FROM pgherald.jobs")
+	f.Exec("SELECT pgherald.enqueue('q', 'k') FROM generate_series(1, 20)")
+	f.Exec("SELECT pgherald.fail(id, attempt, '') FROM pgherald.claim('q', 20)")
+	f.Expect("true", "SELECT count(DISTINCT run_at - (errors->0->>'at')::timestamptz) > 15 FROM pgherald.jobs")
 }
 
 func TestAJobThatKillsItsWorkersEndsUpFailed(t *testing.T) {
 	f := newFixture(t)
 	poison, next := f.add(Spec{Key: "a", MaxAttempts: 2}), f.add(Spec{Key: "a"})
-	f.await("true", "SELECT id = $1 FROM pgherald.claim('q', 1, '1 ms')", next)
-	f.expect("(failed,2)", "SELECT (status, jsonb_array_length(errors)) FROM pgherald.jobs WHERE id = $1", poison)
+	f.Await("true", "SELECT id = $1 FROM pgherald.claim('q', 1, '1 ms')", next)
+	f.Expect("(failed,2)", "SELECT (status, jsonb_array_length(errors)) FROM pgherald.jobs WHERE id = $1", poison)
 }
 
 func TestAHeartbeatHoldsTheJobAndDisturbsNoHandler(t *testing.T) {
@@ -72,13 +72,13 @@ func TestAHeartbeatHoldsTheJobAndDisturbsNoHandler(t *testing.T) {
 		f.claim(1, "1 ms")
 		tx := f.begin(level)
 		_, err := tx.Exec(t.Context(), "SELECT pg_sleep(0.002)") // takes the snapshot, and outlasts the first lease
-		f.ok(err)
-		f.exec("SELECT pgherald.extend($1, 1, '1 hour')", id)
+		f.OK(err)
+		f.Exec("SELECT pgherald.extend($1, 1, '1 hour')", id)
 		successor := f.add(Spec{Key: "a"})
 		f.claims()
-		f.ok((&Job[any]{ID: id, Attempt: 1}).Complete(t.Context(), tx))
+		f.OK((&Job[any]{ID: id, Attempt: 1}).Complete(t.Context(), tx))
 		f.claims()
-		f.ok(tx.Commit(t.Context()))
+		f.OK(tx.Commit(t.Context()))
 		f.claims(successor) // which the handler's snapshot may not have shown
 		f.complete(successor)
 	}
@@ -107,7 +107,7 @@ func TestCancel(t *testing.T) {
 	cancel(tx, waiting, true)
 	other := f.add(Spec{Key: "b"})
 	f.claims(other)
-	f.ok(tx.Rollback(t.Context()))
+	f.OK(tx.Rollback(t.Context()))
 	f.claims(waiting)
 	f.complete(waiting)
 	cancel(f.pool, waiting, false)
@@ -115,11 +115,11 @@ func TestCancel(t *testing.T) {
 	// A running job keeps its key until its lease is over.
 	f.claims(running)
 	cancel(f.pool, running, true)
-	f.expect("cancelled", statusSQL, running)
-	f.refuses("PH001", "does not hold", "SELECT pgherald.complete($1, 1)", running)
-	f.refuses("PH001", "does not hold", "SELECT pgherald.extend($1, 1, '1s')", running)
+	f.Expect("cancelled", statusSQL, running)
+	f.Refuses("PH001", "does not hold", "SELECT pgherald.complete($1, 1)", running)
+	f.Refuses("PH001", "does not hold", "SELECT pgherald.extend($1, 1, '1s')", running)
 	f.claims()
-	f.exec("SELECT pgherald._fire_timers('q', now() + '2 hours')")
+	f.Exec("SELECT pgherald._fire_timers('q', now() + '2 hours')")
 	f.claims(last, other)
 
 	if _, err := Cancel(t.Context(), f.pool, 999); !errors.Is(err, ErrNotFound) {
@@ -129,7 +129,7 @@ func TestCancel(t *testing.T) {
 
 func TestPauseHoldsClaimsAndResumeRings(t *testing.T) {
 	f := newFixture(t)
-	f.ok(Pause(t.Context(), f.pool, "q"))
+	f.OK(Pause(t.Context(), f.pool, "q"))
 	keyed, plain := f.add(Spec{Key: "a"}), f.add(Spec{})
 	f.add(Spec{Key: "a"})
 	bell := f.listen()
@@ -137,33 +137,33 @@ func TestPauseHoldsClaimsAndResumeRings(t *testing.T) {
 	if rings := bell.count(); rings != 0 {
 		t.Fatalf("a claim on a paused queue rang %d times, which would keep its workers spinning", rings)
 	}
-	f.expect("(q,t,3,2,0)", "SELECT (queue, paused, pending, ready, in_progress) FROM pgherald.queue_stats()")
-	f.ok(Resume(t.Context(), f.pool, "q"))
+	f.Expect("(q,t,3,2,0)", "SELECT (queue, paused, pending, ready, in_progress) FROM pgherald.queue_stats()")
+	f.OK(Resume(t.Context(), f.pool, "q"))
 	bell.next()
 	f.claims(keyed, plain)
 }
 
 func TestRetention(t *testing.T) {
 	f := newFixture(t)
-	f.exec("SELECT pgherald.configure('dedupe_window', '0'), pgherald.once('c', 'm')")
-	f.exec("SELECT pgherald.enqueue('q', 'k', dedupe_key => i::text) FROM generate_series(1, 2500) i")
-	f.exec("SELECT pgherald.extend(id, attempt, '1s'), pgherald.give_up(id, attempt, 'e') FROM pgherald.claim('q', 1)")
-	f.exec("SELECT pgherald.complete(id, attempt) FROM pgherald.claim('q', 2497)")
-	f.exec("SELECT pgherald.cancel(2500)")
+	f.Exec("SELECT pgherald.configure('dedupe_window', '0'), pgherald.once('c', 'm')")
+	f.Exec("SELECT pgherald.enqueue('q', 'k', dedupe_key => i::text) FROM generate_series(1, 2500) i")
+	f.Exec("SELECT pgherald.extend(id, attempt, '1s'), pgherald.give_up(id, attempt, 'e') FROM pgherald.claim('q', 1)")
+	f.Exec("SELECT pgherald.complete(id, attempt) FROM pgherald.claim('q', 2497)")
+	f.Exec("SELECT pgherald.cancel(2500)")
 	const counts = "SELECT (pending, failed, completed, cancelled) FROM pgherald.queue_stats()"
-	f.await("false", "SELECT pgherald._prune()")
-	f.expect("(1,1,2497,1)", counts)
-	f.expect("false", "SELECT pgherald.once('c', 'm')")
+	f.Await("false", "SELECT pgherald._prune()")
+	f.Expect("(1,1,2497,1)", counts)
+	f.Expect("false", "SELECT pgherald.once('c', 'm')")
 
-	f.exec("SELECT pgherald.configure('keep_completed', '0', 'q'), pgherald.configure('keep_cancelled', '0'), pgherald.configure('keep_inbox', '0')")
+	f.Exec("SELECT pgherald.configure('keep_completed', '0', 'q'), pgherald.configure('keep_cancelled', '0'), pgherald.configure('keep_inbox', '0')")
 	stop := f.schedule()
-	f.await("(1,1,0,0)", counts)
+	f.Await("(1,1,0,0)", counts)
 	_ = stop()
-	f.expect("true", "SELECT pgherald.once('c', 'm')")
+	f.Expect("true", "SELECT pgherald.once('c', 'm')")
 
-	f.exec("SELECT pgherald.configure('keep_failed', '0')")
-	f.await("1", "SELECT (SELECT count(*) FROM pgherald._jobs) FROM pgherald._prune()")
-	f.expect("0", `SELECT count(*) FROM (SELECT id FROM pgherald._errors UNION ALL SELECT id FROM pgherald._dedupe
+	f.Exec("SELECT pgherald.configure('keep_failed', '0')")
+	f.Await("1", "SELECT (SELECT count(*) FROM pgherald._jobs) FROM pgherald._prune()")
+	f.Expect("0", `SELECT count(*) FROM (SELECT id FROM pgherald._errors UNION ALL SELECT id FROM pgherald._dedupe
 		UNION ALL SELECT id FROM pgherald._heartbeats) leftovers`)
 }
 
@@ -176,19 +176,19 @@ func TestARevivedJobGoesBeforeTheWaitingJobsOfItsKey(t *testing.T) {
 				next.RunAt = time.Now().Add(24 * time.Hour)
 			}
 			first, second, third := f.add(Spec{Key: "a"}), f.add(next), f.add(Spec{Key: "a"})
-			f.exec("SELECT pgherald.give_up(id, attempt, '') FROM pgherald.claim('q', 1)")
+			f.Exec("SELECT pgherald.give_up(id, attempt, '') FROM pgherald.claim('q', 1)")
 			if successor != "promoted during the retry" {
-				f.exec("SELECT pgherald._tick()")
+				f.Exec("SELECT pgherald._tick()")
 			}
 			tx := f.begin(pgx.ReadCommitted)
 			f.execIn(tx, "SELECT pgherald.retry($1)", first)
 			f.claims() // and does not wait
-			f.ok(tx.Commit(t.Context()))
+			f.OK(tx.Commit(t.Context()))
 			f.claims(first)
 			f.complete(first)
 			if successor == "delayed" {
 				f.claims()
-				f.exec("SELECT pgherald.retry($1)", second)
+				f.Exec("SELECT pgherald.retry($1)", second)
 			}
 			f.claims(second)
 			f.complete(second)
@@ -202,8 +202,8 @@ func TestAJobThatIsMakingWayIsStillFound(t *testing.T) {
 		t.Run(change, func(t *testing.T) {
 			f := newFixture(t)
 			first, second := f.add(Spec{Key: "a"}), f.add(Spec{Key: "a", RunAt: time.Now().Add(time.Hour)})
-			f.exec("SELECT pgherald.cancel($1)", first)
-			f.exec("SELECT pgherald._tick()")
+			f.Exec("SELECT pgherald.cancel($1)", first)
+			f.Exec("SELECT pgherald._tick()")
 			tx := f.begin(pgx.ReadCommitted)
 			f.execIn(tx, "SELECT pgherald.retry($1)", first)
 			changed := make(chan bool, 1)
@@ -212,12 +212,12 @@ func TestAJobThatIsMakingWayIsStillFound(t *testing.T) {
 				err := f.pool.QueryRow(t.Context(), "SELECT pgherald."+change+"($1)", second).Scan(&found)
 				changed <- found && err == nil
 			}()
-			f.await("1", "SELECT count(*) FROM pg_stat_activity WHERE datname = current_database() AND wait_event_type = 'Lock'")
-			f.ok(tx.Commit(t.Context()))
+			f.Await("1", "SELECT count(*) FROM pg_stat_activity WHERE datname = current_database() AND wait_event_type = 'Lock'")
+			f.OK(tx.Commit(t.Context()))
 			if !receive(t, changed) {
 				t.Fatal("the job was not found")
 			}
-			f.expect(then, "SELECT (status, run_at <= now()) FROM pgherald.jobs WHERE id = $1", second)
+			f.Expect(then, "SELECT (status, run_at <= now()) FROM pgherald.jobs WHERE id = $1", second)
 		})
 	}
 }

@@ -35,7 +35,7 @@ func TestConcurrentMigrationsInstallOnce(t *testing.T) {
 	if installs != 1 {
 		t.Fatalf("%d installations", installs)
 	}
-	f.ok(CheckSchema(t.Context(), f.pool))
+	f.OK(CheckSchema(t.Context(), f.pool))
 }
 
 func TestMigrateUpgradesAndRefusesANewerSchema(t *testing.T) {
@@ -43,34 +43,34 @@ func TestMigrateUpgradesAndRefusesANewerSchema(t *testing.T) {
 	f := emptyFixture(t)
 	steps := migrations()
 	f.installVersion(2)
-	f.expect("1", "SELECT pgherald.enqueue('q', 'k', key => 'a')")
+	f.Expect("1", "SELECT pgherald.enqueue('q', 'k', key => 'a')")
 	if err := CheckSchema(t.Context(), f.pool); !errors.Is(err, ErrNoSchema) {
 		t.Fatal(err)
 	}
 
-	f.exec("CREATE VIEW pgherald.schedules AS SELECT 'in the way'")
+	f.Exec("CREATE VIEW pgherald.schedules AS SELECT 'in the way'")
 	if _, _, err := Migrate(t.Context(), f.pool); err == nil {
 		t.Fatal("the conflict went unnoticed")
 	}
-	f.expect("NULL", "SELECT to_regproc('pgherald.claim')")
-	f.exec("DROP VIEW pgherald.schedules")
+	f.Expect("NULL", "SELECT to_regproc('pgherald.claim')")
+	f.Exec("DROP VIEW pgherald.schedules")
 
 	if from, to, err := Migrate(t.Context(), f.pool); err != nil || from != 2 || to != len(steps) {
 		t.Fatalf("from %d to %d: %v", from, to, err)
 	}
 	f.claims(1)
 
-	f.exec("INSERT INTO pgherald.migrations VALUES (999)")
+	f.Exec("INSERT INTO pgherald.migrations VALUES (999)")
 	if _, _, err := Migrate(t.Context(), f.pool); err == nil || !strings.Contains(err.Error(), "version 999, newer") {
 		t.Fatal(err)
 	}
-	f.ok(CheckSchema(t.Context(), f.pool))
+	f.OK(CheckSchema(t.Context(), f.pool))
 }
 
 func TestOrdinaryRolesNeedOnlyTheDocumentedGrants(t *testing.T) {
 	t.Parallel()
 	root := emptyFixture(t)
-	database := root.text("SELECT current_database()")
+	database := root.Text("SELECT current_database()")
 	role := func(suffix string) (string, *fixture) {
 		name := database + suffix
 		pgtest.Exec(t, root.dsn, "CREATE ROLE "+name+" LOGIN")
@@ -78,36 +78,36 @@ func TestOrdinaryRolesNeedOnlyTheDocumentedGrants(t *testing.T) {
 	}
 	ownerName, owner := role("_owner")
 	appName, app := role("_app")
-	root.exec("CREATE SCHEMA pgherald AUTHORIZATION " + ownerName)
+	root.Exec("CREATE SCHEMA pgherald AUTHORIZATION " + ownerName)
 	owner.migrated()
 
-	owner.exec("GRANT USAGE ON SCHEMA pgherald TO " + appName)
-	app.refuses("42501", "enqueue", "SELECT pgherald.enqueue('q', 'k')")
+	owner.Exec("GRANT USAGE ON SCHEMA pgherald TO " + appName)
+	app.Refuses("42501", "enqueue", "SELECT pgherald.enqueue('q', 'k')")
 	denied := app.worker(WorkerConfig{})
 	Handle(denied, "k", func(context.Context, *Job[any]) error { return nil })
 	if err := denied.Run(t.Context()); sqlState(err) != "42501" {
 		t.Fatalf("a worker without rights: %v", err)
 	}
 
-	owner.exec("GRANT EXECUTE ON ALL FUNCTIONS IN SCHEMA pgherald TO " + appName + "; GRANT SELECT ON pgherald.jobs, pgherald.schedules TO " + appName)
-	owner.exec("REVOKE EXECUTE ON FUNCTION pgherald._relay_capture FROM " + appName)
-	app.expect("false", "SELECT has_function_privilege('pgherald._relay_capture()', 'EXECUTE')")
-	app.refuses("42501", "_heads", "DELETE FROM pgherald._heads")
+	owner.Exec("GRANT EXECUTE ON ALL FUNCTIONS IN SCHEMA pgherald TO " + appName + "; GRANT SELECT ON pgherald.jobs, pgherald.schedules TO " + appName)
+	owner.Exec("REVOKE EXECUTE ON FUNCTION pgherald._relay_capture FROM " + appName)
+	app.Expect("false", "SELECT has_function_privilege('pgherald._relay_capture()', 'EXECUTE')")
+	app.Refuses("42501", "_heads", "DELETE FROM pgherald._heads")
 	_, err := Schedule(t.Context(), app.pool, Periodic{Name: "p", Cron: "@every 1s", Job: Spec{Queue: "q", Kind: "k", Key: "a"}})
-	app.ok(err)
+	app.OK(err)
 	w := app.worker(WorkerConfig{})
 	Handle(w, "k", func(context.Context, *Job[any]) error { return nil })
 	app.background(w.Run)
-	app.await("completed", statusSQL, 1)
+	app.Await("completed", statusSQL, 1)
 }
 
 func TestTheSchemaWorksUnderAPublicationOfAllTables(t *testing.T) {
 	f := newFixture(t)
-	f.exec("CREATE PUBLICATION everything FOR ALL TABLES")
+	f.Exec("CREATE PUBLICATION everything FOR ALL TABLES")
 	id := f.add(Spec{Key: "a"})
 	f.claims(id)
 	f.complete(id)
-	f.exec("SELECT pgherald._tick(), pgherald._prune()")
+	f.Exec("SELECT pgherald._tick(), pgherald._prune()")
 	// Postgres checks for a replica identity before it looks for rows.
-	f.exec(f.text(`SELECT string_agg(format('DELETE FROM pgherald.%I', tablename), ';') FROM pg_tables WHERE schemaname = 'pgherald'`))
+	f.Exec(f.Text(`SELECT string_agg(format('DELETE FROM pgherald.%I', tablename), ';') FROM pg_tables WHERE schemaname = 'pgherald'`))
 }

@@ -28,10 +28,10 @@ func TestCronAgreesWithAnotherImplementation(t *testing.T) {
 	for i, spec := range specs {
 		zone := []string{"UTC", "Asia/Kathmandu"}[i%2]
 		other, err := cron.ParseStandard("CRON_TZ=" + zone + " " + spec)
-		f.ok(err)
+		f.OK(err)
 		after := time.Unix(1_900_000_000+random.Int64N(1e8), 0)
 		var got time.Time
-		f.ok(f.pool.QueryRow(t.Context(), "SELECT pgherald._cron_next($1, $2, $3)", spec, zone, after).Scan(&got))
+		f.OK(f.pool.QueryRow(t.Context(), "SELECT pgherald._cron_next($1, $2, $3)", spec, zone, after).Scan(&got))
 		if want := other.Next(after); !got.Equal(want) {
 			t.Errorf("%q in %s after %s: got %s, want %s", spec, zone, after, got, want)
 		}
@@ -51,15 +51,15 @@ func TestCronAcrossClockChanges(t *testing.T) {
 		{"0 12 * * 7", "2024-10-21 12:00", "2024-10-27 11:00"},
 		{"@every 20m", "2024-10-27 00:41", "2024-10-27 01:00"},
 	} {
-		f.expect(c[2]+":00", "SELECT pgherald._cron_next($1, 'Europe/Berlin', ($2 || '+00')::timestamptz) AT TIME ZONE 'UTC'", c[0], c[1])
+		f.Expect(c[2]+":00", "SELECT pgherald._cron_next($1, 'Europe/Berlin', ($2 || '+00')::timestamptz) AT TIME ZONE 'UTC'", c[0], c[1])
 	}
 	for spec, message := range map[string]string{
 		"* * * *": "five fields", "60 * * * *": "the minute in cron", "* * * foo *": "the month in cron", "*/0 * * * *": "the minute",
 		"* 5-2 * * *": "the hour", "1,,2 * * * *": "the minute", "0 0 30 2 *": "a date that occurs", "@every 1 ms": "the period in cron",
 	} {
-		f.refuses("22023", message, "SELECT pgherald.schedule('p', $1, 'q', 'k')", spec)
+		f.Refuses("22023", message, "SELECT pgherald.schedule('p', $1, 'q', 'k')", spec)
 	}
-	f.refuses("22023", "time zone", "SELECT pgherald.schedule('p', '@every 1s', 'q', 'k', time_zone => 'Mars')")
+	f.Refuses("22023", "time zone", "SELECT pgherald.schedule('p', '@every 1s', 'q', 'k', time_zone => 'Mars')")
 }
 
 func TestAPeriodicJobFiresOnceHoweverManySchedulersTick(t *testing.T) {
@@ -67,29 +67,29 @@ func TestAPeriodicJobFiresOnceHoweverManySchedulersTick(t *testing.T) {
 	ctx := t.Context()
 	yearly := Periodic{Name: "p", Cron: "@yearly", Job: Spec{Queue: "q", Kind: "k"}}
 	_, err := Schedule(ctx, f.pool, yearly)
-	f.ok(err)
-	f.exec("UPDATE pgherald._schedules SET next_at = next_at - interval '3 years'")
+	f.OK(err)
+	f.Exec("UPDATE pgherald._schedules SET next_at = next_at - interval '3 years'")
 	_, err = Schedule(ctx, f.pool, yearly) // a process that starts must not skip what is due
-	f.ok(err)
+	f.OK(err)
 	first := f.begin("")
 	_, err = first.Exec(ctx, "SELECT pgherald._tick()")
-	f.ok(err)
-	f.exec("SELECT pgherald._tick()")
-	f.ok(first.Commit(ctx))
-	f.exec("SELECT pgherald._tick()")
-	f.expect("1", "SELECT count(*) FROM pgherald.jobs")
+	f.OK(err)
+	f.Exec("SELECT pgherald._tick()")
+	f.OK(first.Commit(ctx))
+	f.Exec("SELECT pgherald._tick()")
+	f.Expect("1", "SELECT count(*) FROM pgherald.jobs")
 
 	for range 3 {
 		f.background(newScheduler(f.dsn).Run)
 		_, err = Schedule(ctx, f.pool, Periodic{Name: "p", Cron: "@every 1s", Job: Spec{Queue: "q", Kind: "often"}})
-		f.ok(err)
+		f.OK(err)
 	}
-	f.await("true", "SELECT count(*) >= 2 FROM pgherald.jobs WHERE kind = 'often'")
+	f.Await("true", "SELECT count(*) >= 2 FROM pgherald.jobs WHERE kind = 'often'")
 	if found, err := Unschedule(ctx, f.pool, "p"); !found || err != nil {
 		t.Fatal(found, err)
 	}
-	f.expect("true", "SELECT count(*) = count(DISTINCT run_at) FROM pgherald._jobs WHERE kind = 'often'")
-	f.expect("0", "SELECT count(*) FROM pgherald.schedules")
+	f.Expect("true", "SELECT count(*) = count(DISTINCT run_at) FROM pgherald._jobs WHERE kind = 'often'")
+	f.Expect("0", "SELECT count(*) FROM pgherald.schedules")
 }
 
 func TestAZoneMeansWhatItSaysOrIsRefused(t *testing.T) {
@@ -97,24 +97,24 @@ func TestAZoneMeansWhatItSaysOrIsRefused(t *testing.T) {
 	const call = "SELECT to_char(pgherald.schedule('s', '0 7 1 7 *', 'q', 'k', time_zone => $1) AT TIME ZONE 'UTC', 'HH24:MI')"
 	for zone, want := range map[string]string{"Europe/Berlin": "05:00", "CET": "05:00", "met": "05:00", "EET": "04:00", "WET": "06:00", "CEST": "05:00",
 		"Etc/GMT-2": "05:00", "CET-1CEST,M3.5.0,M10.5.0/3": "05:00", "+00:00": "07:00", "UTC+0": "07:00"} {
-		f.expect(want, call, zone)
+		f.Expect(want, call, zone)
 	}
 	for _, zone := range []string{"+02:00", "-5", "UTC+2", "GMT-03:30", "Europe/Berlin2"} {
-		f.refuses("22023", "hours west of Greenwich", call, zone)
+		f.Refuses("22023", "hours west of Greenwich", call, zone)
 	}
-	f.refuses("22023", "not recognized", call, "Europe/Berlim")
+	f.Refuses("22023", "not recognized", call, "Europe/Berlim")
 }
 
 func TestAScheduleWithAnUnknownZoneHoldsUpNoOther(t *testing.T) {
 	f := newFixture(t)
 	australia := fixtureAt(t, f.dsn+"&timezone_abbreviations=Australia")
-	australia.exec("SELECT pgherald.schedule('bad', '@yearly', 'q', 'bad', time_zone => 'WST'), pgherald.schedule('good', '@yearly', 'q', 'good')")
+	australia.Exec("SELECT pgherald.schedule('bad', '@yearly', 'q', 'bad', time_zone => 'WST'), pgherald.schedule('good', '@yearly', 'q', 'good')")
 	const kindsSQL = "SELECT string_agg(kind, ' ' ORDER BY id) FROM pgherald.jobs"
 	const errorsSQL = "SELECT string_agg(name || ': ' || error, ' ') FROM pgherald.schedules"
-	f.exec("UPDATE pgherald._schedules SET next_at = now(); SELECT pgherald._tick()")
-	f.expect("good", kindsSQL)
-	f.expect(`bad: time zone "WST" not recognized`, errorsSQL)
-	australia.exec("SELECT pgherald._fire_schedules(next_at) FROM pgherald.schedules WHERE name = 'bad'")
-	f.expect("true", "SELECT count(*) = 1 FROM pgherald.jobs WHERE kind = 'bad'")
-	f.expect("NULL", errorsSQL)
+	f.Exec("UPDATE pgherald._schedules SET next_at = now(); SELECT pgherald._tick()")
+	f.Expect("good", kindsSQL)
+	f.Expect(`bad: time zone "WST" not recognized`, errorsSQL)
+	australia.Exec("SELECT pgherald._fire_schedules(next_at) FROM pgherald.schedules WHERE name = 'bad'")
+	f.Expect("true", "SELECT count(*) = 1 FROM pgherald.jobs WHERE kind = 'bad'")
+	f.Expect("NULL", errorsSQL)
 }

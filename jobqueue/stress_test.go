@@ -106,7 +106,7 @@ type sent struct{ id, enqueuing, committed int64 }
 
 func TestStress(t *testing.T) {
 	f := emptyFixture(t).migrated()
-	f.exec(`CREATE TABLE effects (id bigint, key text, place bigint, idempotent boolean);
+	f.Exec(`CREATE TABLE effects (id bigint, key text, place bigint, idempotent boolean);
 		CREATE UNIQUE INDEX ON effects (id) WHERE idempotent; CREATE INDEX ON effects (key);
 		CREATE TABLE sent (id bigint, enqueuing bigint, committed bigint);
 		CREATE TABLE early (id bigint);
@@ -119,14 +119,14 @@ func TestStress(t *testing.T) {
 		END $$;
 		CREATE TRIGGER note_start AFTER INSERT OR UPDATE OF started_at ON pgherald._heads FOR EACH ROW WHEN (NEW.state = 'running') EXECUTE FUNCTION note_start();
 		SELECT pgherald.configure('retry_base', '10 ms'), pgherald.configure('retry_max', '50 ms')`)
-	f.ok(LimitQueue(t.Context(), f.pool, "q", Limits{MaxRunning: stressMaxRunning, Rate: stressRate, Per: 50 * time.Millisecond}))
+	f.OK(LimitQueue(t.Context(), f.pool, "q", Limits{MaxRunning: stressMaxRunning, Rate: stressRate, Per: 50 * time.Millisecond}))
 	self, err := os.Executable()
-	f.ok(err)
+	f.OK(err)
 	launch := func(role string) *cmdtest.Process {
 		cmd := exec.Command(self)
 		cmd.Env = append(os.Environ(), roleVariable+"="+role, dsnVariable+"="+f.dsn)
 		_, err := cmd.StdinPipe()
-		f.ok(err)
+		f.OK(err)
 		return cmdtest.LaunchCommand(t, cmd)
 	}
 	roles := []string{"worker", "worker", "scheduler", "worker", "scheduler"}
@@ -162,7 +162,7 @@ func TestStress(t *testing.T) {
 
 	const takeoversSQL = "SELECT count(*) FROM pgherald._errors WHERE error LIKE 'the lease expired%'"
 	kills := 0
-	for began := time.Now(); time.Since(began) < *stressFor || kills < 2*len(roles) || f.text(takeoversSQL) == "0"; kills++ {
+	for began := time.Now(); time.Since(began) < *stressFor || kills < 2*len(roles) || f.Text(takeoversSQL) == "0"; kills++ {
 		if time.Since(began) > *stressFor+pgtest.Patience {
 			t.Fatal("no kill hit a running job")
 		}
@@ -175,13 +175,13 @@ func TestStress(t *testing.T) {
 	enqueuers.Wait()
 
 	// A claim may have skipped a duplicate whose enqueue then rolled back, which is what reminders are for.
-	f.exec("SELECT pgherald._ring_ready()")
+	f.Exec("SELECT pgherald._ring_ready()")
 	// From here on nothing polls and nothing reminds, so a stranded key or a lost wake-up stops the progress.
-	for left := f.text(unfinishedSQL); left != "0"; {
+	for left := f.Text(unfinishedSQL); left != "0"; {
 		before := left
 		pgtest.Eventually(t, "one of "+before+" jobs finishes", func() bool {
 			time.Sleep(100 * time.Millisecond)
-			left = f.text(unfinishedSQL)
+			left = f.Text(unfinishedSQL)
 			return left != before
 		})
 	}
@@ -192,9 +192,9 @@ func TestStress(t *testing.T) {
 		}
 	}
 	_, err = f.pool.CopyFrom(t.Context(), pgx.Identifier{"sent"}, []string{"id", "enqueuing", "committed"}, pgx.CopyFromRows(rows))
-	f.ok(err)
-	f.exec("ANALYZE")
-	t.Logf("%d jobs, %d kills, %s takeovers; %s", len(rows), kills, f.text(takeoversSQL), f.text(`SELECT format('%s waited, %s duplicates, at most %s running',
+	f.OK(err)
+	f.Exec("ANALYZE")
+	t.Logf("%d jobs, %d kills, %s takeovers; %s", len(rows), kills, f.Text(takeoversSQL), f.Text(`SELECT format('%s waited, %s duplicates, at most %s running',
 		(SELECT count(after) FROM pgherald._options), (SELECT count(*) - count(DISTINCT id) FROM changes), (SELECT max(running) FROM starts))`))
 	for fault, query := range map[string]string{
 		"lost, or not committed":                       "SELECT id FROM sent FULL JOIN (SELECT * FROM pgherald.jobs WHERE kind <> 'unique') j USING (id) WHERE status IS DISTINCT FROM 'completed' OR committed IS NULL",
@@ -213,7 +213,7 @@ func TestStress(t *testing.T) {
 			SELECT id, enqueuing, max(enqueuing) OVER (PARTITION BY key, committed ORDER BY place) AS latest
 			FROM effects JOIN sent USING (id) WHERE key <> '') ran WHERE latest > enqueuing`,
 	} {
-		if ids := f.text("SELECT array_agg(id) FROM (" + query + " LIMIT 10) faulty(id)"); ids != "NULL" {
+		if ids := f.Text("SELECT array_agg(id) FROM (" + query + " LIMIT 10) faulty(id)"); ids != "NULL" {
 			t.Errorf("%s: jobs %s", fault, ids)
 		}
 	}

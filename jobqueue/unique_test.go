@@ -13,12 +13,12 @@ func TestATwinRunsAfterItsElderEvenIfTheOneBetweenIsDeleted(t *testing.T) {
 	for _, keys := range keyPairs {
 		first := f.add(Spec{UniqueKey: "u", Key: keys[0]})
 		f.claims(first)
-		f.exec("SELECT pgherald.delete_job($1)", f.add(Spec{UniqueKey: "u", Key: keys[1]}))
+		f.Exec("SELECT pgherald.delete_job($1)", f.add(Spec{UniqueKey: "u", Key: keys[1]}))
 		last := f.add(Spec{UniqueKey: "u", Key: keys[1]})
 		f.claims()
 
 		// With the newer one gone, an elder that is pending again is the duplicate.
-		f.exec("SELECT pgherald.release($1, 1), pgherald.cancel($2)", first, last)
+		f.Exec("SELECT pgherald.release($1, 1), pgherald.cancel($2)", first, last)
 		if id := f.add(Spec{UniqueKey: "u"}); id != first {
 			t.Fatalf("with the keys %q job %d is pending beside job %d", keys, id, first)
 		}
@@ -34,11 +34,11 @@ func TestATwinWaitsForTheHandlerOfACancelledOne(t *testing.T) {
 	for _, keys := range keyPairs {
 		first := f.add(Spec{UniqueKey: "u", Key: keys[0]})
 		bell.leadsTo(first)
-		f.exec("SELECT pgherald.cancel($1)", first)
+		f.Exec("SELECT pgherald.cancel($1)", first)
 		second := f.add(Spec{UniqueKey: "u", Key: keys[1]})
 		f.claims()
 		bell.count()
-		f.exec("SELECT pgherald._end_attempt($1, 1, 'fail', '', NULL)", first)
+		f.Exec("SELECT pgherald._end_attempt($1, 1, 'fail', '', NULL)", first)
 		bell.leadsTo(second)
 		f.complete(second)
 	}
@@ -49,14 +49,14 @@ func TestARetriedJobNeverOverlapsItsTwin(t *testing.T) {
 	for _, keys := range keyPairs {
 		for _, twinRuns := range []bool{false, true} {
 			retried := f.add(Spec{UniqueKey: "u", Key: keys[0]})
-			f.exec("SELECT pgherald.give_up(id, attempt, 'e') FROM pgherald.claim('q', 1)")
+			f.Exec("SELECT pgherald.give_up(id, attempt, 'e') FROM pgherald.claim('q', 1)")
 			twin := f.add(Spec{UniqueKey: "u", Key: keys[1]})
 			first, second := retried, twin
 			if twinRuns {
 				f.claims(twin)
 				first, second = twin, retried
 			}
-			f.expect("true", "SELECT pgherald.retry($1)", retried)
+			f.Expect("true", "SELECT pgherald.retry($1)", retried)
 			if !twinRuns {
 				f.claims(first)
 			}
@@ -69,9 +69,9 @@ func TestARetriedJobNeverOverlapsItsTwin(t *testing.T) {
 
 	// The twin keeps its delay.
 	retried := f.add(Spec{UniqueKey: "u"})
-	f.exec("SELECT pgherald.give_up(id, attempt, 'e') FROM pgherald.claim('q', 1)")
+	f.Exec("SELECT pgherald.give_up(id, attempt, 'e') FROM pgherald.claim('q', 1)")
 	f.add(Spec{UniqueKey: "u"})
-	f.exec("SELECT pgherald.release(id, attempt, '1 hour'), pgherald.retry($1) FROM pgherald.claim('q', 1)", retried)
+	f.Exec("SELECT pgherald.release(id, attempt, '1 hour'), pgherald.retry($1) FROM pgherald.claim('q', 1)", retried)
 	f.claims(retried)
 	f.complete(retried)
 	f.claims()
@@ -88,10 +88,10 @@ func TestADuplicatePassesOnItsPredecessors(t *testing.T) {
 					t.Fatalf("job %d is pending beside job %d", id, pending)
 				}
 			}
-			f.expect("true", "SELECT after = ARRAY[$2, $3]::bigint[] FROM pgherald.jobs WHERE id = $1", pending, first, second)
+			f.Expect("true", "SELECT after = ARRAY[$2, $3]::bigint[] FROM pgherald.jobs WHERE id = $1", pending, first, second)
 			for range 2 {
 				f.claims()
-				f.exec("SELECT pgherald.complete(id, attempt) FROM pgherald.claim('other', 1)")
+				f.Exec("SELECT pgherald.complete(id, attempt) FROM pgherald.claim('other', 1)")
 			}
 			f.claims(pending)
 			f.complete(pending)
@@ -100,9 +100,9 @@ func TestADuplicatePassesOnItsPredecessors(t *testing.T) {
 
 	// A duplicate that would have been cancelled at once changes nothing.
 	lost, pending := f.add(Spec{}), f.add(Spec{UniqueKey: "u", Args: 1})
-	f.exec("SELECT pgherald.cancel($1)", lost)
+	f.Exec("SELECT pgherald.cancel($1)", lost)
 	f.add(Spec{UniqueKey: "u", Args: 2, OnDuplicate: Debounce, RunAt: time.Now().Add(time.Hour), After: AllOf(lost)})
-	f.expect("1", "SELECT args FROM pgherald.claim('q', 1) WHERE id = $1", pending)
+	f.Expect("1", "SELECT args FROM pgherald.claim('q', 1) WHERE id = $1", pending)
 }
 
 func TestNoJobComesToWaitForItself(t *testing.T) {
@@ -125,7 +125,7 @@ func TestNoJobComesToWaitForItself(t *testing.T) {
 	blocker := f.add(Spec{Queue: "other"})
 	pending := f.add(Spec{UniqueKey: "u", After: AllOf(blocker)})
 	retried := f.add(Spec{Key: "a", After: AllOf(pending)})
-	f.exec("SELECT pgherald.cancel($1)", retried)
+	f.Exec("SELECT pgherald.cancel($1)", retried)
 	f.add(Spec{UniqueKey: "u", After: AllOf(f.add(Spec{Key: "a"}))})
-	f.refuses("55000", "would wait for a job that waits for it", "SELECT pgherald.retry($1)", retried)
+	f.Refuses("55000", "would wait for a job that waits for it", "SELECT pgherald.retry($1)", retried)
 }

@@ -47,9 +47,9 @@ func TestWhatTheDatabaseCannotHoldStallsNoOtherJob(t *testing.T) {
 		f.add(Spec{Kind: "batched", Args: name, MaxAttempts: 1})
 		f.add(Spec{Kind: "tx", Args: name, MaxAttempts: 1})
 	}
-	f.ok(w.Drain(t.Context()))
+	f.OK(w.Drain(t.Context()))
 	for name, c := range cases {
-		f.expect("ok ok", `SELECT string_agg(CASE WHEN got LIKE $2 THEN 'ok' ELSE got END, ' ')
+		f.Expect("ok ok", `SELECT string_agg(CASE WHEN got LIKE $2 THEN 'ok' ELSE got END, ' ')
 			FROM pgherald.jobs, concat_ws(' ', status, replace(errors->0->>'error', 'complete: ', ''), result) got WHERE args = to_jsonb($1::text)`, name, c.want)
 	}
 	if !strings.Contains(log.String(), "error=é") {
@@ -66,7 +66,7 @@ func TestAJobThatTheWorkersEncodingCannotHoldStallsNoOther(t *testing.T) {
 		*fixture
 		client, odd string
 	}{{aloneFixture(t), "LATIN1", "chr(8364)"}, {fixtureAt(t, server.DSN("bytes")).migrated(), "UTF8", `convert_from('\xe9', 'SQL_ASCII')`}} {
-		c.exec("SELECT pgherald.configure('retry_base', '1 hour'), pgherald.enqueue('q', odd), pgherald.enqueue('q', 'k', to_jsonb(odd)), pgherald.enqueue('q', 'k', key => odd) FROM (SELECT " + c.odd + ") o(odd)")
+		c.Exec("SELECT pgherald.configure('retry_base', '1 hour'), pgherald.enqueue('q', odd), pgherald.enqueue('q', 'k', to_jsonb(odd)), pgherald.enqueue('q', 'k', key => odd) FROM (SELECT " + c.odd + ") o(odd)")
 		fine, bell := c.add(Spec{}), c.listen()
 		worker := pgtest.Connect(t, c.dsn+"&client_encoding="+c.client)
 		rows, _ := worker.Query(t.Context(), "SELECT * FROM pgherald.claim('q', 4)")
@@ -74,6 +74,6 @@ func TestAJobThatTheWorkersEncodingCannotHoldStallsNoOther(t *testing.T) {
 		if err != nil || len(claimed) != 1 || claimed[0]["id"] != fine || bell.count() == 0 {
 			t.Fatalf("in %s: claimed %v, %v", c.client, claimed, err)
 		}
-		c.expect("3", "SELECT count(*) FROM pgherald.jobs WHERE status = 'pending' AND errors->0->>'error' LIKE '%client_encoding cannot hold the job%'")
+		c.Expect("3", "SELECT count(*) FROM pgherald.jobs WHERE status = 'pending' AND errors->0->>'error' LIKE '%client_encoding cannot hold the job%'")
 	}
 }

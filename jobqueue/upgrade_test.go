@@ -21,16 +21,16 @@ var releases = map[int]string{7: "09968e39063967088250eb5e8073e67babddfa4bcda836
 // installVersion does what Migrate did up to version 7.
 func (f *fixture) installVersion(version int) {
 	f.Helper()
-	f.exec(`CREATE SCHEMA IF NOT EXISTS pgherald;
+	f.Exec(`CREATE SCHEMA IF NOT EXISTS pgherald;
 		CREATE TABLE pgherald.migrations (version int PRIMARY KEY, applied_at timestamptz NOT NULL DEFAULT now());
 		GRANT SELECT ON pgherald.migrations TO PUBLIC;` + strings.Join(migrations()[:version], "\n"))
-	f.exec("INSERT INTO pgherald.migrations SELECT generate_series(1, $1::int)", version)
+	f.Exec("INSERT INTO pgherald.migrations SELECT generate_series(1, $1::int)", version)
 }
 
 // role creates a role, and connects as it.
 func (f *fixture) role(suffix string) (string, *fixture) {
-	name := f.text("SELECT current_database()") + suffix
-	f.exec("CREATE ROLE " + name + " LOGIN")
+	name := f.Text("SELECT current_database()") + suffix
+	f.Exec("CREATE ROLE " + name + " LOGIN")
 	return name, fixtureAt(f.T, f.dsn+"&user="+name)
 }
 
@@ -38,10 +38,10 @@ func (f *fixture) role(suffix string) (string, *fixture) {
 func (f *fixture) dump(options ...string) string {
 	f.Helper()
 	bin, err := localpg.FindBin()
-	f.ok(err)
+	f.OK(err)
 	program := filepath.Join(bin, "pg_dump")
 	script, err := exec.CommandContext(f.Context(), program, append(options, "--dbname", f.dsn)...).Output()
-	f.ok(err)
+	f.OK(err)
 	return regexp.MustCompile(`(?m)^\\.*$`).ReplaceAllString(string(script), "")
 }
 
@@ -69,10 +69,10 @@ func TestEveryFunctionAndViewIsDefinedInTheSQLDirectory(t *testing.T) {
 		defined = append(defined, match[1])
 	}
 	slices.Sort(defined)
-	f.expect(strings.Join(defined, " "), `SELECT string_agg(name, ' ' ORDER BY name) FROM (
+	f.Expect(strings.Join(defined, " "), `SELECT string_agg(name, ' ' ORDER BY name) FROM (
 		SELECT proname FROM pg_proc WHERE pronamespace = 'pgherald'::regnamespace UNION ALL
 		SELECT relname FROM pg_class WHERE relnamespace = 'pgherald'::regnamespace AND relkind = 'v') objects(name)`)
-	f.expect("0", "SELECT count(*) FROM ("+jobschema.OpenFunctionsSQL+") open")
+	f.Expect("0", "SELECT count(*) FROM ("+jobschema.OpenFunctionsSQL+") open")
 }
 
 func TestAnUpgradedSchemaEqualsAFreshOne(t *testing.T) {
@@ -83,14 +83,14 @@ func TestAnUpgradedSchemaEqualsAFreshOne(t *testing.T) {
 	producer, _ := old.role("_producer")
 	chosen := "GRANT EXECUTE ON FUNCTION pgherald.enqueue TO " + producer + " WITH GRANT OPTION; GRANT EXECUTE ON FUNCTION pgherald.claim TO PUBLIC"
 	for _, f := range []*fixture{old, fresh} {
-		f.exec("GRANT CREATE ON DATABASE " + f.text("SELECT current_database()") + " TO " + owner)
+		f.Exec("GRANT CREATE ON DATABASE " + f.Text("SELECT current_database()") + " TO " + owner)
 	}
 
 	asOwner.installVersion(7)
-	asOwner.exec(strings.ReplaceAll(`GRANT USAGE ON SCHEMA pgherald TO app; GRANT EXECUTE ON ALL FUNCTIONS IN SCHEMA pgherald TO app;
+	asOwner.Exec(strings.ReplaceAll(`GRANT USAGE ON SCHEMA pgherald TO app; GRANT EXECUTE ON ALL FUNCTIONS IN SCHEMA pgherald TO app;
 		REVOKE EXECUTE ON FUNCTION pgherald._relay_capture FROM app; GRANT SELECT ON pgherald.jobs, pgherald.schedules TO app;`, "app", app) + chosen)
 	old.migrated() // by an administrator
-	fixtureAt(t, fresh.dsn+"&user="+owner).migrated().exec("SELECT pgherald.grant_access('" + app + "');" + chosen)
+	fixtureAt(t, fresh.dsn+"&user="+owner).migrated().Exec("SELECT pgherald.grant_access('" + app + "');" + chosen)
 
 	if old.dump("--schema-only", "--no-acl") != fresh.dump("--schema-only", "--no-acl") {
 		t.Error("the definitions or the owners differ")
@@ -98,14 +98,14 @@ func TestAnUpgradedSchemaEqualsAFreshOne(t *testing.T) {
 	const grantsSQL = `SELECT string_agg(name || ' ' || item, E'\n' ORDER BY name, item::text) FROM (
 		SELECT proname, proacl FROM pg_proc WHERE pronamespace = 'pgherald'::regnamespace AND prosecdef UNION ALL
 		SELECT relname, relacl FROM pg_class WHERE relnamespace = 'pgherald'::regnamespace) objects(name, acl), unnest(acl) item`
-	old.expect(fresh.text(grantsSQL), grantsSQL)
+	old.Expect(fresh.Text(grantsSQL), grantsSQL)
 }
 
 func TestWhatVersion7StoredComesThroughWhole(t *testing.T) {
 	t.Parallel()
 	f := emptyFixture(t)
 	f.installVersion(7)
-	f.exec(`SELECT pgherald.enqueue('q', 'k', jsonb_build_object('n', i), key => CASE WHEN i > 4 THEN 'a' END, dedupe_key => i::text) FROM generate_series(1, 6) i;
+	f.Exec(`SELECT pgherald.enqueue('q', 'k', jsonb_build_object('n', i), key => CASE WHEN i > 4 THEN 'a' END, dedupe_key => i::text) FROM generate_series(1, 6) i;
 		SELECT pgherald.claim('q', 10, '1 hour');
 		SELECT pgherald.complete(1, 1), pgherald.give_up(2, 1, 'e'), pgherald.cancel(3), pgherald.extend(4, 1, '2 hours');
 		SELECT pgherald.schedule('s', '@yearly', 'q', 'k'), pgherald.once('c', 'm'), pgherald.pause('p'), pgherald.configure('retry_max', '5s');
@@ -114,7 +114,7 @@ func TestWhatVersion7StoredComesThroughWhole(t *testing.T) {
 		(SELECT array_agg((id, queue, kind, args, key, status, attempt, max_attempts, priority, errors, created_at, run_at, finished_at) ORDER BY id) FROM pgherald.jobs),
 		(SELECT array_agg((name, cron, time_zone, next_at)) FROM pgherald.schedules), (SELECT array_agg((name, lsn, epoch)) FROM pgherald.relays),
 		pgherald.once('c', 'm'), pgherald.enqueue('q', 'k', dedupe_key => '1'), pgherald._setting('retry_max', 'q'), (TABLE pgherald._paused))`
-	before := f.text(storedSQL)
+	before := f.Text(storedSQL)
 
 	// What a worker of that release sends, prepared before the upgrade.
 	worker := pgtest.Connect(t, f.dsn)
@@ -122,20 +122,20 @@ func TestWhatVersion7StoredComesThroughWhole(t *testing.T) {
 		t.Helper()
 		var got string
 		_, err := worker.Exec(t.Context(), "SELECT * FROM pgherald._end_attempts($1, $2, $3, $4, $5)", "{}", "{}", "{}", "{}", "{}")
-		f.ok(err)
-		f.ok(worker.QueryRow(t.Context(), "SELECT count(*)::text FROM pgherald._extend_many($1, $2, '1 hour')", done, "{1,1}").Scan(&got))
+		f.OK(err)
+		f.OK(worker.QueryRow(t.Context(), "SELECT count(*)::text FROM pgherald._extend_many($1, $2, '1 hour')", done, "{1,1}").Scan(&got))
 		if done != "{}" && got != "0" {
 			t.Fatalf("%s leases were lost", got)
 		}
-		f.ok(worker.QueryRow(t.Context(), "SELECT coalesce(string_agg(id || kind, ' '), '') FROM pgherald._exchange('q', $1, $2, 5, '1 hour', true)", done, "{1,1}").Scan(&got))
+		f.OK(worker.QueryRow(t.Context(), "SELECT coalesce(string_agg(id || kind, ' '), '') FROM pgherald._exchange('q', $1, $2, 5, '1 hour', true)", done, "{1,1}").Scan(&got))
 		if got != want {
 			t.Fatalf("claimed %q, want %q", got, want)
 		}
 	}
 	work("{}", "")
-	f.migrated().expect(before, storedSQL)
+	f.migrated().Expect(before, storedSQL)
 	work("{4,5}", "6k")
-	f.expect("3", "SELECT count(*) FROM pgherald.jobs WHERE status = 'completed'")
+	f.Expect("3", "SELECT count(*) FROM pgherald.jobs WHERE status = 'completed'")
 }
 
 func TestARestoreWithoutDataOrGrantsIsRepaired(t *testing.T) {
@@ -149,15 +149,15 @@ func TestARestoreWithoutDataOrGrantsIsRepaired(t *testing.T) {
 			install(source)
 			pgtest.Exec(t, f.dsn, source.dump("--schema-only", "--no-acl"))
 			app, asApp := f.role("_app")
-			f.exec("GRANT USAGE ON SCHEMA pgherald TO " + app + "; GRANT EXECUTE ON FUNCTION pgherald.pause TO " + app)
+			f.Exec("GRANT USAGE ON SCHEMA pgherald TO " + app + "; GRANT EXECUTE ON FUNCTION pgherald.pause TO " + app)
 			const allowedSQL = "SELECT string_agg(proname, ' ') FROM pg_proc WHERE pronamespace = 'pgherald'::regnamespace AND prosecdef AND has_function_privilege(oid, 'EXECUTE')"
-			asApp.exec("SELECT pgherald.enqueue('q', 'k')")
+			asApp.Exec("SELECT pgherald.enqueue('q', 'k')")
 			f.migrated()
-			asApp.expect("pause", allowedSQL)
+			asApp.Expect("pause", allowedSQL)
 			asApp.migrated() // nothing is left to do, so it takes no rights
 
-			f.exec(f.text("SELECT 'TRUNCATE ' || string_agg('pgherald.' || tablename, ', ') FROM pg_tables WHERE schemaname = 'pgherald'"))
-			f.ok(CheckSchema(t.Context(), asApp.pool))
+			f.Exec(f.Text("SELECT 'TRUNCATE ' || string_agg('pgherald.' || tablename, ', ') FROM pg_tables WHERE schemaname = 'pgherald'"))
+			f.OK(CheckSchema(t.Context(), asApp.pool))
 			f.claims(f.add(Spec{Key: "a"}))
 			if from, to, err := Migrate(t.Context(), f.pool); err != nil || from != to {
 				t.Fatalf("from %d to %d: %v", from, to, err)

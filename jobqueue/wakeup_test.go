@@ -13,7 +13,7 @@ import (
 
 func TestTheChannelRingsWheneverAJobBecomesReady(t *testing.T) {
 	f := newFixture(t)
-	f.exec("SELECT pgherald.configure('retry_base', '50 ms')")
+	f.Exec("SELECT pgherald.configure('retry_base', '50 ms')")
 	f.schedule()
 	bell := f.listen()
 	// Each cause gets a ring of its own: earlier ones are discarded first.
@@ -26,11 +26,11 @@ func TestTheChannelRingsWheneverAJobBecomesReady(t *testing.T) {
 	}
 	for _, key := range []string{"", "a"} {
 		id := after(func() int64 { return f.add(Spec{Key: key}) })
-		after(func() int64 { f.exec("SELECT pgherald.fail($1, 1, 'e')", id); return id })
-		after(func() int64 { f.exec("SELECT pgherald.release($1, 2, '20 ms')", id); return id })
-		f.exec("SELECT pgherald.give_up($1, 3, 'e')", id)
-		after(func() int64 { f.exec("SELECT pgherald.retry($1)", id); return id })
-		f.exec("SELECT pgherald.release($1, 4)", id)
+		after(func() int64 { f.Exec("SELECT pgherald.fail($1, 1, 'e')", id); return id })
+		after(func() int64 { f.Exec("SELECT pgherald.release($1, 2, '20 ms')", id); return id })
+		f.Exec("SELECT pgherald.give_up($1, 3, 'e')", id)
+		after(func() int64 { f.Exec("SELECT pgherald.retry($1)", id); return id })
+		f.Exec("SELECT pgherald.release($1, 4)", id)
 		after(func() int64 { f.claim(1, "50 ms"); return id })
 		f.complete(id)
 		f.complete(after(func() int64 { return f.add(Spec{Key: key, RunAt: time.Now().Add(100 * time.Millisecond)}) }))
@@ -38,7 +38,7 @@ func TestTheChannelRingsWheneverAJobBecomesReady(t *testing.T) {
 	for _, end := range []string{"complete($1, 1)", "give_up($1, 1, 'e')", "_exchange('q', ARRAY[$1::bigint], '{1}', 0, '1s', false)"} {
 		first, second := f.add(Spec{Key: "b"}), f.add(Spec{Key: "b"})
 		f.claims(first)
-		f.complete(after(func() int64 { f.exec("SELECT pgherald."+end, first); return second }))
+		f.complete(after(func() int64 { f.Exec("SELECT pgherald."+end, first); return second }))
 	}
 }
 
@@ -49,14 +49,14 @@ func TestWithoutASchedulerEveryEnqueueRings(t *testing.T) {
 	for range 5 {
 		tx := f.begin("")
 		_, err := Enqueue(t.Context(), tx, Spec{Queue: "q", Kind: "k"})
-		f.ok(err)
+		f.OK(err)
 		open = append(open, tx)
 	}
 	for _, tx := range open {
-		f.ok(tx.Commit(t.Context()))
+		f.OK(tx.Commit(t.Context()))
 	}
 	_, err := EnqueueMany(t.Context(), f.pool, []Spec{{Queue: "q", Kind: "k", Key: "a"}})
-	f.ok(err)
+	f.OK(err)
 	if rings := bell.count(); rings != 6 {
 		t.Fatalf("%d rings for 6 transactions", rings)
 	}
@@ -66,13 +66,13 @@ func TestWithoutASchedulerEveryEnqueueRings(t *testing.T) {
 func (f *fixture) enqueueSilently() (tx pgx.Tx, id int64) {
 	conn := pgtest.Connect(f, f.dsn)
 	pgtest.Eventually(f, "the gate opens", func() (silent bool) {
-		f.exec(strings.Repeat("BEGIN; NOTIFY pgherald_scheduler, 'crowded'; COMMIT;", 16))
+		f.Exec(strings.Repeat("BEGIN; NOTIFY pgherald_scheduler, 'crowded'; COMMIT;", 16))
 		var err error
 		tx, err = conn.Begin(f.Context())
-		f.ok(err)
-		f.ok(tx.QueryRow(f.Context(), "SELECT NOT pgherald._ring('probe'), pgherald.enqueue('q', 'k')").Scan(&silent, &id))
+		f.OK(err)
+		f.OK(tx.QueryRow(f.Context(), "SELECT NOT pgherald._ring('probe'), pgherald.enqueue('q', 'k')").Scan(&silent, &id))
 		if !silent {
-			f.ok(tx.Rollback(f.Context()))
+			f.OK(tx.Rollback(f.Context()))
 		}
 		return silent
 	})
@@ -87,9 +87,9 @@ func TestASilentEnqueueIsRungHoweverLateItCommits(t *testing.T) {
 	f.schedule()
 	bell := f.listen()
 	tx, id := f.enqueueSilently()
-	f.await("1", waitingAtGateSQL)
+	f.Await("1", waitingAtGateSQL)
 	bell.count()
-	f.ok(tx.Commit(t.Context()))
+	f.OK(tx.Commit(t.Context()))
 	bell.leadsTo(id)
 }
 
@@ -101,13 +101,13 @@ func TestANewLeaderRingsForItsPredecessorsSilentEnqueues(t *testing.T) {
 			bell := f.listen()
 			tx, id := f.enqueueSilently()
 			_ = stop()
-			f.await("true", "SELECT pgherald._ring('probe')")
+			f.Await("true", "SELECT pgherald._ring('probe')")
 			if !commitsFirst {
 				f.schedule()
-				f.await("1", waitingAtGateSQL)
+				f.Await("1", waitingAtGateSQL)
 			}
 			bell.count()
-			f.ok(tx.Commit(t.Context()))
+			f.OK(tx.Commit(t.Context()))
 			if commitsFirst {
 				f.schedule()
 			}
@@ -141,7 +141,7 @@ func TestNoWakeUpIsLostWhileACrowdOpensAndShutsTheGate(t *testing.T) {
 		}
 		burst.Wait()
 		bell.count()
-		if opened.IsZero() && f.text("SELECT pgherald._ring('probe')") == "false" {
+		if opened.IsZero() && f.Text("SELECT pgherald._ring('probe')") == "false" {
 			opened = time.Now()
 		}
 		if opened.IsZero() && time.Now().After(deadline) {
@@ -155,7 +155,7 @@ func TestAJobThatAClaimSkippedIsRungAgain(t *testing.T) {
 	id := f.add(Spec{})
 	tx := f.begin("")
 	_, err := Cancel(t.Context(), tx, id)
-	f.ok(err)
+	f.OK(err)
 	s := newScheduler(f.dsn)
 	s.Remind = 50 * time.Millisecond
 	f.background(s.Run)
@@ -164,6 +164,6 @@ func TestAJobThatAClaimSkippedIsRungAgain(t *testing.T) {
 		bell.next()
 	}
 	f.claims()
-	f.ok(tx.Rollback(t.Context()))
+	f.OK(tx.Rollback(t.Context()))
 	bell.leadsTo(id)
 }

@@ -22,7 +22,7 @@ const unfinishedSQL = "SELECT count(*) FROM pgherald.jobs WHERE status IN ('pend
 
 func TestEveryEndOfAHandlerIsRecorded(t *testing.T) {
 	f := newFixture(t)
-	f.exec("SELECT pgherald.configure('retry_base', '10 ms')")
+	f.Exec("SELECT pgherald.configure('retry_base', '10 ms')")
 	// Neither the session's isolation level nor pgx's query mode may matter to the worker.
 	w := fixtureAt(t, f.dsn+"&default_transaction_isolation=serializable&default_query_exec_mode=simple_protocol").
 		worker(WorkerConfig{Timeout: time.Second})
@@ -60,12 +60,12 @@ func TestEveryEndOfAHandlerIsRecorded(t *testing.T) {
 	}
 	undecodable := f.add(Spec{Kind: "fine", Args: map[string]string{"N": "seven"}})
 	f.background(w.Run)
-	f.await("0", unfinishedSQL)
+	f.Await("0", unfinishedSQL)
 	const summary = `concat_ws(' ', status, attempt, (SELECT string_agg(e->>'error', ' ') FROM jsonb_array_elements(errors) e))`
 	for _, c := range cases {
-		f.expect("as wanted", "SELECT CASE WHEN s LIKE $2 THEN 'as wanted' ELSE s END FROM pgherald.jobs, "+summary+" s WHERE key = $1", c.kind, c.want)
+		f.Expect("as wanted", "SELECT CASE WHEN s LIKE $2 THEN 'as wanted' ELSE s END FROM pgherald.jobs, "+summary+" s WHERE key = $1", c.kind, c.want)
 	}
-	f.expect("true", `SELECT args->>'N' = 'seven' AND `+summary+` LIKE 'failed 1 the arguments do not decode%' FROM pgherald.jobs WHERE id = $1`, undecodable)
+	f.Expect("true", `SELECT args->>'N' = 'seven' AND `+summary+` LIKE 'failed 1 the arguments do not decode%' FROM pgherald.jobs WHERE id = $1`, undecodable)
 }
 
 func TestAWorkerClaimsOnlyForFreeSlots(t *testing.T) {
@@ -78,7 +78,7 @@ func TestAWorkerClaimsOnlyForFreeSlots(t *testing.T) {
 		}
 		return nil
 	})
-	f.exec("SELECT pgherald.enqueue('q', 'k') FROM generate_series(1, 10)")
+	f.Exec("SELECT pgherald.enqueue('q', 'k') FROM generate_series(1, 10)")
 	f.background(w.Run)
 	defer close(proceed)
 	const counts = "SELECT (in_progress, completed) FROM pgherald.queue_stats() WHERE queue = 'q'"
@@ -89,10 +89,10 @@ func TestAWorkerClaimsOnlyForFreeSlots(t *testing.T) {
 	if queue := receive(t, started); queue != "other" {
 		t.Fatal("a fourth job started")
 	}
-	f.expect("(3,0)", counts)
+	f.Expect("(3,0)", counts)
 	proceed <- struct{}{}
 	receive(t, started)
-	f.expect("(3,1)", counts)
+	f.Expect("(3,1)", counts)
 }
 
 // claimCounter counts the transactions that claim.
@@ -118,20 +118,20 @@ func TestCompletionsAreBatchedAndAnIdleWorkerSendsNoClaims(t *testing.T) {
 	config := f.pool.Config()
 	config.BeforeConnect = func(_ context.Context, c *pgx.ConnConfig) error { c.Tracer = &claims; return nil }
 	pool, err := pgxpool.NewWithConfig(t.Context(), config)
-	f.ok(err)
+	f.OK(err)
 	t.Cleanup(pool.Close)
 	w, err := NewWorker(pool, WorkerConfig{Queues: map[string]int{"q": 500, "clock": 1}})
-	f.ok(err)
+	f.OK(err)
 	w.remind = 20 * time.Millisecond
 	Handle(w, "k", func(context.Context, *Job[any]) error { return nil })
-	f.exec("SELECT pgherald.enqueue('q', 'k', key => (i % 300)::text) FROM generate_series(1, 1500) i")
+	f.Exec("SELECT pgherald.enqueue('q', 'k', key => (i % 300)::text) FROM generate_series(1, 1500) i")
 	f.background(w.Run)
-	f.await("0", unfinishedSQL)
+	f.Await("0", unfinishedSQL)
 	if n := claims.Load(); n == 0 || n > 500 {
 		t.Fatalf("%d transactions for 1500 jobs", n)
 	}
 	passes := func(d time.Duration) {
-		f.await("completed", statusSQL, f.add(Spec{Queue: "clock", RunAt: time.Now().Add(d)}))
+		f.Await("completed", statusSQL, f.add(Spec{Queue: "clock", RunAt: time.Now().Add(d)}))
 	}
 	passes(100 * time.Millisecond)
 	before := claims.Load()
@@ -143,7 +143,7 @@ func TestCompletionsAreBatchedAndAnIdleWorkerSendsNoClaims(t *testing.T) {
 
 func TestTransactionalEffectsHappenOnceAcrossATakeover(t *testing.T) {
 	f := newFixture(t)
-	f.exec("CREATE TABLE effects (attempt int)")
+	f.Exec("CREATE TABLE effects (attempt int)")
 	w := f.worker(WorkerConfig{})
 	started, proceed := make(chan struct{}), make(chan struct{})
 	HandleTx(w, "k", func(ctx context.Context, tx pgx.Tx, job *Job[any]) error {
@@ -157,19 +157,19 @@ func TestTransactionalEffectsHappenOnceAcrossATakeover(t *testing.T) {
 	id := f.add(Spec{Key: "a"})
 	stop := f.background(w.Run)
 	receive(t, started)
-	f.exec("SELECT pgherald._fire_timers('q', now() + '1 hour')")
-	f.await("completed", statusSQL, id)
+	f.Exec("SELECT pgherald._fire_timers('q', now() + '1 hour')")
+	f.Await("completed", statusSQL, id)
 	close(proceed)
-	f.ok(stop())
-	f.expect("{2}", "SELECT array_agg(attempt) FROM effects")
+	f.OK(stop())
+	f.Expect("{2}", "SELECT array_agg(attempt) FROM effects")
 }
 
 func TestCompletionInATransactionThatRollsBackIsAFailure(t *testing.T) {
 	f := newFixture(t)
-	f.exec("SELECT pgherald.configure('retry_base', '0')")
+	f.Exec("SELECT pgherald.configure('retry_base', '0')")
 	db, err := sql.Open("pgx", f.dsn)
-	f.ok(err)
-	defer func() { f.ok(db.Close()) }()
+	f.OK(err)
+	defer func() { f.OK(db.Close()) }()
 	w := f.worker(WorkerConfig{})
 	Handle(w, "k", func(ctx context.Context, job *Job[any]) error {
 		tx, err := db.BeginTx(ctx, &sql.TxOptions{Isolation: sql.LevelSerializable})
@@ -186,8 +186,8 @@ func TestCompletionInATransactionThatRollsBackIsAFailure(t *testing.T) {
 	})
 	id := f.add(Spec{})
 	f.background(w.Run)
-	f.await("completed", statusSQL, id)
-	f.expect("true", "SELECT attempt = 2 AND errors->0->>'error' LIKE '%did not commit' FROM pgherald.jobs")
+	f.Await("completed", statusSQL, id)
+	f.Expect("true", "SELECT attempt = 2 AND errors->0->>'error' LIKE '%did not commit' FROM pgherald.jobs")
 }
 
 func TestAnOpenTransactionOnOneJobDoesNotStopTheWorker(t *testing.T) {
@@ -201,13 +201,13 @@ func TestAnOpenTransactionOnOneJobDoesNotStopTheWorker(t *testing.T) {
 	receive(t, started)
 	tx := f.begin("")
 	_, err := Cancel(t.Context(), tx, held)
-	f.ok(err)
+	f.OK(err)
 	close(proceed)
 	for range 3 {
-		f.await("completed", statusSQL, f.add(Spec{Key: "b"}))
+		f.Await("completed", statusSQL, f.add(Spec{Key: "b"}))
 	}
-	f.ok(tx.Rollback(t.Context()))
-	f.await("(completed,1)", "SELECT (status, attempt) FROM pgherald.jobs WHERE id = $1", held)
+	f.OK(tx.Rollback(t.Context()))
+	f.Await("(completed,1)", "SELECT (status, attempt) FROM pgherald.jobs WHERE id = $1", held)
 }
 
 func TestHeartbeatsKeepALongJobAndNoticeItsCancellation(t *testing.T) {
@@ -222,14 +222,14 @@ func TestHeartbeatsKeepALongJobAndNoticeItsCancellation(t *testing.T) {
 	Handle(w, "k", func(context.Context, *Job[any]) error { return nil })
 	long, next := f.add(Spec{Kind: "long", Key: "a"}), f.add(Spec{Key: "a"})
 	f.background(w.Run)
-	f.await("true", "SELECT due < now() - interval '200 ms' AND state = 'running' FROM pgherald._heads WHERE id = $1", long)
-	f.expect("(in_progress,1)", "SELECT (status, attempt) FROM pgherald.jobs WHERE id = $1", long)
-	f.exec("SELECT pgherald.cancel($1)", long)
+	f.Await("true", "SELECT due < now() - interval '200 ms' AND state = 'running' FROM pgherald._heads WHERE id = $1", long)
+	f.Expect("(in_progress,1)", "SELECT (status, attempt) FROM pgherald.jobs WHERE id = $1", long)
+	f.Exec("SELECT pgherald.cancel($1)", long)
 	if err := receive(t, cause); !errors.Is(err, ErrLeaseLost) {
 		t.Fatal(err)
 	}
-	f.await("completed", statusSQL, next)
-	f.expect("cancelled", statusSQL, long)
+	f.Await("completed", statusSQL, next)
+	f.Expect("cancelled", statusSQL, long)
 }
 
 func TestAHandlerThatIgnoresItsTimeoutLosesTheJob(t *testing.T) {
@@ -245,7 +245,7 @@ func TestAHandlerThatIgnoresItsTimeoutLosesTheJob(t *testing.T) {
 	})
 	id := f.add(Spec{MaxAttempts: 1000})
 	f.background(w.Run)
-	f.await("completed", statusSQL, id)
+	f.Await("completed", statusSQL, id)
 }
 
 func TestShutdownLetsHandlersFinishAndReleasesTheRest(t *testing.T) {
@@ -263,8 +263,8 @@ func TestShutdownLetsHandlersFinishAndReleasesTheRest(t *testing.T) {
 	receive(t, started)
 	receive(t, started)
 	shutDown()
-	f.ok(stop())
-	f.expect("completed 1 [],pending 1 [],pending 0 []", "SELECT string_agg(concat_ws(' ', status, attempt, errors), ',' ORDER BY id) FROM pgherald.jobs")
+	f.OK(stop())
+	f.Expect("completed 1 [],pending 1 [],pending 0 []", "SELECT string_agg(concat_ws(' ', status, attempt, errors), ',' ORDER BY id) FROM pgherald.jobs")
 	f.claims(2, 3)
 }
 
@@ -289,10 +289,10 @@ func TestAWorkerOutlastsACrashOfPostgres(t *testing.T) {
 	if err := receive(t, cause); !errors.Is(err, ErrLeaseLost) {
 		t.Fatalf("the handler was stopped by %v", err)
 	}
-	f.ok(server.Restart(t.Context()))
+	f.OK(server.Restart(t.Context()))
 	f.pool.Reset()
 	f.add(Spec{Key: "a"})
-	f.await("0", unfinishedSQL)
+	f.Await("0", unfinishedSQL)
 }
 
 func TestAWorkerCatchesUpOnWhatRangWhileItWasAway(t *testing.T) {
@@ -300,23 +300,23 @@ func TestAWorkerCatchesUpOnWhatRangWhileItWasAway(t *testing.T) {
 	w := fixtureAt(t, f.dsn+"&application_name=worker").worker(WorkerConfig{DisableScheduler: true})
 	Handle(w, "k", func(context.Context, *Job[any]) error { return nil })
 	f.background(w.Run)
-	f.await("completed", statusSQL, f.add(Spec{}))
+	f.Await("completed", statusSQL, f.add(Spec{}))
 	tx := f.begin("")
 	id, err := Enqueue(t.Context(), tx, Spec{Queue: "q", Kind: "k"})
-	f.ok(err)
+	f.OK(err)
 	_, err = tx.Exec(t.Context(), "SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE application_name = 'worker'; COMMIT")
-	f.ok(err)
-	f.await("completed", statusSQL, id)
+	f.OK(err)
+	f.Await("completed", statusSQL, id)
 }
 
 func TestPollingFindsAJobThatNeverRang(t *testing.T) {
 	f := newFixture(t)
-	f.exec("CREATE OR REPLACE FUNCTION pgherald._ring(channel text) RETURNS boolean LANGUAGE sql RETURN false")
+	f.Exec("CREATE OR REPLACE FUNCTION pgherald._ring(channel text) RETURNS boolean LANGUAGE sql RETURN false")
 	w := f.worker(WorkerConfig{DisableScheduler: true, PollInterval: 20 * time.Millisecond})
 	Handle(w, "k", func(context.Context, *Job[any]) error { return nil })
 	f.background(w.Run)
 	for range 3 {
-		f.await("completed", statusSQL, f.add(Spec{}))
+		f.Await("completed", statusSQL, f.add(Spec{}))
 	}
 }
 

@@ -8,8 +8,6 @@ import (
 	"errors"
 	"flag"
 	"fmt"
-	"os"
-	"os/signal"
 	"slices"
 	"strings"
 	"time"
@@ -18,6 +16,7 @@ import (
 	"github.com/jackc/pgx/v5/pgconn"
 	"golang.org/x/sync/errgroup"
 
+	"github.com/pgherald/pgherald/bench/internal/throwaway"
 	"github.com/pgherald/pgherald/internal/localpg"
 	"github.com/pgherald/pgherald/internal/scheduler"
 	"github.com/pgherald/pgherald/jobqueue"
@@ -38,27 +37,17 @@ type lab struct {
 	conn, listener *pgx.Conn
 }
 
-func main() {
-	flag.Parse()
-	if err := run(); err != nil {
-		fmt.Fprintln(os.Stderr, "channels:", err)
-		os.Exit(1)
-	}
-}
+func main() { throwaway.Main("channels", nil, checkFlags, run) }
 
-func run() (err error) {
+func checkFlags() error {
 	if *rounds < 1 || *turn < 1 || *flood < 1 {
 		return errors.New("-rounds, -turn and -flood must be at least 1")
 	}
-	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt)
-	defer stop()
-	ctx, cancel := context.WithTimeout(ctx, time.Hour)
-	defer cancel()
-	l := &lab{}
-	if l.Server, err = localpg.Start(ctx, localpg.Options{Settings: map[string]string{"shared_buffers": "1GB", "max_wal_size": "8GB"}}); err != nil {
-		return err
-	}
-	defer func() { err = errors.Join(err, l.Close()) }()
+	return nil
+}
+
+func run(ctx context.Context, server *localpg.Server) (err error) {
+	l := &lab{Server: server}
 	for _, conn := range []**pgx.Conn{&l.conn, &l.listener} {
 		if *conn, err = l.connect(ctx, nil); err != nil {
 			return err

@@ -10,7 +10,6 @@ import (
 	"log/slog"
 	"maps"
 	"os"
-	"os/signal"
 	"slices"
 	"strings"
 	"time"
@@ -18,6 +17,7 @@ import (
 	"github.com/jackc/pgx/v5"
 	"github.com/jackc/pgx/v5/pgxpool"
 
+	"github.com/pgherald/pgherald/bench/internal/throwaway"
 	"github.com/pgherald/pgherald/internal/localpg"
 	"github.com/pgherald/pgherald/jobqueue"
 )
@@ -35,17 +35,10 @@ var (
 	quiet = slog.New(slog.NewTextHandler(os.Stderr, &slog.HandlerOptions{Level: slog.LevelWarn}))
 )
 
-func main() {
-	flag.Parse()
-	if err := run(); err != nil {
-		fmt.Fprintln(os.Stderr, "jobs:", err)
-		os.Exit(1)
-	}
-}
+func main() { throwaway.Main("jobs", map[string]string{"wal_level": "replica"}, checkFlags, run) }
 
-func run() (err error) {
-	names := strings.Split(*only, ",")
-	for _, name := range names {
+func checkFlags() error {
+	for name := range strings.SplitSeq(*only, ",") {
 		if benchmarks[name] == nil {
 			return fmt.Errorf("-only: no benchmark %q among %v", name, slices.Sorted(maps.Keys(benchmarks)))
 		}
@@ -53,16 +46,11 @@ func run() (err error) {
 	if *rounds < 1 || *jobCount < 1 {
 		return errors.New("-rounds and -jobs must be at least 1")
 	}
-	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt)
-	defer stop()
-	ctx, cancel := context.WithTimeout(ctx, time.Hour)
-	defer cancel()
-	server, err := localpg.Start(ctx, localpg.Options{Settings: map[string]string{"shared_buffers": "1GB", "max_wal_size": "8GB", "wal_level": "replica"}})
-	if err != nil {
-		return err
-	}
-	defer func() { err = errors.Join(err, server.Close()) }()
-	for _, name := range names {
+	return nil
+}
+
+func run(ctx context.Context, server *localpg.Server) error {
+	for name := range strings.SplitSeq(*only, ",") {
 		if err := benchmarks[name](ctx, &lab{server}); err != nil {
 			return fmt.Errorf("%s: %w", name, err)
 		}

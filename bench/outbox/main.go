@@ -6,15 +6,14 @@ import (
 	"context"
 	"errors"
 	"flag"
-	"fmt"
 	"log/slog"
 	"os"
-	"os/signal"
 	"time"
 
 	"github.com/jackc/pgx/v5/pgxpool"
 	"golang.org/x/sync/errgroup"
 
+	"github.com/pgherald/pgherald/bench/internal/throwaway"
 	"github.com/pgherald/pgherald/internal/localpg"
 	"github.com/pgherald/pgherald/jobqueue"
 	"github.com/pgherald/pgherald/jobqueue/outbox"
@@ -33,30 +32,19 @@ var (
 
 const aggregates = 1000
 
-func main() {
-	flag.Parse()
-	if err := run(); err != nil {
-		fmt.Fprintln(os.Stderr, "outbox:", err)
-		os.Exit(1)
-	}
-}
+func main() { throwaway.Main("outbox", nil, checkFlags, run) }
 
-func run() (err error) {
+func checkFlags() error {
 	if *only != "" && *only != "latency" && *only != "throughput" {
 		return errors.New("-only must be latency or throughput")
 	}
 	if *rate < 1 || *duration < time.Second || *events < 1 || *rounds < 1 {
 		return errors.New("-rate, -events and -rounds must be at least 1, and -duration at least 1s")
 	}
-	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt)
-	defer stop()
-	ctx, cancel := context.WithTimeout(ctx, time.Hour)
-	defer cancel()
-	server, err := localpg.Start(ctx, localpg.Options{Settings: map[string]string{"shared_buffers": "1GB", "max_wal_size": "8GB"}})
-	if err != nil {
-		return err
-	}
-	defer func() { err = errors.Join(err, server.Close()) }()
+	return nil
+}
+
+func run(ctx context.Context, server *localpg.Server) error {
 	if *only != "throughput" {
 		for _, mode := range modes {
 			if err := inFreshSchema(ctx, server, func(pool *pgxpool.Pool) error { return latency(ctx, pool, mode) }); err != nil {

@@ -16,6 +16,7 @@ import (
 
 	"github.com/pgherald/pgherald/internal/scheduler"
 	"github.com/pgherald/pgherald/internal/testkit/pgtest"
+	"github.com/pgherald/pgherald/internal/testkit/sqltest"
 	"github.com/pgherald/pgherald/jobqueue"
 	"github.com/pgherald/pgherald/jobqueue/channels"
 )
@@ -24,7 +25,7 @@ func TestMain(m *testing.M) { pgtest.Main(m) }
 
 // fixture is a database of its own with the schema installed.
 type fixture struct {
-	*testing.T
+	sqltest.Session
 	ctx           context.Context // ends when patience does
 	database, dsn string
 	pool          *pgxpool.Pool
@@ -40,16 +41,17 @@ func newFixture(t *testing.T) *fixture {
 func fixtureAt(t *testing.T, database, dsn string) *fixture {
 	ctx, cancel := context.WithTimeout(t.Context(), 2*pgtest.Patience)
 	t.Cleanup(cancel)
-	f := &fixture{T: t, ctx: ctx, database: database, dsn: dsn}
+	f := &fixture{Session: sqltest.Session{T: t}, ctx: ctx, database: database, dsn: dsn}
 	f.pool = f.openPool(dsn)
+	f.DB = f.pool
 	_, _, err := jobqueue.Migrate(ctx, f.pool)
-	f.ok(err)
+	f.OK(err)
 	return f
 }
 
 func (f *fixture) openPool(dsn string) *pgxpool.Pool {
 	pool, err := pgxpool.New(context.Background(), dsn)
-	f.ok(err)
+	f.OK(err)
 	f.Cleanup(pool.Close)
 	return pool
 }
@@ -58,48 +60,6 @@ func (f *fixture) client(dsn string) *channels.Client {
 	client := channels.New(f.openPool(dsn))
 	client.Logger = slog.New(slog.DiscardHandler)
 	return client
-}
-
-func (f *fixture) ok(err error) {
-	f.Helper()
-	if err != nil {
-		f.Fatal(err)
-	}
-}
-
-func (f *fixture) exec(sql string, args ...any) {
-	f.Helper()
-	if _, err := f.pool.Exec(f.ctx, sql, args...); err != nil {
-		f.Fatalf("%s: %v", sql, err)
-	}
-}
-
-func (f *fixture) text(sql string, args ...any) (value string) {
-	f.Helper()
-	if err := f.pool.QueryRow(f.ctx, "SELECT coalesce(("+sql+")::text, 'NULL')", args...).Scan(&value); err != nil {
-		f.Fatalf("%s: %v", sql, err)
-	}
-	return value
-}
-
-func (f *fixture) expect(want, sql string, args ...any) {
-	f.Helper()
-	if got := f.text(sql, args...); got != want {
-		f.Fatalf("%s\n got %s\nwant %s", sql, got, want)
-	}
-}
-
-func (f *fixture) await(want, sql string, args ...any) {
-	f.Helper()
-	pgtest.Eventually(f, sql+" gives "+want, func() bool { return f.text(sql, args...) == want })
-}
-
-func (f *fixture) refuses(state, message, sql string) {
-	f.Helper()
-	_, err := f.pool.Exec(f.ctx, sql)
-	if sqlState(err) != state || !strings.Contains(err.Error(), message) {
-		f.Errorf("%s\n got %v\nwant %s with %q", sql, err, state, message)
-	}
 }
 
 func sqlState(err error) string {
@@ -111,21 +71,21 @@ func sqlState(err error) string {
 
 func (f *fixture) begin() pgx.Tx {
 	tx, err := pgtest.Connect(f, f.dsn).Begin(f.ctx)
-	f.ok(err)
+	f.OK(err)
 	return tx
 }
 
 // sequence does the scheduler's part until nothing is staged.
 func (f *fixture) sequence() {
 	for more := "true"; more == "true"; {
-		more = f.text("SELECT more FROM pgherald._sequence()")
+		more = f.Text("SELECT more FROM pgherald._sequence()")
 	}
 }
 
 func (f *fixture) prune() {
-	f.exec("SELECT pgherald.configure('keep_published', '0')")
-	f.await("false", "SELECT pgherald._prune()")
-	f.exec("SELECT pgherald.configure('keep_published', NULL)")
+	f.Exec("SELECT pgherald.configure('keep_published', '0')")
+	f.Await("false", "SELECT pgherald._prune()")
+	f.Exec("SELECT pgherald.configure('keep_published', NULL)")
 }
 
 const leaders = `SELECT count(*) FROM pg_locks l JOIN pg_database d ON d.oid = l.database
@@ -154,7 +114,7 @@ func (f *fixture) schedule(dsn string, tracer pgx.QueryTracer) {
 // role makes a role with the given rights, and returns its DSN.
 func (f *fixture) role(grants string) string {
 	name := f.database + "_role"
-	f.exec(strings.ReplaceAll("CREATE ROLE app LOGIN; GRANT USAGE ON SCHEMA pgherald TO app; "+grants, " app", " "+name))
+	f.Exec(strings.ReplaceAll("CREATE ROLE app LOGIN; GRANT USAGE ON SCHEMA pgherald TO app; "+grants, " app", " "+name))
 	return strings.Replace(f.dsn, "postgres@", name+"@", 1)
 }
 
@@ -168,7 +128,7 @@ func (f *fixture) listen(dsn string, names ...string) listener {
 	conn := pgtest.Connect(f, dsn)
 	for _, name := range names {
 		_, err := conn.Exec(f.ctx, "LISTEN "+pgx.Identifier{name}.Sanitize())
-		f.ok(err)
+		f.OK(err)
 	}
 	return listener{f, conn}
 }
@@ -178,7 +138,7 @@ func (l listener) hears(all ...string) {
 	l.Helper()
 	for _, want := range all {
 		n, err := l.conn.WaitForNotification(l.ctx)
-		l.ok(err)
+		l.OK(err)
 		if got := n.Channel + ":" + n.Payload; got != want {
 			l.Fatalf("heard %.80q, want %.80q", got, want)
 		}

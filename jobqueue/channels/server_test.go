@@ -28,7 +28,7 @@ func (f *fixture) contains(text string, parts ...string) {
 func TestPlainListenersHearBothOnEveryRoute(t *testing.T) {
 	f := newFixture(t)
 	hub := cmdtest.Serve(t, f.dsn, "--grpc-listen", "127.0.0.1:0", "--http-listen", "127.0.0.1:0", "--pool-size", "1")
-	f.await("1", leaders) // only the leader exports the figures
+	f.Await("1", leaders) // only the leader exports the figures
 	gateway := cmdtest.Start(t, "gateway", "--upstream", f.dsn, "--hub", hub.GRPCAddr, "--auth", "trust", "--listen", "127.0.0.1:0")
 	var listeners []listener
 	for _, dsn := range []string{f.dsn, hub.DSN(f.database), gateway.DSN(f.database)} {
@@ -37,7 +37,7 @@ func TestPlainListenersHearBothOnEveryRoute(t *testing.T) {
 	// With a pool of one, the second sender would wait for a first that was pinned.
 	for _, sql := range []string{"SELECT pgherald.notify('a', 'x')", "SELECT pgherald.publish('b', 'y')"} {
 		_, err := pgtest.Connect(t, hub.DSN(f.database)).Exec(f.ctx, sql)
-		f.ok(err)
+		f.OK(err)
 	}
 	for _, l := range listeners {
 		l.hears("a:x", "b:1 y")
@@ -48,10 +48,10 @@ func TestPlainListenersHearBothOnEveryRoute(t *testing.T) {
 	var metrics []byte
 	pgtest.Eventually(t, "the metrics, which may be a second old, count both", func() bool {
 		response, err := http.Get("http://" + hub.HTTPAddr + "/metrics")
-		f.ok(err)
+		f.OK(err)
 		defer func() { _ = response.Body.Close() }()
 		metrics, err = io.ReadAll(response.Body)
-		f.ok(err)
+		f.OK(err)
 		return strings.Contains(string(metrics), "pgherald_messages_total"+label+"2\n")
 	})
 	f.contains(string(metrics), "pgherald_messages_staged"+label+"0", "pgherald_messages_oldest_staged_seconds"+label+"0")
@@ -70,9 +70,9 @@ func TestTheSubcommandPublishesListsAndTails(t *testing.T) {
 	run("channels", "publish", "a", "one")
 	piped := cmdtest.Command(f.ctx, t, "channels", "publish", "a", "-", "--upstream", f.dsn)
 	piped.Stdin = strings.NewReader("two\x1b\nlines")
-	f.ok(piped.Run())
+	f.OK(piped.Run())
 	f.contains(run("channels", "list"), "Waiting for the scheduler: 2")
-	f.exec("UPDATE pgherald._staged SET staged_at = now() - interval '1 minute'")
+	f.Exec("UPDATE pgherald._staged SET staged_at = now() - interval '1 minute'")
 	f.contains(run("doctor"), "warn channels 2 messages wait", "fix: Run pgherald serve")
 
 	f.schedule(f.dsn, nil)
@@ -85,7 +85,7 @@ func TestTheSubcommandPublishesListsAndTails(t *testing.T) {
 	tail := cmdtest.Launch(t, "channels", "tail", "a", "--oldest", "--json", "--upstream", f.dsn)
 	run("channels", "publish", "a", "<3>")
 	tail.AwaitLog(`{"payload":"<3>","position":3}`)
-	f.ok(tail.Stop())
+	f.OK(tail.Stop())
 }
 
 type stream struct {
@@ -95,14 +95,14 @@ type stream struct {
 
 func (f *fixture) dial(addr string) pgheraldv1.NotificationsClient {
 	conn, err := grpc.NewClient(addr, grpc.WithTransportCredentials(insecure.NewCredentials()))
-	f.ok(err)
+	f.OK(err)
 	f.Cleanup(func() { _ = conn.Close() })
 	return pgheraldv1.NewNotificationsClient(conn)
 }
 
 func (f *fixture) stream(hub pgheraldv1.NotificationsClient, database string, after map[string]int64, names ...string) stream {
 	s, err := hub.Subscribe(f.ctx, &pgheraldv1.SubscribeRequest{Database: database, Channels: names, After: after})
-	f.ok(err)
+	f.OK(err)
 	return stream{f, s}
 }
 
@@ -133,8 +133,8 @@ func TestGRPCSubscribeResumesFromAPosition(t *testing.T) {
 	f := newFixture(t)
 	serve := cmdtest.Serve(t, f.dsn, "--grpc-listen", "127.0.0.1:0", "--job-databases", "postgres")
 	hub := f.dial(serve.GRPCAddr)
-	f.exec(publishSeries, 1, 2)
-	f.await("2", "SELECT pgherald.last_position('a')")
+	f.Exec(publishSeries, 1, 2)
+	f.Await("2", "SELECT pgherald.last_position('a')")
 	resumed := f.stream(hub, f.database, map[string]int64{"a": 1}, "a")
 	resumed.begins("a", 2)
 	resumed.gives("a", 2, "2")
@@ -142,16 +142,16 @@ func TestGRPCSubscribeResumesFromAPosition(t *testing.T) {
 	mixed.begins("a", 2)
 
 	large := strings.Repeat("x", 1<<20)
-	f.exec("SELECT pgherald.publish('a', $1), pgherald.notify('plain', '7 up')", large)
+	f.Exec("SELECT pgherald.publish('a', $1), pgherald.notify('plain', '7 up')", large)
 	resumed.gives("a", 3, large)
 	mixed.gives("a", 3, large)
 	mixed.gives("plain", 0, "7 up")
 
-	f.exec(`UPDATE pgherald._channels SET last_pos = 4; INSERT INTO pgherald._published VALUES (4, now(), 'a', 'unheard')`)
-	f.exec("SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE datname = current_database() AND application_name LIKE 'pgherald%listen%'")
+	f.Exec(`UPDATE pgherald._channels SET last_pos = 4; INSERT INTO pgherald._published VALUES (4, now(), 'a', 'unheard')`)
+	f.Exec("SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE datname = current_database() AND application_name LIKE 'pgherald%listen%'")
 	resumed.gives("a", 4, "unheard")
 	mixed.ends(codes.DataLoss, "lost")
-	f.exec(publishSeries, 5, 5)
+	f.Exec(publishSeries, 5, 5)
 	resumed.gives("a", 5, "5")
 
 	f.prune()
@@ -165,6 +165,6 @@ func TestGRPCSubscribeResumesFromAPosition(t *testing.T) {
 	f.stream(hub, "postgres", map[string]int64{"a": 0}, "a").ends(codes.FailedPrecondition, "pgherald migrate")
 	f.stream(hub, pgtest.Database(t, pgtest.Shared(t)), map[string]int64{"a": 0}, "a").ends(codes.PermissionDenied, "job_databases")
 
-	f.ok(serve.Stop())
+	f.OK(serve.Stop())
 	resumed.ends(codes.Unavailable, "")
 }

@@ -11,79 +11,79 @@ import (
 func TestMessagesFollowTheirTransactionAndKeepTheirOrder(t *testing.T) {
 	f := newFixture(t)
 	l := f.listen(f.dsn, "a", `B "'é`)
-	f.exec(`CREATE TABLE t (v text);
+	f.Exec(`CREATE TABLE t (v text);
 		CREATE FUNCTION tell() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN PERFORM pgherald.notify('a', NEW.v); RETURN NULL; END $$;
 		CREATE TRIGGER tell AFTER INSERT ON t FOR EACH ROW EXECUTE FUNCTION tell()`)
-	f.exec("BEGIN; SELECT pgherald.publish('a', 'rolled back'), pgherald.notify('a', 'rolled back'); ROLLBACK")
-	f.exec(`BEGIN ISOLATION LEVEL SERIALIZABLE; SELECT pgherald.publish('B "''é', 'one');
+	f.Exec("BEGIN; SELECT pgherald.publish('a', 'rolled back'), pgherald.notify('a', 'rolled back'); ROLLBACK")
+	f.Exec(`BEGIN ISOLATION LEVEL SERIALIZABLE; SELECT pgherald.publish('B "''é', 'one');
 		SAVEPOINT s; SELECT pgherald.publish('B "''é', 'undone'); ROLLBACK TO s;
 		INSERT INTO t VALUES ('on'), ('off'), ('on');
 		SELECT pgherald.publish('B "''é', 'one'); COMMIT`)
-	f.exec("SELECT pgherald.notify('a'), pgherald.notify('a', NULL), pgherald.publish('B \"''é', '')")
-	f.expect("(8,t,0)", "SELECT (staged, oldest_staged > '0', delivered) FROM pgherald.channel_stats()")
+	f.Exec("SELECT pgherald.notify('a'), pgherald.notify('a', NULL), pgherald.publish('B \"''é', '')")
+	f.Expect("(8,t,0)", "SELECT (staged, oldest_staged > '0', delivered) FROM pgherald.channel_stats()")
 	f.sequence()
 	l.hears(`B "'é:1 one`, "a:off", "a:on", `B "'é:2 one`, "a:", `B "'é:3 `)
-	f.expect("(0,00:00:00,8)", "SELECT pgherald.channel_stats()")
-	f.expect("(0,3)", `SELECT (pgherald.last_position('a'), pgherald.last_position('B "''é'))`)
+	f.Expect("(0,00:00:00,8)", "SELECT pgherald.channel_stats()")
+	f.Expect("(0,3)", `SELECT (pgherald.last_position('a'), pgherald.last_position('B "''é'))`)
 }
 
 func TestALateCommitGetsALaterPosition(t *testing.T) {
 	f := newFixture(t)
 	l := f.listen(f.dsn, "a")
 	late := f.begin()
-	f.ok(channels.Publish(f.ctx, late, "a", "late"))
-	f.ok(channels.Publish(f.ctx, f.pool, "a", "prompt"))
+	f.OK(channels.Publish(f.ctx, late, "a", "late"))
+	f.OK(channels.Publish(f.ctx, f.pool, "a", "prompt"))
 	f.sequence()
-	f.ok(late.Commit(f.ctx))
+	f.OK(late.Commit(f.ctx))
 	f.sequence()
 	l.hears("a:1 prompt", "a:2 late")
-	f.expect("late", "SELECT payload FROM pgherald.history('a', 1)")
+	f.Expect("late", "SELECT payload FROM pgherald.history('a', 1)")
 }
 
 func TestLimitsFailInTheCallersTransaction(t *testing.T) {
 	f := newFixture(t)
 	for _, function := range []string{"notify", "publish"} {
 		for _, name := range []string{"''", "NULL", "repeat('x', 64)", "repeat('é', 32)"} {
-			f.refuses("22023", "channel must be 1 to 63 bytes long", "SELECT pgherald."+function+"("+name+", '')")
+			f.Refuses("22023", "channel must be 1 to 63 bytes long", "SELECT pgherald."+function+"("+name+", '')")
 		}
 	}
-	f.refuses("22023", "at most 7999 bytes long, got 8000", "SELECT pgherald.notify('a', repeat('é', 4000))")
-	f.refuses("22023", "at most 1048576 bytes of text, got 1048577", "SELECT pgherald.publish('a', repeat('x', 1048577))")
-	f.refuses("22023", "got NULL", "SELECT pgherald.publish('a', NULL)")
-	f.refuses("22023", "after must be 0 or more", "SELECT pgherald.history('a', -1)")
-	f.refuses("22023", "n must be between", "SELECT pgherald.history('a', 0, 0)")
-	f.refuses("22023", "channel must be", "SELECT pgherald.last_position(NULL)")
-	f.refuses("22023", "queue must be NULL for keep_published", "SELECT pgherald.configure('keep_published', '1h', 'q')")
+	f.Refuses("22023", "at most 7999 bytes long, got 8000", "SELECT pgherald.notify('a', repeat('é', 4000))")
+	f.Refuses("22023", "at most 1048576 bytes of text, got 1048577", "SELECT pgherald.publish('a', repeat('x', 1048577))")
+	f.Refuses("22023", "got NULL", "SELECT pgherald.publish('a', NULL)")
+	f.Refuses("22023", "after must be 0 or more", "SELECT pgherald.history('a', -1)")
+	f.Refuses("22023", "n must be between", "SELECT pgherald.history('a', 0, 0)")
+	f.Refuses("22023", "channel must be", "SELECT pgherald.last_position(NULL)")
+	f.Refuses("22023", "queue must be NULL for keep_published", "SELECT pgherald.configure('keep_published', '1h', 'q')")
 
 	name := strings.Repeat("x", 63)
 	l := f.listen(f.dsn, name)
-	f.ok(channels.Notify(f.ctx, f.pool, name, strings.Repeat("n", 7999)))
-	f.exec("SELECT pgherald.publish($1, repeat('p', n)) FROM unnest('{7997, 7998, 1048576}'::int[]) n", name)
+	f.OK(channels.Notify(f.ctx, f.pool, name, strings.Repeat("n", 7999)))
+	f.Exec("SELECT pgherald.publish($1, repeat('p', n)) FROM unnest('{7997, 7998, 1048576}'::int[]) n", name)
 	f.sequence()
 	l.hears(name+":"+strings.Repeat("n", 7999), name+":1 "+strings.Repeat("p", 7997), name+":2", name+":3")
-	f.expect("{7997,7998,1048576}", "SELECT array_agg(length(payload)) FROM pgherald.history($1)", name)
+	f.Expect("{7997,7998,1048576}", "SELECT array_agg(length(payload)) FROM pgherald.history($1)", name)
 }
 
 func TestRetentionTakesTheOldestAndPositionsGoOn(t *testing.T) {
 	f := newFixture(t)
-	f.exec("SELECT pgherald.publish(c, n::text) FROM generate_series(1, 1500) n, unnest('{a,b}'::text[]) c")
+	f.Exec("SELECT pgherald.publish(c, n::text) FROM generate_series(1, 1500) n, unnest('{a,b}'::text[]) c")
 	f.sequence()
-	f.exec("SELECT pgherald._prune()")
-	f.expect("1000", "SELECT count(*) FROM pgherald.history('a')")
+	f.Exec("SELECT pgherald._prune()")
+	f.Expect("1000", "SELECT count(*) FROM pgherald.history('a')")
 
 	// An old message behind younger ones, as after a step of the clock, leaves no hole.
-	f.exec("UPDATE pgherald._published SET published_at = now() - interval '25 hours' WHERE (channel, pos) = ('a', 7)")
-	f.exec("SELECT pgherald._prune()")
-	f.refuses("PH003", "positions 7 to 7 of channel 'a' have been pruned", "SELECT pgherald.history('a', 6)")
-	f.expect("(8,8)", "SELECT (min(pos), max(pos)) FROM (TABLE pgherald._published) p WHERE channel = 'a' AND pos <= 8")
-	f.expect("(8,8)", "SELECT ((SELECT pos FROM pgherald.history('a', 7, 1)), (SELECT pos FROM pgherald.history('a', NULL, 1)))")
+	f.Exec("UPDATE pgherald._published SET published_at = now() - interval '25 hours' WHERE (channel, pos) = ('a', 7)")
+	f.Exec("SELECT pgherald._prune()")
+	f.Refuses("PH003", "positions 7 to 7 of channel 'a' have been pruned", "SELECT pgherald.history('a', 6)")
+	f.Expect("(8,8)", "SELECT (min(pos), max(pos)) FROM (TABLE pgherald._published) p WHERE channel = 'a' AND pos <= 8")
+	f.Expect("(8,8)", "SELECT ((SELECT pos FROM pgherald.history('a', 7, 1)), (SELECT pos FROM pgherald.history('a', NULL, 1)))")
 
 	f.prune()
-	f.refuses("PH003", "1 to 1500", "SELECT pgherald.history('b')")
-	f.expect("0", "SELECT count(*) FROM pgherald.history('b', 1500)")
-	f.exec("SELECT pgherald.publish('b', '')")
+	f.Refuses("PH003", "1 to 1500", "SELECT pgherald.history('b')")
+	f.Expect("0", "SELECT count(*) FROM pgherald.history('b', 1500)")
+	f.Exec("SELECT pgherald.publish('b', '')")
 	f.sequence()
-	f.expect("(a,,1500) (b,1501,1501)", "SELECT string_agg((channel, first_position, last_position)::text, ' ') FROM pgherald.list_channels()")
+	f.Expect("(a,,1500) (b,1501,1501)", "SELECT string_agg((channel, first_position, last_position)::text, ' ') FROM pgherald.list_channels()")
 }
 
 func TestABacklogDoesNotHoldUpOtherChannels(t *testing.T) {
@@ -94,30 +94,30 @@ func TestABacklogDoesNotHoldUpOtherChannels(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			f := newFixture(t)
-			f.exec(flood)
-			f.exec("SELECT pgherald.publish('small', n::text) FROM generate_series(1, 3) n")
+			f.Exec(flood)
+			f.Exec("SELECT pgherald.publish('small', n::text) FROM generate_series(1, 3) n")
 			if name == "one channel" {
-				f.exec("SELECT pgherald.publish('big', n::text) FROM generate_series(11001, 11300) n")
+				f.Exec("SELECT pgherald.publish('big', n::text) FROM generate_series(11001, 11300) n")
 			}
-			f.expect("true", "SELECT more FROM pgherald._sequence()")
-			f.expect("3", "SELECT pgherald.last_position('small')")
-			f.expect("true", "SELECT count(*) <= 4000 AND sum(octet_length(payload)) <= 8388608 FROM pgherald._published")
+			f.Expect("true", "SELECT more FROM pgherald._sequence()")
+			f.Expect("3", "SELECT pgherald.last_position('small')")
+			f.Expect("true", "SELECT count(*) <= 4000 AND sum(octet_length(payload)) <= 8388608 FROM pgherald._published")
 			f.sequence()
-			f.expect("0", `SELECT count(*) FROM (SELECT pos, row_number() OVER (PARTITION BY channel ORDER BY payload::int) AS due
+			f.Expect("0", `SELECT count(*) FROM (SELECT pos, row_number() OVER (PARTITION BY channel ORDER BY payload::int) AS due
 				FROM pgherald._published) p WHERE pos <> due`)
-			f.expect("true", "SELECT staged = 0 AND delivered = (SELECT count(*) FROM pgherald._published) FROM pgherald.channel_stats()")
+			f.Expect("true", "SELECT staged = 0 AND delivered = (SELECT count(*) FROM pgherald._published) FROM pgherald.channel_stats()")
 		})
 	}
 }
 
 func TestTheSequencerCommitsDurablyWhateverTheDefault(t *testing.T) {
 	f := newFixture(t)
-	f.ok(channels.Publish(f.ctx, f.pool, "a", ""))
+	f.OK(channels.Publish(f.ctx, f.pool, "a", ""))
 	tx := f.begin()
 	_, err := tx.Exec(f.ctx, "SET synchronous_commit = off; SELECT pgherald._sequence()")
-	f.ok(err)
+	f.OK(err)
 	var setting string
-	f.ok(tx.QueryRow(f.ctx, "SHOW synchronous_commit").Scan(&setting))
+	f.OK(tx.QueryRow(f.ctx, "SHOW synchronous_commit").Scan(&setting))
 	if setting != "on" {
 		t.Fatalf("synchronous_commit is %s", setting)
 	}
@@ -130,7 +130,7 @@ func TestAnIdleSequencerRunsNoQuery(t *testing.T) {
 	l := f.listen(f.dsn, "a")
 	awaitTick := func() {
 		ticks := log.count("_tick")
-		f.exec("NOTIFY pgherald_scheduler")
+		f.Exec("NOTIFY pgherald_scheduler")
 		pgtest.Eventually(t, "the scheduler ticks", func() bool { return log.count("_tick") > ticks })
 	}
 	awaitTick()
@@ -141,7 +141,7 @@ func TestAnIdleSequencerRunsNoQuery(t *testing.T) {
 	if idle := log.count("pgherald._sequence") - before; idle != 0 {
 		t.Fatalf("%d queries while idle", idle)
 	}
-	f.ok(channels.Notify(f.ctx, f.pool, "a", "x"))
+	f.OK(channels.Notify(f.ctx, f.pool, "a", "x"))
 	l.hears("a:x")
 	pgtest.Eventually(t, "the ring leads to one query", func() bool { return log.count("pgherald._sequence") == before+1 })
 }
@@ -152,24 +152,24 @@ func TestASilentSenderIsDeliveredHoweverLateItCommits(t *testing.T) {
 	l := f.listen(f.dsn, "a", "pgherald_staged")
 	tx := f.begin()
 	pgtest.Eventually(t, "the gate opens", func() (silent bool) {
-		f.exec(strings.Repeat("BEGIN; NOTIFY pgherald_scheduler, 'crowded'; COMMIT;", 16))
+		f.Exec(strings.Repeat("BEGIN; NOTIFY pgherald_scheduler, 'crowded'; COMMIT;", 16))
 		_, err := tx.Exec(f.ctx, "ROLLBACK AND CHAIN")
-		f.ok(err)
-		f.ok(tx.QueryRow(f.ctx, "SELECT NOT pgherald._ring('probe')").Scan(&silent))
+		f.OK(err)
+		f.OK(tx.QueryRow(f.ctx, "SELECT NOT pgherald._ring('probe')").Scan(&silent))
 		return silent
 	})
-	f.ok(channels.Publish(f.ctx, tx, "a", "x"))
-	f.await("1", `SELECT count(*) FROM pg_locks l JOIN pg_database d ON d.oid = l.database
+	f.OK(channels.Publish(f.ctx, tx, "a", "x"))
+	f.Await("1", `SELECT count(*) FROM pg_locks l JOIN pg_database d ON d.oid = l.database
 		WHERE datname = current_database() AND locktype = 'advisory' AND NOT granted`)
-	f.ok(tx.Commit(f.ctx))
+	f.OK(tx.Commit(f.ctx))
 	l.hears("a:1 x") // with no ring before it
 }
 
 func TestASchedulerThatMayNotSequenceStillDelivers(t *testing.T) {
 	f := newFixture(t)
 	f.schedule(f.role("GRANT EXECUTE ON ALL FUNCTIONS IN SCHEMA pgherald TO app; REVOKE EXECUTE ON FUNCTION pgherald._sequence FROM app"), nil)
-	f.exec("SELECT pgherald.publish('a', '') FROM generate_series(1, 2001)")
-	f.await("2001", "SELECT pgherald.last_position('a')")
+	f.Exec("SELECT pgherald.publish('a', '') FROM generate_series(1, 2001)")
+	f.Await("2001", "SELECT pgherald.last_position('a')")
 }
 
 func TestReadingHistoryIsARightOfItsOwn(t *testing.T) {

@@ -40,9 +40,9 @@ func TestEveryCommittedMessageArrivesOnceAndInOrderThroughFaults(t *testing.T) {
 	s := &stress{postgres: pgtest.Start(t, localpg.Options{})}
 	s.fixture = fixtureAt(t, "postgres", s.postgres.DSN("postgres"))
 	s.ctx = t.Context() // many rounds take long, and each wait has its own limit
-	s.exec("CREATE TABLE sent (payload text NOT NULL)")
+	s.Exec("CREATE TABLE sent (payload text NOT NULL)")
 	s.sequencer = cmdtest.Serve(t, s.dsn)
-	s.await("1", leaders)
+	s.Await("1", leaders)
 	s.proxy = cmdtest.Serve(t, s.dsn, "--grpc-listen", "127.0.0.1:0")
 
 	writing, stopWriting := context.WithCancel(s.ctx)
@@ -69,18 +69,18 @@ func TestEveryCommittedMessageArrivesOnceAndInOrderThroughFaults(t *testing.T) {
 	stopWriting()
 	writers.Wait()
 	s.pool.Reset()
-	s.await("0", "SELECT count(*) FROM pg_stat_activity WHERE application_name = 'writer'")
-	s.exec("WITH m AS (INSERT INTO sent VALUES ($1) RETURNING payload) SELECT pgherald.publish('a', payload) FROM m", lastMessage)
+	s.Await("0", "SELECT count(*) FROM pg_stat_activity WHERE application_name = 'writer'")
+	s.Exec("WITH m AS (INSERT INTO sent VALUES ($1) RETURNING payload) SELECT pgherald.publish('a', payload) FROM m", lastMessage)
 	defer time.AfterFunc(pgtest.Patience, stopReading).Stop()
 	readers.Wait()
 
-	s.expect("0", `SELECT count(*) FROM ((TABLE sent EXCEPT ALL SELECT payload FROM pgherald._published)
+	s.Expect("0", `SELECT count(*) FROM ((TABLE sent EXCEPT ALL SELECT payload FROM pgherald._published)
 		UNION ALL (SELECT payload FROM pgherald._published EXCEPT ALL TABLE sent)) differences`)
-	s.expect("0", `SELECT count(*) FROM (
+	s.Expect("0", `SELECT count(*) FROM (
 		SELECT split_part(payload, ' ', 2)::int - lag(split_part(payload, ' ', 2)::int) OVER (PARTITION BY split_part(payload, ' ', 1) ORDER BY pos) AS step
 		FROM pgherald._published WHERE payload <> $1) steps WHERE step <= 0`, lastMessage)
-	s.expect("true", "SELECT count(*) = max(pos) FROM pgherald._published")
-	want := s.text("SELECT string_agg(left(payload, 20), ',' ORDER BY pos) FROM pgherald._published")
+	s.Expect("true", "SELECT count(*) = max(pos) FROM pgherald._published")
+	want := s.Text("SELECT string_agg(left(payload, 20), ',' ORDER BY pos) FROM pgherald._published")
 	for id, got := range seen {
 		if strings.Join(got, ",") != want {
 			t.Errorf("subscriber %d saw %d messages, which are not the %d that were kept", id, len(got), strings.Count(want, ",")+1)
@@ -107,12 +107,12 @@ func (s *stress) killProxy() {
 
 func (s *stress) crashPostgres() {
 	s.postgres.Crash()
-	s.ok(s.postgres.Restart(s.ctx))
+	s.OK(s.postgres.Restart(s.ctx))
 }
 
 func (s *stress) restartPostgres() {
 	s.postgres.Stop()
-	s.ok(s.postgres.Restart(s.ctx))
+	s.OK(s.postgres.Restart(s.ctx))
 }
 
 // write numbers its messages, commits some late, and rolls some back.

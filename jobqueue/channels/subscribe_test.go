@@ -22,15 +22,15 @@ const (
 
 func TestSubscribeCrossesGapsLargePayloadsAndReconnects(t *testing.T) {
 	f := newFixture(t)
-	f.exec(publishSeries, 1, 3)
+	f.Exec(publishSeries, 1, 3)
 	f.sequence()
 	s := f.subscribe(f.client(f.dsn), "a", 2)
 	s.yields(3, "3")
 
 	large := strings.Repeat("é", 1<<19)
-	f.exec("NOTIFY a, 'no position'; NOTIFY a, '2 seen'; NOTIFY a, '99'; NOTIFY a, '-4 x'; NOTIFY a")
-	f.exec("SELECT pgherald.publish('a', $1) FROM generate_series(4, 9)", large)
-	f.exec("SELECT pgherald.publish('a', ''), pgherald.publish('a', ' 7 ')")
+	f.Exec("NOTIFY a, 'no position'; NOTIFY a, '2 seen'; NOTIFY a, '99'; NOTIFY a, '-4 x'; NOTIFY a")
+	f.Exec("SELECT pgherald.publish('a', $1) FROM generate_series(4, 9)", large)
+	f.Exec("SELECT pgherald.publish('a', ''), pgherald.publish('a', ' 7 ')")
 	f.sequence()
 	for position := range int64(6) {
 		s.yields(4+position, large)
@@ -38,13 +38,13 @@ func TestSubscribeCrossesGapsLargePayloadsAndReconnects(t *testing.T) {
 	s.yields(10, "")
 	s.yields(11, " 7 ")
 
-	f.expect("1", killListeners)
-	f.exec(publishSeries, 12, 12)
+	f.Expect("1", killListeners)
+	f.Exec(publishSeries, 12, 12)
 	f.sequence()
 	s.yields(12, "12")
 
 	// More than may wait for a loop that is not running.
-	f.exec(publishSeries, 13, 6000)
+	f.Exec(publishSeries, 13, 6000)
 	f.sequence()
 	for position := int64(13); position <= 6000; position++ {
 		s.yields(position, strconv.FormatInt(position, 10))
@@ -54,10 +54,10 @@ func TestSubscribeCrossesGapsLargePayloadsAndReconnects(t *testing.T) {
 func TestSubscribeSaysWhatItCannotGive(t *testing.T) {
 	f := newFixture(t)
 	client := f.client(f.dsn)
-	f.exec(publishSeries, 1, 3)
+	f.Exec(publishSeries, 1, 3)
 	f.sequence()
 	f.prune()
-	f.exec(publishSeries, 4, 4)
+	f.Exec(publishSeries, 4, 4)
 	f.sequence()
 	for after, want := range map[int64]error{0: channels.ErrPruned, 2: channels.ErrPruned, 5: channels.ErrAhead} {
 		if err := f.subscribe(client, "a", after).failure(); !errors.Is(err, want) {
@@ -89,11 +89,11 @@ func TestSubscribeSaysWhatItCannotGive(t *testing.T) {
 func TestSubscribeCatchesUpAfterAWarningOfLoss(t *testing.T) {
 	f := newFixture(t)
 	serve := cmdtest.Serve(t, f.dsn, "--on-loss", "warn")
-	f.exec(publishSeries, 1, 1)
+	f.Exec(publishSeries, 1, 1)
 	s := f.subscribe(f.client(serve.DSN(f.database)), "a", 0)
 	s.yields(1, "1")
 	// A message whose notification nobody gets.
-	f.exec(`UPDATE pgherald._channels SET last_pos = 2; INSERT INTO pgherald._published VALUES (2, now(), 'a', 'unheard');
+	f.Exec(`UPDATE pgherald._channels SET last_pos = 2; INSERT INTO pgherald._published VALUES (2, now(), 'a', 'unheard');
 		SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE datname = current_database() AND application_name LIKE 'pgherald%listen%'`)
 	s.yields(2, "unheard")
 }
@@ -103,11 +103,11 @@ func TestAThousandSubscribersThatKeepUpReadNoHistory(t *testing.T) {
 	const subscribers, messages = 1000, 20
 	serve := cmdtest.Serve(t, f.dsn, "--pool-size", "4")
 	config, err := pgxpool.ParseConfig(serve.DSN(f.database))
-	f.ok(err)
+	f.OK(err)
 	var log queryLog
 	config.ConnConfig.Tracer = &log
 	pool, err := pgxpool.NewWithConfig(f.ctx, config)
-	f.ok(err)
+	f.OK(err)
 	defer pool.Close()
 	client := channels.New(pool)
 	var all sync.WaitGroup
@@ -130,7 +130,7 @@ func TestAThousandSubscribersThatKeepUpReadNoHistory(t *testing.T) {
 	})
 	before := log.count("")
 	for n := 1; n <= messages; n++ {
-		f.exec(publishSeries, n, n)
+		f.Exec(publishSeries, n, n)
 	}
 	all.Wait()
 	if asked, read := log.count("")-before, log.count("history($1"); asked != 0 || read != 0 {

@@ -4,7 +4,6 @@ package workers
 
 import (
 	"context"
-	"fmt"
 	"maps"
 	"os/exec"
 	"regexp"
@@ -18,6 +17,7 @@ import (
 
 	"github.com/pgherald/pgherald/internal/testkit/cmdtest"
 	"github.com/pgherald/pgherald/internal/testkit/pgtest"
+	"github.com/pgherald/pgherald/internal/testkit/sqltest"
 	"github.com/pgherald/pgherald/jobqueue"
 )
 
@@ -51,7 +51,7 @@ func TestWorkersInEveryLanguage(t *testing.T) {
 
 // scene is a database of its own, with serve as its proxy and its scheduler.
 type scene struct {
-	*testing.T
+	sqltest.Session
 	program                   []string
 	database, direct, proxied string
 	conn                      *pgx.Conn
@@ -59,14 +59,15 @@ type scene struct {
 
 func newScene(t *testing.T, program []string) *scene {
 	server := pgtest.Shared(t)
-	s := &scene{T: t, program: program, database: pgtest.Database(t, server)}
+	s := &scene{Session: sqltest.Session{T: t}, program: program, database: pgtest.Database(t, server)}
 	s.direct = server.DSN(s.database)
 	s.conn = pgtest.Connect(t, s.direct)
+	s.DB = s.conn
 	if _, _, err := jobqueue.Migrate(t.Context(), s.conn); err != nil {
 		t.Fatal(err)
 	}
-	s.exec("CREATE TABLE effects (n serial, name text NOT NULL, attempt int); SELECT pgherald.configure('retry_base', '20 ms')")
-	s.exec("ALTER DATABASE " + s.database + " SET default_transaction_isolation = serializable")
+	s.Exec("CREATE TABLE effects (n serial, name text NOT NULL, attempt int); SELECT pgherald.configure('retry_base', '20 ms')")
+	s.Exec("ALTER DATABASE " + s.database + " SET default_transaction_isolation = serializable")
 	s.proxied = cmdtest.Serve(t, s.direct, "--pool-size", "6").DSN(s.database)
 	s.direct += "&application_name=scenario"
 	return s
@@ -79,33 +80,6 @@ func (s *scene) start(args ...string) *cmdtest.Process {
 	return cmdtest.LaunchCommand(s, exec.CommandContext(context.Background(), s.program[0], slices.Concat(s.program[1:], args)...))
 }
 
-func (s *scene) exec(sql string, args ...any) {
-	s.Helper()
-	if _, err := s.conn.Exec(s.Context(), sql, args...); err != nil {
-		s.Fatalf("%s: %v", sql, err)
-	}
-}
-
-func (s *scene) text(sql string, args ...any) (value string) {
-	s.Helper()
-	if err := s.conn.QueryRow(s.Context(), "SELECT coalesce(("+sql+")::text, 'NULL')", args...).Scan(&value); err != nil {
-		s.Fatalf("%s: %v", sql, err)
-	}
-	return value
-}
-
-func (s *scene) expect(want, sql string, args ...any) {
-	s.Helper()
-	if got := s.text(sql, args...); got != want {
-		s.Fatalf("%s\n got %s\nwant %s", sql, got, want)
-	}
-}
-
-func (s *scene) await(want, sql string, args ...any) {
-	s.Helper()
-	pgtest.Eventually(s, fmt.Sprint(sql, args, " gives ", want), func() bool { return s.text(sql, args...) == want })
-}
-
 func (s *scene) exitsWell(err error) {
 	s.Helper()
 	if err != nil {
@@ -114,7 +88,7 @@ func (s *scene) exitsWell(err error) {
 }
 
 func (s *scene) add(kind, args string) (id string) {
-	return s.text("SELECT pgherald.enqueue('q', $1, $2, max_attempts => 3)", kind, args)
+	return s.Text("SELECT pgherald.enqueue('q', $1, $2, max_attempts => 3)", kind, args)
 }
 
 const (
@@ -130,16 +104,16 @@ const (
 )
 
 func (s *scene) orderByKey() {
-	s.exec(hold)
-	s.exec(`SELECT pgherald.enqueue('q', 'record', jsonb_build_object('name', n::text, 'wait', n < 12, 'failures', (n % 7 = 0)::int), key => (n % 12)::text)
+	s.Exec(hold)
+	s.Exec(`SELECT pgherald.enqueue('q', 'record', jsonb_build_object('name', n::text, 'wait', n < 12, 'failures', (n % 7 = 0)::int), key => (n % 12)::text)
 		FROM generate_series(0, 71) n`)
 	s.start("work", s.direct, longLease)
-	s.await("4", waiting)
-	s.expect("4", "SELECT count(*) FROM pgherald.jobs WHERE status = 'in_progress' AND worker <> ''")
-	s.exec(letGo)
+	s.Await("4", waiting)
+	s.Expect("4", "SELECT count(*) FROM pgherald.jobs WHERE status = 'in_progress' AND worker <> ''")
+	s.Exec(letGo)
 	s.start("work", s.proxied, longLease)
-	s.await("72", "SELECT count(*) FROM pgherald.jobs WHERE status = 'completed' AND result->>'name' = args->>'name'")
-	s.expect("(72,0)", `SELECT (count(*), count(*) FILTER (WHERE step <> 12)) FROM (
+	s.Await("72", "SELECT count(*) FROM pgherald.jobs WHERE status = 'completed' AND result->>'name' = args->>'name'")
+	s.Expect("(72,0)", `SELECT (count(*), count(*) FILTER (WHERE step <> 12)) FROM (
 		SELECT name::int - lag(name::int) OVER (PARTITION BY name::int % 12 ORDER BY n) AS step FROM effects) steps`)
 }
 
@@ -156,94 +130,94 @@ func (s *scene) retry() {
 		{"unknown", `{}`, "(failed,3,3)", "no handler"},
 	} {
 		id := s.add(job.kind, job.args)
-		s.await(job.state, state, id)
-		s.expect("true", "SELECT strpos(coalesce(errors->0->>'error', ''), $2) > 0 FROM pgherald.jobs WHERE id = $1::text::bigint", id, job.error)
+		s.Await(job.state, state, id)
+		s.Expect("true", "SELECT strpos(coalesce(errors->0->>'error', ''), $2) > 0 FROM pgherald.jobs WHERE id = $1::text::bigint", id, job.error)
 	}
-	s.expect("a3", effects)
-	s.exec(`SELECT pgherald.enqueue('q', 'end', '{"how": "well"}', key => 'é')`)
-	s.await(`"é"`, "SELECT result FROM pgherald.jobs WHERE key = 'é'")
+	s.Expect("a3", effects)
+	s.Exec(`SELECT pgherald.enqueue('q', 'end', '{"how": "well"}', key => 'é')`)
+	s.Await(`"é"`, "SELECT result FROM pgherald.jobs WHERE key = 'é'")
 }
 
 func (s *scene) killedWorker() {
-	s.exec(hold)
+	s.Exec(hold)
 	id := s.add("record", `{"name": "a", "wait": true}`)
 	worker := s.start("work", s.proxied, shortLease)
-	s.await("true", "SELECT clock_timestamp() > started_at + interval '2 seconds' FROM pgherald.jobs")
-	s.expect("(in_progress,1,0)", state, id) // heartbeats have outlasted the lease
+	s.Await("true", "SELECT clock_timestamp() > started_at + interval '2 seconds' FROM pgherald.jobs")
+	s.Expect("(in_progress,1,0)", state, id) // heartbeats have outlasted the lease
 	worker.Kill()
-	s.exec(letGo)
+	s.Exec(letGo)
 	worker = s.start("work", s.proxied, shortLease)
-	s.await("(completed,2,1)", state, id)
-	s.expect("a2", effects)
+	s.Await("(completed,2,1)", state, id)
+	s.Expect("a2", effects)
 
 	// A heartbeat also finds that a job has been cancelled.
 	id = s.add("linger", "{}")
-	s.await(`{"attempt": 1}`, "SELECT progress FROM pgherald.jobs WHERE kind = 'linger'")
-	s.exec("SELECT pgherald.cancel($1::text::bigint)", id)
+	s.Await(`{"attempt": 1}`, "SELECT progress FROM pgherald.jobs WHERE kind = 'linger'")
+	s.Exec("SELECT pgherald.cancel($1::text::bigint)", id)
 	worker.AwaitLog("interrupted " + id)
 }
 
 // oddJobs needs no scheduler, and has a database in LATIN1.
 func (s *scene) oddJobs() {
 	latin := s.database + "_latin"
-	s.exec("CREATE DATABASE " + latin + " ENCODING LATIN1 TEMPLATE template0")
+	s.Exec("CREATE DATABASE " + latin + " ENCODING LATIN1 TEMPLATE template0")
 	dsn := pgtest.Shared(s).DSN(latin) + "&client_encoding=UTF8"
-	s.conn = pgtest.Connect(s, dsn)
-	s.exec(jobqueue.MigrationSQL())
+	s.DB = pgtest.Connect(s, dsn)
+	s.Exec(jobqueue.MigrationSQL())
 	huge := s.add("end", `{"how": "well", "n": 1e5000}`) // more digits than Python reads
 	euro := s.add("end", `{"how": "give up"}`)
 	s.start("work", dsn, longLease)
-	s.await("true", `SELECT errors->0->>'error' LIKE '%no use \\u20ac%' FROM pgherald.jobs WHERE id = $1::text::bigint`, euro)
-	s.await("true", "SELECT finished_at IS NOT NULL AND attempt = 1 FROM pgherald.jobs WHERE id = $1::text::bigint", huge)
+	s.Await("true", `SELECT errors->0->>'error' LIKE '%no use \\u20ac%' FROM pgherald.jobs WHERE id = $1::text::bigint`, euro)
+	s.Await("true", "SELECT finished_at IS NOT NULL AND attempt = 1 FROM pgherald.jobs WHERE id = $1::text::bigint", huge)
 
 	// A cancelled job's key is free once its handler has returned, long before its lease ends.
-	s.exec("CREATE TABLE effects (name text, attempt int);" + hold)
-	s.exec(`SELECT pgherald.enqueue('q', 'record', '{"name": "a", "wait": true}', key => 'a'), pgherald.enqueue('q', 'end', '{"how": "well"}', key => 'a')`)
-	s.await("1", waiting)
-	s.exec("SELECT pgherald.cancel(id) FROM pgherald.jobs WHERE kind = 'record';" + letGo)
-	s.await("completed", "SELECT status FROM pgherald.jobs WHERE key = 'a' AND kind = 'end'")
+	s.Exec("CREATE TABLE effects (name text, attempt int);" + hold)
+	s.Exec(`SELECT pgherald.enqueue('q', 'record', '{"name": "a", "wait": true}', key => 'a'), pgherald.enqueue('q', 'end', '{"how": "well"}', key => 'a')`)
+	s.Await("1", waiting)
+	s.Exec("SELECT pgherald.cancel(id) FROM pgherald.jobs WHERE kind = 'record';" + letGo)
+	s.Await("completed", "SELECT status FROM pgherald.jobs WHERE key = 'a' AND kind = 'end'")
 }
 
 func (s *scene) killedConnection() {
 	s.start("work", s.direct, longLease)
-	s.exec(hold)
+	s.Exec(hold)
 	id := s.add("record", `{"name": "a", "wait": true}`)
-	s.await("1", waiting)
-	s.expect("true", killConnections)
-	s.exec(letGo)
-	s.await("completed", "SELECT status FROM pgherald.jobs")
-	s.expect("true", "SELECT attempt > 1 AND attempt = (SELECT attempt FROM effects) FROM pgherald.jobs WHERE id = $1::text::bigint", id)
+	s.Await("1", waiting)
+	s.Expect("true", killConnections)
+	s.Exec(letGo)
+	s.Await("completed", "SELECT status FROM pgherald.jobs")
+	s.Expect("true", "SELECT attempt > 1 AND attempt = (SELECT attempt FROM effects) FROM pgherald.jobs WHERE id = $1::text::bigint", id)
 
 	// Nobody hears this job's ring.
-	s.exec("BEGIN")
+	s.Exec("BEGIN")
 	id = s.add("end", `{"how": "well"}`)
-	s.expect("true", killConnections)
-	s.exec("COMMIT")
-	s.await("(completed,1,0)", state, id)
+	s.Expect("true", killConnections)
+	s.Exec("COMMIT")
+	s.Await("(completed,1,0)", state, id)
 }
 
 func (s *scene) shutdown() {
 	worker := s.start("work", s.proxied, longLease)
-	s.exec(hold)
+	s.Exec(hold)
 	finishing, lingering := s.add("record", `{"name": "a", "wait": true}`), s.add("linger", "{}")
-	s.await("1", waiting)
-	s.await(`{"attempt": 1}`, "SELECT progress FROM pgherald.jobs WHERE kind = 'linger'")
+	s.Await("1", waiting)
+	s.Await(`{"attempt": 1}`, "SELECT progress FROM pgherald.jobs WHERE kind = 'linger'")
 	worker.Signal(syscall.SIGTERM)
-	s.exec(letGo)
+	s.Exec(letGo)
 	s.exitsWell(worker.Wait())
-	s.expect("(completed,1,0)", state, finishing)
-	s.expect("(pending,1,0)", state, lingering)
-	s.expect("a1", effects)
+	s.Expect("(completed,1,0)", state, finishing)
+	s.Expect("(pending,1,0)", state, lingering)
+	s.Expect("a1", effects)
 }
 
 var messageLine = regexp.MustCompile(`(?m)^message .*`)
 
 func (s *scene) resume() {
 	publish := func(payloads string) {
-		s.exec(`SELECT pgherald.publish('A "b', p) FROM unnest(ARRAY[` + payloads + `]) p`)
+		s.Exec(`SELECT pgherald.publish('A "b', p) FROM unnest(ARRAY[` + payloads + `]) p`)
 	}
 	publish("'one', 'two'")
-	s.await("2", `SELECT pgherald.last_position('A "b')`)
+	s.Await("2", `SELECT pgherald.last_position('A "b')`)
 	tails := []*cmdtest.Process{s.start("tail", s.direct, "1"), s.start("tail", s.proxied, "1")}
 	allHave := func(line string) {
 		for _, tail := range tails {
@@ -251,14 +225,14 @@ func (s *scene) resume() {
 		}
 	}
 	allHave("message 2 ")
-	s.exec(`NOTIFY "A ""b", 'no position'; NOTIFY "A ""b", '2 seen'; NOTIFY "A ""b", '99'`)
+	s.Exec(`NOTIFY "A ""b", 'no position'; NOTIFY "A ""b", '2 seen'; NOTIFY "A ""b", '99'`)
 	publish("repeat('x', 1048576), '', '4 x'")
 	allHave("message 5 ")
 	tails[0].Signal(syscall.SIGSTOP)
-	s.expect("true", killConnections)
-	s.exec("SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE datname = current_database() AND application_name = 'pgherald listener'")
+	s.Expect("true", killConnections)
+	s.Exec("SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE datname = current_database() AND application_name = 'pgherald listener'")
 	publish("'missed'")
-	s.await("6", `SELECT pgherald.last_position('A "b')`)
+	s.Await("6", `SELECT pgherald.last_position('A "b')`)
 	tails[0].Signal(syscall.SIGCONT)
 	allHave("message 6 ")
 	for _, tail := range tails {
@@ -269,7 +243,7 @@ func (s *scene) resume() {
 		}
 	}
 
-	s.exec("BEGIN; SELECT pgherald.configure('keep_published', '0'); SELECT pgherald._prune(); SELECT pgherald.configure('keep_published', NULL); COMMIT")
+	s.Exec("BEGIN; SELECT pgherald.configure('keep_published', '0'); SELECT pgherald._prune(); SELECT pgherald.configure('keep_published', NULL); COMMIT")
 	publish("'kept'")
 	for after, want := range map[string]string{"5": "pruned", "9": "ahead", "oldest": "message 7 kept"} {
 		s.start("tail", s.proxied, after).AwaitLog(want)
@@ -277,13 +251,13 @@ func (s *scene) resume() {
 }
 
 func (s *scene) enqueue() {
-	s.exec("LISTEN b")
+	s.Exec("LISTEN b")
 	program := s.start("enqueue", s.proxied)
 	s.exitsWell(program.Wait())
-	program.AwaitLog("enqueued " + s.text(`SELECT id FROM pgherald.jobs
+	program.AwaitLog("enqueued " + s.Text(`SELECT id FROM pgherald.jobs
 		WHERE (args, key, priority, max_attempts, run_at, unique_key) = ('["COMMIT"]', 'é''', -1, 3, '2100-01-02T03:04:05Z', 'u')`))
-	s.expect("1", "SELECT count(*) FROM pgherald.jobs")
-	s.await("COMMIT", "SELECT string_agg(payload, ' ') FROM pgherald.history('a')")
+	s.Expect("1", "SELECT count(*) FROM pgherald.jobs")
+	s.Await("COMMIT", "SELECT string_agg(payload, ' ') FROM pgherald.history('a')")
 	ctx, cancel := context.WithTimeout(s.Context(), pgtest.Patience)
 	defer cancel()
 	if n, err := s.conn.WaitForNotification(ctx); err != nil || n.Payload != "COMMIT" {
