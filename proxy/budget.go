@@ -5,12 +5,12 @@ import (
 	"runtime"
 	"time"
 
+	"github.com/pgherald/pgherald/internal/pool"
 	"github.com/pgherald/pgherald/internal/socket/sockets"
 )
 
 const (
-	// minServerConnections leaves pools a few backends beside the service connections.
-	minServerConnections = 10
+	minServerConnections = pool.MinBudget
 	// ownDescriptors is what the process needs besides its connections and event loops: the log, the ports, files that it reads.
 	ownDescriptors = 16
 )
@@ -25,7 +25,7 @@ type budget struct {
 func shareOut(setting, slots, descriptors int) budget {
 	servers := setting
 	if servers == 0 && slots > 0 {
-		servers = max(slots-max(3, slots/10), minServerConnections) // the rest is for psql, backups and migrations
+		servers = pool.DefaultBudget(slots)
 	}
 	descriptors = max(descriptors-ownDescriptors-runtime.GOMAXPROCS(0), minServerConnections+1)
 	if most := max(descriptors/3, minServerConnections); servers == 0 || servers > most {

@@ -28,7 +28,8 @@ func (c *doctorCommand) Run(ctx context.Context, log *slog.Logger, invoked *invo
 	}
 	failures := doctor.Examine(ctx, os.Stdout, doctor.Subject{
 		Upstream: s.upstream, Auth: s.auth, AuthMode: c.Auth, ClientTLS: clientTLS,
-		PoolSize: c.PoolSize, MaxClients: c.MaxClients,
+		PoolSize: c.PoolSize, MaxClients: c.MaxClients, MaxServerConnections: c.MaxServerConnections,
+		JobScheduler: c.JobScheduler, JobDatabases: c.JobDatabases,
 		Remote: slices.ContainsFunc(s.ports.clientAddrs, isRemote), NeedsWAL: slices.ContainsFunc(s.relays, followsWAL),
 	})
 	if failures > 0 {

@@ -41,6 +41,10 @@ func TestDoctorSaysWhatToFix(t *testing.T) {
 		"--client-tls-cert-file", certificate.CertFile, "--client-tls-key-file", certificate.KeyFile},
 		"warn open files", "warn client TLS the certificate expires", "SCRAM cannot use: dated", "warn backends Postgres allows 37",
 		"ok job schema up to date", "keep WAL: pgherald_forgotten_1")
+	wantDoctor(t, 0, []string{"--upstream", dsn, "--max-server-connections", "12"}, "at most 12, too few for a pool of 20", "ok job scheduler on")
+	pgtest.Exec(t, dsn, "GRANT CREATE ON DATABASE postgres TO plain")
+	wantDoctor(t, 0, []string{"--upstream", dsn, "--max-server-connections", "37"}, "leaves none", "warn job scheduler the role plain can create a schema")
+	wantDoctor(t, 0, []string{"--upstream", dsn, "--job-databases", "postgres"}, "ok job scheduler")
 	wantDoctor(t, 1, []string{"--upstream", as("plain")}, "FAIL logins", "pg_authid", "FAIL job schema", "fix: GRANT USAGE ON SCHEMA pgherald")
 	pgtest.Exec(t, dsn, `UPDATE pg_proc SET proacl = NULL WHERE proname IN ('cancel', 'retry');
 		SELECT pgherald.schedule('s', '@yearly', 'q', 'k'); UPDATE pgherald._schedules SET error = 'no such zone'`)

@@ -290,7 +290,7 @@ func TestClientsWaitWhilePostgresIsAway(t *testing.T) {
 			mustExec(t, console, "PAUSE")
 		}
 		postgres.Stop()
-		wantMetrics(t, p, "pgherald_postgres_up 0")
+		wantText(t, wantMetrics(t, p, "pgherald_postgres_up 0"), "\npgherald_jobs_up 0")
 		wantRow(t, console, "SHOW LISTS", "list=used_servers items=0")
 		if status, _ := httpGet(t, p, "/readyz"); (status == http.StatusOK) != paused {
 			t.Errorf("/readyz is %d; paused: %v", status, paused)

@@ -9,6 +9,12 @@ import (
 // spare is the part of the budget that pools leave free, so that a login's look-up or a first LISTEN does not wait for a transaction to end.
 const spare = 2
 
+// MinBudget leaves pools a few backends beside the service connections.
+const MinBudget = 10
+
+// DefaultBudget is a process's share of the connections that Postgres takes. The rest is for psql, backups and migrations.
+func DefaultBudget(slots int) int { return max(slots-max(3, slots/10), MinBudget) }
+
 // SetBudget bounds the backends and the reserved connections together. 0 is no bound.
 func (s *Set) SetBudget(connections int) {
 	s.update(func(now time.Time, g *Grants) {

@@ -21,11 +21,13 @@ const (
 	redialInterval = 3 * time.Second
 )
 
+// SlotsSQL is an expression for Health.Slots.
+const SlotsSQL = `pg_catalog.current_setting('max_connections')::int - pg_catalog.current_setting('superuser_reserved_connections')::int
+	- coalesce(pg_catalog.current_setting('reserved_connections', true)::int, 0)`
+
 // The start time tells one server from another behind the same address.
 const checkSQL = `SELECT pg_catalog.date_part('epoch', pg_catalog.pg_postmaster_start_time()), pg_catalog.pg_is_in_recovery(),
-	pg_catalog.pg_notification_queue_usage(),
-	pg_catalog.current_setting('max_connections')::int - pg_catalog.current_setting('superuser_reserved_connections')::int
-		- coalesce(pg_catalog.current_setting('reserved_connections', true)::int, 0)`
+	pg_catalog.pg_notification_queue_usage(), ` + SlotsSQL
 
 // Health is the outcome of Watch's latest check.
 type Health struct {

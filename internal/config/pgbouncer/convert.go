@@ -62,6 +62,9 @@ func Convert(path string, options Options) (Result, error) {
 		c.top.set("log_level", "debug")
 	}
 	c.top.set("console_alias", "pgbouncer")
+	// It would let the owner of any database run code as the role of upstream, which is often a superuser here.
+	c.top.set("job_scheduler", false)
+	c.top.comment("job_scheduler", "to use jobs or pgherald.notify, remove this and set job_databases")
 	c.copyKeys(&c.top, "", c.global, globalKeys)
 	c.convertDatabases()
 	for _, user := range file.sections["users"] {

@@ -30,6 +30,9 @@ type Subject struct {
 	AuthMode             string
 	ClientTLS            *tls.Config // nil without a certificate
 	PoolSize, MaxClients int
+	MaxServerConnections int // 0 takes it from max_connections
+	JobScheduler         bool
+	JobDatabases         []string
 	Remote               bool // it listens off loopback
 	NeedsWAL             bool // a relay uses logical replication
 }
@@ -97,6 +100,7 @@ func Examine(ctx context.Context, out io.Writer, subject Subject) (failures int)
 	run("logins", e.checkLogins)
 	run("backends", e.checkBackends)
 	run("job schema", e.checkJobSchema)
+	run("job scheduler", e.checkScheduler)
 	run("channels", e.checkChannels)
 	run("relays", e.checkRelays)
 	return failures

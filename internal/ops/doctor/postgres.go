@@ -1,10 +1,12 @@
 package doctor
 
 import (
+	"cmp"
 	"context"
 	"crypto/rand"
 	"crypto/tls"
 	"errors"
+	"fmt"
 	"net"
 	"strings"
 	"time"
@@ -14,6 +16,8 @@ import (
 
 	"github.com/pgherald/pgherald/internal/auth"
 	"github.com/pgherald/pgherald/internal/jobschema"
+	"github.com/pgherald/pgherald/internal/pool"
+	"github.com/pgherald/pgherald/internal/upstream"
 	"github.com/pgherald/pgherald/jobqueue"
 )
 
@@ -142,16 +146,40 @@ func (e *examination) checkLogins(ctx context.Context) finding {
 }
 
 func (e *examination) checkBackends(ctx context.Context) finding {
-	var available int
-	if err := e.conn.QueryRow(ctx, `SELECT current_setting('max_connections')::int - current_setting('superuser_reserved_connections')::int
-		- coalesce(current_setting('reserved_connections', true)::int, 0)`).Scan(&available); err != nil {
+	var slots int
+	if err := e.conn.QueryRow(ctx, "SELECT "+upstream.SlotsSQL).Scan(&slots); err != nil {
 		return failWith(err)
 	}
-	if pools := (available - serviceBackends) / e.PoolSize; pools > 0 {
-		return ok("Postgres allows %d connections; full pools of %d that fit: %d", available, e.PoolSize, pools)
+	budget := cmp.Or(e.MaxServerConnections, pool.DefaultBudget(slots))
+	share := fmt.Sprintf("Postgres allows %d connections, and pgherald opens at most %d", slots, budget)
+	switch pools := (budget - serviceBackends) / e.PoolSize; {
+	case budget >= slots:
+		return warn("%s, which leaves none for psql and backups", share).fixBy("Lower max_server_connections, or raise max_connections.")
+	case pools == 0:
+		return warn("%s, too few for a pool of %d and the service connections", share, e.PoolSize).
+			fixBy("Lower pool_size, or raise max_server_connections and max_connections.")
+	default:
+		return ok("%s; full pools of %d that fit: %d", share, e.PoolSize, pools)
 	}
-	return warn("Postgres allows %d connections, too few for a pool of %d and the service connections", available, e.PoolSize).
-		fixBy("Lower pool_size, or raise max_connections.")
+}
+
+// checkScheduler looks for a role that could make the scheduler run its code with a superuser's rights.
+func (e *examination) checkScheduler(ctx context.Context) finding {
+	if !e.JobScheduler {
+		return ok("off in this process")
+	}
+	var exposed *string
+	if err := e.conn.QueryRow(ctx, `SELECT min(format('the role %I can create a schema in the database %I', rolname, datname))
+		FROM pg_roles r, pg_database d
+		WHERE current_setting('is_superuser')::bool AND NOT rolsuper AND rolcanlogin AND datallowconn
+		  AND has_database_privilege(r.oid, d.oid, 'CREATE') AND $1`, len(e.JobDatabases) == 0).Scan(&exposed); err != nil {
+		return failWith(err)
+	}
+	if exposed != nil {
+		return warn("%s, and so have its code run by the service role, a superuser", *exposed).
+			fixBy("Use a service role that is no superuser, name the databases that you trust in job_databases, or set job_scheduler = false.")
+	}
+	return ok("on")
 }
 
 func (e *examination) checkJobSchema(ctx context.Context) finding {

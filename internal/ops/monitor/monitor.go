@@ -86,6 +86,9 @@ func (m *Monitor) Gateways() []fanout.GatewayStats {
 
 // Queues asks each database that has the job schema. With an error come the databases that answered.
 func (m *Monitor) Queues(ctx context.Context) ([]scheduler.Stats, error) {
+	if err := m.Postgres().Err; upstream.IsAway(err) {
+		return nil, err // asking a server that hangs would delay the metrics when they are needed most
+	}
 	ctx, cancel := context.WithTimeout(ctx, queryTimeout)
 	defer cancel()
 	return m.Jobs.Stats(ctx)
