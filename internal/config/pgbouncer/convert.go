@@ -194,9 +194,9 @@ func isEveryAddress(host string) bool {
 var authModes = map[string]struct{ ours, difference string }{
 	"scram-sha-256": {"scram", ""},
 	"md5":           {"md5", ""},
-	"cert":          {"cert", ""},
+	"cert":          {"cert", "a certificate admits its role, also one that is not in auth_file"},
 	"hba":           {"hba", ""},
-	"plain":         {"password", "Postgres checks the password, and clients on other machines must use TLS"},
+	"plain":         {"password", "Postgres checks the password, also of a role that is not in auth_file, and clients on other machines must use TLS"},
 	"pam":           {"password", "Postgres checks the password, so put pam in its pg_hba.conf; clients on other machines must use TLS"},
 	"ldap":          {"password", "Postgres checks the password, so put ldap in its pg_hba.conf; clients on other machines must use TLS"},
 	"trust":         {"trust", "every role is believed, also one that is not in auth_file; to allow that beyond loopback, add allow_remote_trust = true"},
@@ -218,7 +218,9 @@ func (c *conversion) convertAuth(hasAuthUser bool) (mode string) {
 	} else if rules.value == "" {
 		c.fail(given, errors.New("hba needs auth_hba_file"))
 	} else {
-		c.top.set("auth_hba_file", rules.value)
+		if c.top.set("auth_hba_file", rules.value); !hasAuthUser {
+			c.note(rules, remark{"a rule with trust, password or cert admits every role that it names, also one that is not in auth_file", true})
+		}
 		if err := c.CheckRules(rules.value); err != nil {
 			c.note(rules, remark{willNotStart + err.Error(), true})
 		}

@@ -54,7 +54,7 @@ func TestSettingsKeepTheirMeaningOrAreNamed(t *testing.T) {
 		head + "listen_addr = *\nauth_type = trust":                        {`listen = ["*:6432"]`, "add allow_remote_trust", "!\nallow_remote_trust"},
 		head + "pool_mode = statement":                                     {`pool_mode = "transaction"`, "no statement mode"},
 		head + "auth_query = SELECT 1":                                     {"!\nauth_query", "without auth_user"},
-		head + "auth_type = hba\nauth_hba_file = h":                        {`auth_hba_file = "h"`, "#   line 2\n"},
+		head + "auth_type = hba\nauth_hba_file = h":                        {`auth_hba_file = "h"`, "#   line 2\n", "not in auth_file"},
 		head + "auth_hba_file = h":                                         {"!\nauth_hba_file"},
 		head + "auth_user = a\nauth_query = SELECT f($1)":                  {"upstream, postgres; what it reads must exist there"},
 		head + "auth_user = a\nauth_query = SELECT f($1)\nauth_dbname = b": {"!must exist there"},
@@ -62,6 +62,8 @@ func TestSettingsKeepTheirMeaningOrAreNamed(t *testing.T) {
 		head + "listen_addr = localhost":                                   {`add "[::1]:6432"`},
 		"[databases]\napp = user=web password=a${b}c":                      {"password=a${b}c"},
 		head + "listen_addr = 127.0.0.1, 0.0.0.0, ::":                      {`listen = ["0.0.0.0:6432"]`},
+		head + "so_reuseport = 1":                                          {"so_reuseport = true", "uses all cores"},
+		head + "auth_type = plain":                                         {`auth = "password"`, "not in auth_file"},
 		head + "max_prepared_statements = 0":                               {"!\nmax_prepared_statements"},
 		head + "colour = blue\n[peers]\n1 = host=a":                        {"a.ini:4: colour: left out", "a.ini:6: peers of 1: left out"},
 		head + "tcp_keepidle = 30\nserver_connect_timeout = 0.5\nserver_tls_sslmode = verify-full\nserver_tls_ca_file = a b\nserver_tls_protocols = tlsv1.3": {

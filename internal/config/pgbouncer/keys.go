@@ -33,7 +33,7 @@ var globalKeys = map[string]copied{
 	"reserve_pool_timeout":      {"reserve_pool_timeout", readSeconds},
 	"server_idle_timeout":       {"server_idle_timeout", readSeconds},
 	"server_lifetime":           {"server_lifetime", readLifetime},
-	"so_reuseport":              {"so_reuseport", readSwitch},
+	"so_reuseport":              {"so_reuseport", readReusePort},
 	"stats_users":               {"stats_users", readList},
 }
 

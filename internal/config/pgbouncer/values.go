@@ -110,3 +110,11 @@ func readLifetime(text string) (any, error) {
 	}
 	return lifetime, err
 }
+
+func readReusePort(text string) (any, error) {
+	shared, err := readSwitch(text)
+	if shared == true {
+		return true, remark{"one pgherald uses all cores, so keep this only to replace a running process: with it, a stop waits for all clients", true}
+	}
+	return shared, err
+}
