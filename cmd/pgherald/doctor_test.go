@@ -46,6 +46,7 @@ func TestDoctorSaysWhatToFix(t *testing.T) {
 	wantDoctor(t, 0, []string{"--upstream", dsn, "--max-server-connections", "37"}, "leaves none", "warn job scheduler the role plain can create a schema")
 	wantDoctor(t, 0, []string{"--upstream", dsn, "--job-databases", "postgres"}, "ok job scheduler")
 	wantDoctor(t, 1, []string{"--upstream", as("plain")}, "FAIL logins", "pg_authid", "FAIL job schema", "fix: GRANT USAGE ON SCHEMA pgherald")
+	wantDoctor(t, 0, []string{"--upstream", as("plain"), "--auth", "trust", "--no-job-scheduler"}, "ok job schema installed, and not used")
 	pgtest.Exec(t, dsn, `UPDATE pg_proc SET proacl = NULL WHERE proname IN ('cancel', 'retry');
 		SELECT pgherald.schedule('s', '@yearly', 'q', 'k'); UPDATE pgherald._schedules SET error = 'no such zone'`)
 	wantDoctor(t, 1, []string{"--upstream", dsn}, "FAIL job schema PUBLIC may run 2 functions", "fix: Run pgherald migrate")

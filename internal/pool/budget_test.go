@@ -99,32 +99,53 @@ func TestTheLastBackendOutlivesItsKey(t *testing.T) {
 	})
 }
 
+func TestALateRefusalOfTheOldKeyIsNotHeldAgainstTheNew(t *testing.T) {
+	s := newServer(t)
+	asked, answer := make(chan struct{}), make(chan struct{})
+	s.refuseWith(func(int) error {
+		close(asked)
+		<-answer
+		s.refuse = nil
+		return &pgconn.PgError{Code: "28P01"}
+	})
+	p := s.pool("db", "role", Settings{Size: 1})
+	u := newUser(t, p).ask(Want{})
+	<-asked
+	p.Retry()
+	close(answer)
+	u.get()
+}
+
 func TestClientsWithAPasswordKeepOneBackend(t *testing.T) {
 	s := newServer(t)
 	s.wantsPasswords = true
-	s.SetBudget(1 + spare)
+	s.SetBudget(2 + spare)
 	settings := Settings{Size: 2, Lifetime: time.Nanosecond, IdleTimeout: time.Nanosecond}
-	p := s.pool("db", "role", settings)
+	p, other := s.pool("db", "role", settings), s.pool("other", "role", settings)
+	wantOpened := func(want int, otherwise string) {
+		t.Helper()
+		for range 2 {
+			s.Tend()
+			s.background.Wait()
+		}
+		if _, _, opened := s.counts(); opened != want {
+			t.Fatalf("%d backends were opened: %s", opened, otherwise)
+		}
+	}
 	p.Join()
-	s.awaitOpen(1)
-	s.background.Wait()
-	s.Tend()
-	if s.background.Wait(); p.Stats().Idle != 1 || s.opened != 1 {
-		t.Errorf("%d backends were opened, and the pool has %+v", s.opened, p.Stats())
-	}
-
-	other := s.pool("other", "role", settings)
-	b := take(t, other) // it makes way
+	wantOpened(1, "there is none, or it is replaced though nobody has used it")
+	other.Join()
+	wantOpened(1, "idle pools take more than half of the budget")
 	other.Leave()
-	s.refuseWith(func(int) error { return &pgconn.PgError{Code: "3D000"} })
-	release(other, b, nil)
-	pgtest.Eventually(t, "the pool has tried to get it back", func() bool { s.Tend(); return p.Stats().Failure != nil })
-	s.refuseWith(nil)
-	p.Pause(false) // ends the rest after the refusal
-	if s.background.Wait(); s.open != 0 {
-		t.Error("it tries again though nobody waits")
-	}
 
+	for _, code := range []string{"57P03", "3D000"} {
+		s.refuseWith(func(int) error { return &pgconn.PgError{Code: code} })
+		p.Retire()
+		s.background.Wait()
+		s.refuseWith(nil)
+		p.Pause(false) // ends the rest after the refusal
+		wantOpened(2, "it must try again when Postgres was away, and not after a refusal")
+	}
 	p.Retry()
 	s.awaitOpen(1)
 	p.Leave()

@@ -50,9 +50,14 @@ func (p *Pool) wantsAnother(now time.Time) bool {
 }
 
 // minSize is at least 1 for clients that have logged in with a password: once that
-// changes, no backend can be opened for them. After a refusal, only a waiter is a reason to try again.
+// changes, no backend can be opened for them.
 func (p *Pool) minSize() int {
-	if p.settings.MinSize == 0 && p.clients > 0 && (p.failure == nil || upstream.IsAway(p.failure)) && p.source.KeyCheck() != nil {
+	budget := p.set.budget
+	switch {
+	case p.settings.MinSize > 0 || p.clients == 0:
+	case p.failure != nil && p.open == 0: // only a waiter, or Tend, is a reason to try again
+	case budget.max > 0 && budget.open-p.open >= budget.max/2: // many idle pools must not fill the budget
+	case p.source.KeyCheck() != nil:
 		return 1
 	}
 	return p.settings.MinSize
@@ -95,6 +100,7 @@ func (p *Pool) startOpening(old *Backend, demander *Client) {
 	p.opening++
 	p.set.numbered++
 	b := &Backend{number: p.set.numbered, generation: p.generation, opened: time.Now()}
+	retries := p.retries
 	p.set.background.Go(func() {
 		if old != nil {
 			old.Conn.Close()
@@ -105,10 +111,13 @@ func (p *Pool) startOpening(old *Backend, demander *Client) {
 		}
 		conn, err := p.source.Open(p.set.life, b, owner)
 		p.set.update(func(now time.Time, g *Grants) {
-			if p.opening--; err == nil {
+			switch p.opening--; {
+			case err == nil:
 				b.Conn = conn
 				p.admit(b, demander, now, g)
-			} else {
+			case retries != p.retries && demander == nil:
+				p.count(-1, 0) // dispatch tries again
+			default:
 				p.fail(err, demander, now, g)
 			}
 			p.dispatch(now, g)
@@ -182,10 +191,11 @@ func (p *Pool) canSpareOne(now time.Time) bool {
 	check := p.source.KeyCheck()
 	if check != nil && !p.checkingKey {
 		p.checkingKey = true
+		retries := p.retries
 		p.set.background.Go(func() {
 			err := check(p.set.life)
 			p.update(func() {
-				if p.checkingKey, p.keyChecked = false, time.Now(); isStaleKey(err) {
+				if p.checkingKey, p.keyChecked = false, time.Now(); isStaleKey(err) && retries == p.retries {
 					p.failure = err
 				}
 			})

@@ -71,6 +71,7 @@ type Pool struct {
 	blockedBy              *limit      // keeps it from opening a backend for a waiter
 	failure                error       // of the latest attempt to open one
 	notBefore              time.Time   // of the next
+	retries                int         // an attempt that began before the latest says nothing of the key
 	checkingKey            bool
 	keyChecked             time.Time
 }
@@ -178,7 +179,10 @@ func (p *Pool) Retire() {
 
 // Retry has a pool that could not open a backend try again at once.
 func (p *Pool) Retry() {
-	p.update(func() { p.notBefore, p.failure = time.Time{}, nil })
+	p.update(func() {
+		p.notBefore, p.failure = time.Time{}, nil
+		p.retries++
+	})
 }
 
 // Pause makes clients wait and closes backends as they become free, or ends that.

@@ -199,7 +199,9 @@ func (e *examination) checkJobSchema(ctx context.Context) finding {
 			fixBy("Run pgherald migrate, which closes them, with --grant for each role that uses the queue.")
 	}
 	grant := "GRANT USAGE ON SCHEMA pgherald and EXECUTE on its functions to the service role, as pgherald migrate --grant ROLE does."
-	if !*usable {
+	if !*usable && !e.JobScheduler {
+		return ok("installed, and not used by this process")
+	} else if !*usable {
 		return fail("the scheduler may not use the schema pgherald").fixBy("%s", grant)
 	}
 	switch err := jobqueue.CheckSchema(ctx, e.conn); {
