@@ -3,6 +3,8 @@ package main
 import (
 	"context"
 	"fmt"
+	"maps"
+	"slices"
 	"sync/atomic"
 	"time"
 
@@ -10,18 +12,17 @@ import (
 	"github.com/jackc/pgx/v5/pgxpool"
 )
 
-// held measures a queue that is filled while it is worked, before and during an old transaction.
-func held(ctx context.Context, l *lab) error {
-	fmt.Printf("Jobs enqueued and run, with about 20,000 waiting: for %s, and then for %s beside an open transaction\n", *heldFor/6, *heldFor)
-	for _, c := range []struct {
-		name string
-		open opener
-	}{{"pgherald", ours(noKey)}, {"River", tunedRiver}} {
-		if err := l.inDatabase(ctx, "bench", func(pool *pgxpool.Pool) error { return heldRates(ctx, pool, c.name, c.open) }); err != nil {
-			return err
+// held measures queues that are filled while they are worked, before and during an old transaction.
+func held(contenders map[string]opener) func(context.Context, *lab) error {
+	return func(ctx context.Context, l *lab) error {
+		fmt.Printf("Jobs enqueued and run, with about 20,000 waiting: for %s, and then for %s beside an open transaction\n", *heldFor/6, *heldFor)
+		for _, name := range slices.Sorted(maps.Keys(contenders)) {
+			if err := l.inDatabase(ctx, "bench", func(pool *pgxpool.Pool) error { return heldRates(ctx, pool, name, contenders[name]) }); err != nil {
+				return err
+			}
 		}
+		return nil
 	}
-	return nil
 }
 
 func heldRates(ctx context.Context, pool *pgxpool.Pool, name string, open opener) error {

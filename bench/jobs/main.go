@@ -11,6 +11,7 @@ import (
 	"maps"
 	"os"
 	"slices"
+	"strconv"
 	"strings"
 	"time"
 
@@ -23,14 +24,16 @@ import (
 )
 
 var (
-	only     = flag.String("only", "throughput,latency,backlog,deep,enqueue,cost,held", "the benchmarks to run")
+	only     = flag.String("only", "throughput,latency,backlog,deep,enqueue,cost,held,held-keys", "the benchmarks to run")
 	rounds   = flag.Int("rounds", 3, "turns for each contender")
 	jobCount = flag.Int("jobs", 50_000, "jobs in a round of throughput")
 	heldFor  = flag.Duration("held", time.Minute, "how long the benchmark held keeps its transaction open")
 	binary   = flag.String("pgherald", "", "a pgherald binary whose `serve` is the scheduler in the enqueue benchmark (default: the same code in this process)")
 
 	benchmarks = map[string]func(context.Context, *lab) error{
-		"throughput": throughput, "latency": latency, "backlog": backlog, "deep": deepKey, "enqueue": enqueueRate, "cost": claimCost, "held": held,
+		"throughput": throughput, "latency": latency, "backlog": backlog, "deep": deepKey, "enqueue": enqueueRate, "cost": claimCost,
+		"held":      held(map[string]opener{"pgherald": ours(noKey), "River": tunedRiver}),
+		"held-keys": held(map[string]opener{"a key each": ours(strconv.Itoa), "1,000 keys": ours(thousandKeys)}),
 	}
 	quiet = slog.New(slog.NewTextHandler(os.Stderr, &slog.HandlerOptions{Level: slog.LevelWarn}))
 )
@@ -131,6 +134,8 @@ func load(ctx context.Context, pool *pgxpool.Pool, n int, key func(i int) string
 }
 
 func noKey(int) string { return "" }
+
+func thousandKeys(i int) string { return strconv.Itoa(i % 1000) }
 
 func ratio(name string, a, b float64) { fmt.Printf("  %-36s %10.2f x\n", name, a/b) }
 

@@ -2,7 +2,6 @@ package main
 
 import (
 	"context"
-	"slices"
 	"time"
 
 	"github.com/jackc/pgx/v5/pgxpool"
@@ -51,7 +50,12 @@ func ours(key func(i int) string) opener {
 				return err
 			},
 			enqueueMany: func(ctx context.Context, count int) error {
-				_, err := jobqueue.EnqueueMany(ctx, pool, slices.Repeat([]jobqueue.Spec{{Queue: "bench", Kind: "noop", Args: noop{}}}, count))
+				jobs := make([]jobqueue.Spec, count)
+				for i := range jobs {
+					jobs[i] = jobqueue.Spec{Queue: "bench", Kind: "noop", Args: noop{n}, Key: key(n)}
+					n++
+				}
+				_, err := jobqueue.EnqueueMany(ctx, pool, jobs)
 				return err
 			},
 			work:       worker.Run,

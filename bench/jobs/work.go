@@ -14,7 +14,7 @@ func throughput(ctx context.Context, l *lab) error {
 	rates, err := l.compare(ctx, fmt.Sprintf("%d no-op jobs, %d at once, from the worker's start until the last is recorded", *jobCount, slots), "jobs/s",
 		contender{"River", drainRate(tunedRiver)},
 		contender{"pgherald", drainRate(ours(noKey))},
-		contender{"pgherald, 1,000 keys", drainRate(ours(func(i int) string { return strconv.Itoa(i % 1000) }))},
+		contender{"pgherald, 1,000 keys", drainRate(ours(thousandKeys))},
 		contender{"pgherald, all features, in pairs", drainRate(withFeatures(2))},
 		contender{"pgherald, all features, chains of 10", drainRate(withFeatures(10))})
 	if err == nil {
