@@ -2,6 +2,7 @@ package jobqueue
 
 import (
 	"context"
+	"encoding/json"
 	"errors"
 	"strings"
 	"testing"
@@ -333,6 +334,16 @@ func TestListNeedsOnlyTheView(t *testing.T) {
 	}
 }
 
+func TestAJobOfAnyDateCanBeListedAsJSON(t *testing.T) {
+	f := newFixture(t)
+	f.Exec("SELECT pgherald.enqueue('q', 'k', key => 'a', run_at => at) FROM unnest('{294276-12-01, 4713-01-01 BC}'::timestamptz[]) at")
+	jobs, err := List(t.Context(), f.pool, Filter{})
+	f.OK(err)
+	if _, err := json.Marshal(jobs); err != nil || len(jobs) != 2 || jobs[0].RunAt.Year() != 1 || jobs[1].RunAt.Year() != 9999 {
+		t.Errorf("got %+v and %v", jobs, err)
+	}
+}
+
 func TestBadUsesOfTheFeaturesNameTheirCause(t *testing.T) {
 	f := newFixture(t)
 	f.add(Spec{})
@@ -347,6 +358,8 @@ func TestBadUsesOfTheFeaturesNameTheirCause(t *testing.T) {
 		"limit_queue('q', 0)":                                           "max_running must be at least 1",
 		"limit_queue('q', rate => -1)":                                  "rate must be at least 1",
 		"limit_queue('q', rate => 1, per => '0')":                       "per must be between",
+		"limit_queue('q', rate => 1, per => '100000000 years')":         "per must be between",
+		"find_jobs(n => -1)":                                            "n must be 0 or more",
 		"claim('q', 1, worker => '')":                                   "worker must be 1 to 255 bytes",
 		"complete(1, 1, to_jsonb(repeat('x', 1 << 20)))":                "result must be at most",
 		"progress(1, 1, to_jsonb(repeat('x', 1 << 20)))":                "progress must be at most",

@@ -57,8 +57,9 @@ type Filter struct {
 	Limit int
 }
 
-const selectRecords = `SELECT id, queue, kind, args, key, status, attempt, max_attempts, priority, errors, created_at, run_at, finished_at,
-	started_at, worker, result, progress, unique_key, after FROM pgherald.jobs WHERE `
+// A start is kept to the years that JSON can hold in any zone, or one job would spoil the encoding of a whole list.
+const selectRecords = `SELECT id, queue, kind, args, key, status, attempt, max_attempts, priority, errors, created_at,
+	greatest('0001-01-02Z', least(run_at, '9999-12-30Z')), finished_at, started_at, worker, result, progress, unique_key, after FROM pgherald.jobs WHERE `
 
 var statuses = []string{"pending", "in_progress", "completed", "failed", "cancelled"}
 

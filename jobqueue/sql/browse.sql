@@ -5,6 +5,9 @@ CREATE OR REPLACE FUNCTION pgherald.find_jobs(queue text DEFAULT NULL, status te
 RETURNS SETOF bigint LANGUAGE plpgsql STABLE AS $$
 #variable_conflict use_variable
 BEGIN
+    IF n < 0 THEN
+        PERFORM pgherald._reject('n', '0 or more', n::text);
+    END IF;
     -- Without a kind or a key the planner drops the outer joins.
     IF status IS NULL THEN
         RETURN QUERY SELECT j.id FROM pgherald._jobs j

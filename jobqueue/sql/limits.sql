@@ -57,7 +57,6 @@ CREATE OR REPLACE FUNCTION pgherald.limit_queue(queue text, max_running int DEFA
 RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
     PERFORM pgherald._check_queue(queue);
-    per := make_interval(secs => extract(epoch FROM coalesce(per, '1s'))); -- a day must not depend on the time zone
     IF max_running < 1 THEN
         PERFORM pgherald._reject('max_running', 'at least 1, or NULL', max_running::text);
     ELSIF rate < 1 THEN
@@ -65,6 +64,7 @@ BEGIN
     ELSIF per NOT BETWEEN interval '1 millisecond' AND interval '366 days' THEN
         PERFORM pgherald._reject('per', 'between 1 millisecond and 366 days', per::text);
     END IF;
+    per := make_interval(secs => extract(epoch FROM coalesce(per, '1s'))); -- a day must not depend on the time zone
     IF max_running IS NULL AND rate IS NULL THEN
         DELETE FROM pgherald._limits l WHERE l.queue = limit_queue.queue;
     ELSE

@@ -68,8 +68,8 @@ DECLARE
 BEGIN
     FOR twin IN SELECT * FROM pgherald._jobs WHERE id = ANY (twins) ORDER BY id DESC LOOP
         IF predecessors IS NOT NULL THEN
-            added := ARRAY(SELECT unnest(pgherald._not_completed(predecessors))
-                           EXCEPT SELECT twin.id EXCEPT SELECT unnest(after) FROM pgherald._options WHERE id = twin.id);
+            added := ARRAY(SELECT DISTINCT p FROM unnest(pgherald._not_completed(predecessors)) p WHERE p <> twin.id
+                           AND (SELECT must_succeed FROM pgherald._waits WHERE predecessor = p AND id = twin.id) IS NOT TRUE ORDER BY p);
             -- It cannot wait for a job that waits for it.
             CONTINUE WHEN added <> '{}' AND added && pgherald._dependents(twin.id);
             -- The new job would have been cancelled, which is no reason to change the twin.
@@ -81,7 +81,8 @@ BEGIN
         CONTINUE WHEN NOT pgherald._lock_pending(twin, CASE on_duplicate WHEN 'debounce' THEN start END);
         IF added <> '{}' THEN
             UPDATE pgherald._options SET after = after || added WHERE id = twin.id RETURNING after INTO predecessors;
-            PERFORM pgherald._check_after(predecessors), pgherald._hold(twin, added, true);
+            PERFORM pgherald._check_after(predecessors) WHERE cardinality(predecessors) > 100000;
+            PERFORM pgherald._hold(twin, added, true);
         END IF;
         IF on_duplicate <> 'keep' THEN
             UPDATE pgherald._jobs SET kind = new_kind, args = new_args, run_at = CASE on_duplicate WHEN 'debounce' THEN start ELSE run_at END

@@ -53,7 +53,8 @@ BEGIN
         UPDATE pgherald._backlog SET run_at = 'infinity' WHERE queue = job.queue AND key = job.key AND id = job.id;
     END IF;
     -- New rows, since _settle_waits may have judged the old ones already.
-    DELETE FROM pgherald._waits WHERE id = job.id AND NOT must_succeed AND predecessor = ANY (predecessors);
+    DELETE FROM pgherald._waits WHERE ctid = ANY (ARRAY(
+        SELECT (SELECT ctid FROM pgherald._waits WHERE predecessor = p AND id = job.id AND NOT must_succeed) FROM unnest(predecessors) p));
     PERFORM pgherald._add_waits(job.id, job.queue, predecessors, succeed);
 END $$;
 
