@@ -18,6 +18,8 @@ import (
 	"github.com/jackc/pgproto3/v2"
 
 	"github.com/pgherald/pgherald/compat_tests/internal/rawclient"
+	"github.com/pgherald/pgherald/compat_tests/internal/rig"
+	"github.com/pgherald/pgherald/fanout"
 )
 
 var hugeSize = flag.Int("huge", 96<<20, "the size in bytes of the value that must be streamed; at most 1000000000")
@@ -55,7 +57,8 @@ func limitHeap(t *testing.T, limit uint64) {
 
 func TestSlowListenersHarmOnlyThemselves(t *testing.T) {
 	const count, size, batch = 100_000, 7000, 100
-	s := newScene(t, poolOf(4))
+	// A listener has a second to catch up, in which only the total bound limits what a fast machine can queue.
+	s := newSceneIn(t, rig.Layout{Fanout: fanout.Options{MaxTotalBytes: 48 << 20}}, postgres(t), poolOf(4))
 	healthy, deaf, inTransaction, neverIdle := s.connect(), s.connect(), s.connect(), s.connect()
 	healthy.run("LISTEN ch")
 	deaf.run("LISTEN ch")

@@ -29,6 +29,10 @@ func Random(seed uint64, topics []string) Case {
 	}
 	clients := []string{"a", "b", "c", "d"}[:2+g.IntN(3)]
 	g.lines = []string{"overlap: x y z"}
+	if slices.Contains(g.topics, "pins") { // the last play's clients have hung up, but their locks go a moment later
+		g.lines = append(g.lines, "until: SELECT count(*) = 0 FROM pg_locks l JOIN pg_database d ON d.oid = l.database"+
+			" WHERE locktype = 'advisory' AND datname = current_database()")
+	}
 	for _, g.client = range clients {
 		g.connect()
 	}
