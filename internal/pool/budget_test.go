@@ -138,16 +138,27 @@ func TestClientsWithAPasswordKeepOneBackend(t *testing.T) {
 	wantOpened(1, "idle pools take more than half of the budget")
 	other.Leave()
 
-	for _, code := range []string{"57P03", "3D000"} {
-		s.refuseWith(func(int) error { return &pgconn.PgError{Code: code} })
-		p.Retire()
-		s.background.Wait()
-		s.refuseWith(nil)
-		p.Pause(false) // ends the rest after the refusal
-		wantOpened(2, "it must try again when Postgres was away, and not after a refusal")
-	}
-	p.Retry()
-	s.awaitOpen(1)
+	p.Retire()
+	wantOpened(2, "it is not replaced")
+	p.Spoil(p.idle[0])
+	wantOpened(2, "one that was terminated is replaced, which would get in the way of DROP DATABASE")
+	p.Discard(take(t, p))
+	wantOpened(3, "one that was lost in use is replaced")
+	b := take(t, p)
+	p.Retire()
+	release(p, b, nil)
+	p.Leave()
+	p.Leave()
+	wantOpened(5, "a query does not bring it back")
+
+	s.refuseWith(func(int) error { return &pgconn.PgError{Code: "3D000"} })
+	p.Retire()
+	s.background.Wait()
+	s.refuseWith(nil)
+	p.Pause(false) // ends the rest after the refusal
+	wantOpened(5, "it tries again though nobody waits")
+	release(p, take(t, p), nil)
+	p.Leave()
 	p.Leave()
 	s.awaitOpen(0)
 }

@@ -55,7 +55,7 @@ func (p *Pool) minSize() int {
 	budget := p.set.budget
 	switch {
 	case p.settings.MinSize > 0 || p.clients == 0:
-	case p.failure != nil && p.open == 0: // only a waiter, or Tend, is a reason to try again
+	case p.unwelcome && p.open == 0:
 	case budget.max > 0 && budget.open-p.open >= budget.max/2: // many idle pools must not fill the budget
 	case p.source.KeyCheck() != nil:
 		return 1
@@ -141,6 +141,7 @@ func (p *Pool) admit(b *Backend, demander *Client, now time.Time, g *Grants) {
 // fail lets the waiters wait on if that can help, and refuses them otherwise.
 func (p *Pool) fail(err error, demander *Client, now time.Time, g *Grants) {
 	p.count(-1, 0)
+	p.unwelcome = true
 	if demander != nil {
 		g.add(grant{client: demander, err: err})
 		return

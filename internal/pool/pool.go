@@ -74,6 +74,9 @@ type Pool struct {
 	retries                int         // an attempt that began before the latest says nothing of the key
 	checkingKey            bool
 	keyChecked             time.Time
+	// unwelcome is set from the loss or refusal of a backend until a client gets one.
+	// Whoever has terminated the backends may want to drop the database, so none is opened unasked.
+	unwelcome bool
 }
 
 // Join counts a client, which keeps the pool from being removed until Leave.
@@ -128,7 +131,7 @@ func (p *Pool) takeIdle(i int) *Backend {
 
 func (p *Pool) assign(b *Backend, c *Client, now time.Time) *Backend {
 	p.limits[ofDatabase].totals.Assignments++
-	b.since, b.used, c.last = now, true, b.number
+	b.since, b.used, c.last, p.unwelcome = now, true, b.number, false
 	return b
 }
 
@@ -160,12 +163,13 @@ func (p *Pool) Discard(b *Backend) {
 	p.set.mu.Lock()
 	defer p.set.mu.Unlock()
 	p.limits[ofDatabase].totals.InUse += quickNow().Sub(b.since)
+	p.unwelcome = true
 	p.close(b)
 }
 
 // Spoil has a backend closed as soon as it is unused. Anyone may call it, at any time.
 func (p *Pool) Spoil(b *Backend) {
-	p.update(func() { b.generation = 0 })
+	p.update(func() { b.generation, p.unwelcome = 0, p.unwelcome || slices.Contains(p.idle, b) })
 }
 
 // Retire has all present backends closed, each as soon as it is unused.
@@ -180,7 +184,7 @@ func (p *Pool) Retire() {
 // Retry has a pool that could not open a backend try again at once.
 func (p *Pool) Retry() {
 	p.update(func() {
-		p.notBefore, p.failure = time.Time{}, nil
+		p.notBefore, p.failure, p.unwelcome = time.Time{}, nil, false
 		p.retries++
 	})
 }

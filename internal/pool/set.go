@@ -4,8 +4,6 @@ import (
 	"context"
 	"sync"
 	"time"
-
-	"github.com/pgherald/pgherald/internal/upstream"
 )
 
 // Set holds the pools of a process.
@@ -77,9 +75,6 @@ func (s *Set) Tend() {
 		for p := range s.budget.pools {
 			for _, l := range p.limits {
 				l.ceiling = 0
-			}
-			if p.waiters.length == 0 && upstream.IsAway(p.failure) {
-				p.failure = nil // Postgres may be back
 			}
 			p.prune(now)
 		}
