@@ -22,10 +22,11 @@ DECLARE
     calm    boolean := pg_try_advisory_xact_lock(1885825126, hashtext(q)); -- then no row is locked
 BEGIN
     WITH lowest AS MATERIALIZED (
-        SELECT b.*, coalesce(k.turn, t) AS turn, deadline IS NOT NULL AND b.run_at <= t AS starts,
+        SELECT b.*, k.key, coalesce(k.turn, t) AS turn, deadline IS NOT NULL AND b.run_at <= t AS starts,
                calm OR (SELECT true FROM pgherald._backlog WHERE ctid = b.tid FOR UPDATE SKIP LOCKED) AS ours
-        FROM unnest(keys, turns) k(key, turn),
-             LATERAL (SELECT ctid AS tid, * FROM pgherald._backlog WHERE queue = q AND key = k.key ORDER BY id LIMIT 1) b
+        FROM (SELECT * FROM unnest(keys, turns) k(key, turn) ORDER BY key COLLATE "C" OFFSET 0) k, -- neighbours share index pages
+             LATERAL (SELECT ctid AS tid, id, run_at, priority, attempt, attempts_left
+                      FROM pgherald._backlog WHERE queue = q AND key = k.key ORDER BY id LIMIT 1) b
     ), being_cancelled AS (
         -- The cancellation may roll back, so the next job must not overtake.
         INSERT INTO pgherald._hints SELECT t, priority, q, key FROM lowest WHERE ours IS NULL
