@@ -279,11 +279,13 @@ BEGIN
         IF pg_client_encoding() <> getdatabaseencoding() THEN
             SELECT * INTO ids, attempts FROM pgherald._fail_unreadable(q, ids, attempts);
         END IF;
+        IF claimed > 1 THEN
+            SELECT array_agg(id), array_agg(attempt) INTO ids, attempts FROM (SELECT * FROM unnest(ids, attempts) c(id, attempt) ORDER BY id) sorted;
+        END IF;
         -- With a snapshot from after the heads were locked, which shows arguments that a duplicate has replaced.
-        RETURN QUERY
-        SELECT c.id, c.attempt, j.kind, j.args, j.key, j.priority, j.max_attempts, j.created_at
-        FROM unnest(ids, attempts) c(id, attempt), LATERAL (SELECT * FROM pgherald._jobs WHERE id = c.id OFFSET 0) j
-        ORDER BY j.priority, c.id;
+        -- width_bucket is a binary search: it spares a join, and so a probe of the index for each job.
+        RETURN QUERY SELECT j.id, attempts[width_bucket(j.id, ids)], j.kind, j.args, j.key, j.priority, j.max_attempts, j.created_at
+        FROM pgherald._jobs j WHERE j.id = ANY (ids) ORDER BY j.priority, j.id;
         IF limits.rate IS NOT NULL THEN
             PERFORM pgherald._count_starts(limits, t, claimed);
         END IF;
