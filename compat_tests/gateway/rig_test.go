@@ -45,7 +45,7 @@ func newScene(t *testing.T) *scene {
 
 func (s *scene) hub(args ...string) *cmdtest.Process {
 	s.t.Helper()
-	return cmdtest.Serve(s.t, s.upstream, append([]string{"--grpc-listen", "127.0.0.1:0"}, args...)...)
+	return cmdtest.Serve(s.t, s.upstream, append([]string{"--grpc-listen", pgtest.FreeAddr(s.t)}, args...)...)
 }
 
 func (s *scene) gateway(hubs string, args ...string) *cmdtest.Process {

@@ -53,7 +53,7 @@ func TestSoak(t *testing.T) {
 	s := &soak{t: t, postgres: pgtest.Start(t, localpg.Options{})}
 	s.createSchema()
 	s.link = rig.NewLink(t, s.postgres.Addr())
-	s.bin, s.proxy = s.postgres.Bin, s.serve("127.0.0.1:0", "127.0.0.1:0")
+	s.bin, s.proxy = s.postgres.Bin, s.serve(pgtest.FreeAddr(t), pgtest.FreeAddr(t))
 	s.serving = s.proxy
 	s.runPgbench(t.Context(), "-i", "-q")
 	before := s.settledResources()

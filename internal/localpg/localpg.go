@@ -7,6 +7,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"math/rand/v2"
 	"net"
 	"os"
 	"os/exec"
@@ -148,15 +149,24 @@ func (s *Server) create(ctx context.Context, options Options) error {
 	return nil
 }
 
+// FreePort returns an unused port of 127.0.0.1 below those that the kernel hands out,
+// so that no other socket gets it while a server that restarts is away.
+func FreePort() (port int, err error) {
+	const first, count = 12000, 20000
+	for range 20 {
+		port = first + rand.IntN(count)
+		var probe net.Listener
+		if probe, err = net.Listen("tcp", net.JoinHostPort("127.0.0.1", strconv.Itoa(port))); err == nil {
+			return port, probe.Close()
+		}
+	}
+	return 0, fmt.Errorf("find a free port: %w", err)
+}
+
 // startOnFreePort retries because another process can take the port between the probe and the bind.
 func (s *Server) startOnFreePort(ctx context.Context) (err error) {
 	for range 3 {
-		var probe net.Listener
-		if probe, err = net.Listen("tcp", "127.0.0.1:0"); err != nil {
-			return err
-		}
-		s.Port = probe.Addr().(*net.TCPAddr).Port
-		if err = probe.Close(); err != nil {
+		if s.Port, err = FreePort(); err != nil {
 			return err
 		}
 		if err = s.Restart(ctx); err == nil || ctx.Err() != nil {

@@ -43,7 +43,7 @@ func TestEveryCommittedMessageArrivesOnceAndInOrderThroughFaults(t *testing.T) {
 	s.Exec("CREATE TABLE sent (payload text NOT NULL)")
 	s.sequencer = cmdtest.Serve(t, s.dsn)
 	s.Await("1", leaders)
-	s.proxy = cmdtest.Serve(t, s.dsn, "--grpc-listen", "127.0.0.1:0")
+	s.proxy = cmdtest.Serve(t, s.dsn, "--listen", pgtest.FreeAddr(t), "--grpc-listen", pgtest.FreeAddr(t))
 
 	writing, stopWriting := context.WithCancel(s.ctx)
 	reading, stopReading := context.WithCancel(s.ctx)

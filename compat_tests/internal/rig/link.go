@@ -9,6 +9,8 @@ import (
 
 	toxiproxy "github.com/Shopify/toxiproxy/v2"
 	"github.com/rs/zerolog"
+
+	"github.com/pgherald/pgherald/internal/testkit/pgtest"
 	"go.uber.org/goleak"
 )
 
@@ -30,7 +32,7 @@ type Link struct {
 func NewLink(t testing.TB, addr string) *Link {
 	t.Helper()
 	server := toxiproxy.NewServer(toxiproxy.NewMetricsContainer(nil), zerolog.Nop())
-	proxy := toxiproxy.NewProxy(server, "link", "127.0.0.1:0", addr)
+	proxy := toxiproxy.NewProxy(server, "link", pgtest.FreeAddr(t), addr)
 	if err := proxy.Start(); err != nil {
 		t.Fatal(err)
 	}

@@ -2,13 +2,13 @@
 package natstest
 
 import (
-	"net"
 	"testing"
 
 	"github.com/nats-io/nats-server/v2/server"
 	"github.com/nats-io/nats.go"
 	"github.com/nats-io/nats.go/jetstream"
 
+	"github.com/pgherald/pgherald/internal/localpg"
 	"github.com/pgherald/pgherald/internal/testkit/pgtest"
 )
 
@@ -24,8 +24,12 @@ type Broker struct {
 // Start returns once the server accepts connections. Each adjust may change its options.
 func Start(t testing.TB, adjust ...func(*server.Options)) *Broker {
 	t.Helper()
+	port, err := localpg.FreePort()
+	if err != nil {
+		t.Fatal(err)
+	}
 	b := &Broker{t: t, options: server.Options{
-		Host: "127.0.0.1", Port: server.RANDOM_PORT, JetStream: true, StoreDir: t.TempDir(), NoLog: true, NoSigs: true,
+		Host: "127.0.0.1", Port: port, JetStream: true, StoreDir: t.TempDir(), NoLog: true, NoSigs: true,
 		JetStreamMaxStore: 1 << 30, JetStreamMaxMemory: 1 << 26,
 	}}
 	for _, change := range adjust {
@@ -33,7 +37,6 @@ func Start(t testing.TB, adjust ...func(*server.Options)) *Broker {
 	}
 	b.Restart()
 	t.Cleanup(b.Stop)
-	b.options.Port = b.server.Addr().(*net.TCPAddr).Port
 	b.URL = "nats://" + b.server.Addr().String()
 	return b
 }

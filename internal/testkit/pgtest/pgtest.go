@@ -72,6 +72,16 @@ func Start(t testing.TB, options localpg.Options) *localpg.Server {
 	return server
 }
 
+// FreeAddr returns an address for a server that will be stopped and started again.
+func FreeAddr(t testing.TB) string {
+	t.Helper()
+	port, err := localpg.FreePort()
+	if err != nil {
+		t.Fatal(err)
+	}
+	return fmt.Sprintf("127.0.0.1:%d", port)
+}
+
 // Database creates an empty database that lasts as long as the test, and returns its name.
 func Database(t testing.TB, server *localpg.Server) string {
 	t.Helper()
