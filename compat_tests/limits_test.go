@@ -75,6 +75,17 @@ func TestChannelLimit(t *testing.T) {
 	}
 }
 
+func TestTheValuesOfSettingsHaveABound(t *testing.T) {
+	t.Parallel()
+	c := newScene(t, proxy.Settings{}).connect()
+	// Sixteen of these fit, and the seventeenth does not.
+	set := func(i int) string { return fmt.Sprintf("SELECT set_config('app.v%d', repeat('x', 1000000), false)", i) }
+	for i := range 16 {
+		c.run(set(i))
+	}
+	requireReport(t, c.Query(set(16)), "FATAL", "54000", "16 MiB")
+}
+
 func TestStatementLimit(t *testing.T) {
 	t.Parallel()
 	s := newScene(t, proxy.Settings{MaxStatements: 2})
@@ -103,8 +114,8 @@ func TestStatementCacheIsBounded(t *testing.T) {
 	settings := poolOf(1)
 	settings.StatementCache = 5
 	s := newScene(t, settings)
-	// The view hides from the proxy that the backend's own list is read.
-	s.direct.run("CREATE VIEW cached AS SELECT count(*) FROM pg_prepared_statements")
+	// The proxy does not look out for the function behind pg_prepared_statements, so this reads the backend's own list.
+	s.direct.run("CREATE VIEW cached AS SELECT count(*) FROM pg_prepared_statement()")
 	c := s.connect()
 	const count = 40
 	for i := range count {

@@ -57,6 +57,8 @@ type View struct {
 	Functions sqlscan.Functions
 	// Edition changes with Functions. It is 0 until the first read has succeeded.
 	Edition uint64
+	// PrivatePlans is set if a plan may hold a value of the session that made it, and so must not serve another client.
+	PrivatePlans bool
 	// extensions has the prefixes of the settings of the libraries that every backend loads.
 	extensions []string
 }
@@ -259,7 +261,7 @@ func (r *Reader) publish(functions sqlscan.Functions, err error, asked uint64) {
 		view.Functions = functions
 		view.Edition++
 	}
-	view.extensions = r.sources.extensions
+	view.extensions, view.PrivatePlans = r.sources.extensions, r.sources.privatePlans
 	if view.State = Complete; err != nil || asked < r.invalidated {
 		view.State = Unsure
 	}

@@ -25,22 +25,23 @@ const (
 
 var errCutShort = errors.New("the database has too much code, or calls that are nested too deeply")
 
-// knownFunctions are those of extensions whose effects the scanner knows by their names.
-var knownFunctions = []string{"dblink_connect", "dblink_connect_u", "set_limit"}
+// knownNames are the functions of extensions and the system views whose effects the scanner knows by their names.
+var knownNames = []string{"dblink_connect", "dblink_connect_u", "set_limit", "pg_settings", "pg_prepared_statements"}
 
 // source is code that the use of a name runs.
 type source struct {
 	name, text string
-	use        sqlscan.Use
+	use        sqlscan.Use // none for a function that leaves a session's state in plans
 }
 
 // sources is the connection, and what it has last read.
 type sources struct {
-	conn        *pgconn.PgConn
-	fingerprint string
-	extensions  []string
-	code, links []source
-	functions   sqlscan.Functions
+	conn         *pgconn.PgConn
+	fingerprint  string
+	extensions   []string
+	code, links  []source
+	privatePlans bool
+	functions    sqlscan.Functions
 }
 
 func (s *sources) close() {
@@ -85,6 +86,7 @@ func (s *sources) readChanges(ctx context.Context) (sqlscan.Functions, error) {
 			return nil, err
 		}
 		s.fingerprint, s.code, s.functions = fingerprint, code, nil
+		s.privatePlans = slices.ContainsFunc(code, func(c source) bool { return c.use == 0 })
 	}
 	if s.functions != nil {
 		if links, err := s.linksTo(ctx, s.functions); err != nil || slices.Equal(links, s.links) {
@@ -115,7 +117,7 @@ func learn(functions sqlscan.Functions, list []source) bool {
 	for range maxDepth {
 		news := false
 		for _, code := range list {
-			news = functions.LearnUse(code.name, code.use, []byte(code.text)) || news
+			news = code.use != 0 && functions.LearnUse(code.name, code.use, []byte(code.text)) || news
 		}
 		if !news {
 			return true
@@ -125,7 +127,7 @@ func learn(functions sqlscan.Functions, list []source) bool {
 }
 
 func (s *sources) linksTo(ctx context.Context, functions sqlscan.Functions) ([]source, error) {
-	return s.query(ctx, linksSQL(pgtext.Array(slices.Concat(knownFunctions, slices.Sorted(maps.Keys(functions))))))
+	return s.query(ctx, linksSQL(pgtext.Array(slices.Concat(knownNames, slices.Sorted(maps.Keys(functions))))))
 }
 
 var uses = map[string]sqlscan.Use{"called": sqlscan.Called, "written": sqlscan.Written, "named": sqlscan.Named}

@@ -16,7 +16,7 @@ const voidRow = "T\x00\x00\x00\x2f\x00\x01pg_advisory_unlock_all\x00\x00\x00\x00
 
 // canAnswer returns the values that the query's statements set. The empty query is that by which a listener checks its connection.
 func (s *forwarder) canAnswer(found *sqlscan.Result, text []byte) (values []string, known bool) {
-	if s.tx.begun || found.Count != len(found.Statements) || found.Effects&^sqlscan.Unpins != 0 || found.Incomplete || found.Count == 0 && s.inbox == nil {
+	if s.tx.begun || found.Count != len(found.Statements) || found.Effects&^(sqlscan.Unpins|sqlscan.SetsDialect) != 0 || found.Incomplete || found.Count == 0 && s.inbox == nil {
 		return nil, false
 	}
 	query := string(text)

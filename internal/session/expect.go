@@ -17,7 +17,7 @@ func (s *ledger) expect(found *sqlscan.Result) {
 			effects |= sqlscan.SetsUnknown
 		}
 	}
-	s.tx.effects |= effects & (sqlscan.SetsUnknown | sqlscan.DefinesFunctions | sqlscan.Alters | sqlscan.Creates)
+	s.tx.effects |= effects & (sqlscan.SetsUnknown | sqlscan.DefinesFunctions | sqlscan.Alters | sqlscan.Creates | sqlscan.SetsDialect)
 	if effects.Has(sqlscan.SetsBuiltin) {
 		s.settings.MayChangeAny()
 	}

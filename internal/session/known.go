@@ -39,6 +39,8 @@ func (s *ledger) knownKey(statement sqlscan.Statement, query string) string {
 			return ""
 		}
 		return text + end + s.settings.Parameter("DateStyle")
+	case name == "search_path" && s.settings.Current().Has("quote_all_identifiers"):
+		return ""
 	case name == settings.Role, name == settings.Authorization && statement.Kind != sqlscan.Set:
 	case !settings.SelfContained(name) && !s.scanner.view.IsPlaceholder(name):
 		return ""
@@ -62,7 +64,8 @@ func (s *ledger) knows(statement sqlscan.Statement, found *sqlscan.Result, query
 	case sqlscan.ResetAll, sqlscan.CloseAll, sqlscan.Discard, sqlscan.UnlockAll:
 		known = trusted && !statement.Aliased
 	}
-	if !known || s.backend != nil {
+	// A RESET reports values of the start-up packet, which only Postgres can convert.
+	if !known || s.backend != nil || !s.scanner.encodings.Same(s.settings.Startup().Key()) {
 		return "", false
 	}
 	return s.config.Pool.known.get(s.knownKey(statement, query))

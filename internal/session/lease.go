@@ -53,7 +53,7 @@ func (s *relay) guard() {
 			scrub = pins.Scrub
 			b.scrubbed()
 			b.edition = ranNothing
-		case alterations != b.alterations:
+		case alterations != b.alterations || view.PrivatePlans:
 			statements = append(statements, "DISCARD PLANS")
 		}
 		b.foreign, b.alterations = false, alterations

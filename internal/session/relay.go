@@ -131,6 +131,7 @@ func (s *relay) report(parameters settings.Set) {
 			c.encodings.Server = value
 		}
 	}
+	s.scanner.dialect.Converted = s.scanner.encodings.Client != s.scanner.encodings.Server
 }
 
 // Withholds reports whether Out had better wait for the ReadyForQuery that is soon to follow, so that the client wakes once.
@@ -235,8 +236,8 @@ func (s *relay) refuse(m *message) outcome {
 // checkSettings follows a change of the client's settings.
 func (s *relay) checkSettings(before settings.Set) {
 	now := s.settings.Current()
-	if now.Len() > 2*settings.MaxChanges {
-		s.disconnect(StateLost, wire.Errorf("54000", "too many settings: a client may have %d", 2*settings.MaxChanges))
+	if now.Len() > 2*settings.MaxChanges || len(now.Key()) > settings.MaxBytes {
+		s.disconnect(StateLost, wire.Errorf("54000", "too many settings: a client may have %d, of %d MiB in all", 2*settings.MaxChanges, settings.MaxBytes>>20))
 	} else if err := checkOnLoss(now); err != nil && now.Get(onLoss) != before.Get(onLoss) && s.phase != starting {
 		s.sendError("WARNING", err)
 	}

@@ -153,7 +153,11 @@ func (s *Session) checkClaims(claims []string) {
 func askedSettings(list []settings.Pair, setApart bool) (asked, application settings.Set) {
 	values := map[string]string{}
 	for _, p := range list {
-		values[pgtext.Fold(p.Name)] = p.Value
+		name := pgtext.Fold(p.Name)
+		if earlier, twice := values[name]; twice && name == "datestyle" {
+			p.Value = settings.OverlayDateStyle(earlier, p.Value)
+		}
+		values[name] = p.Value
 	}
 	// Postgres overrides these as the session starts.
 	for _, name := range []string{settings.Authorization, "transaction_isolation", "transaction_read_only", "transaction_deferrable"} {

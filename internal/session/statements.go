@@ -10,6 +10,7 @@ import (
 	"github.com/pgherald/pgherald/internal/session/pipeline"
 	"github.com/pgherald/pgherald/internal/session/prepared"
 	"github.com/pgherald/pgherald/internal/session/settings"
+	"github.com/pgherald/pgherald/internal/session/sqlscan"
 )
 
 // preparer has the steps that make the client's prepared statements exist on its backend.
@@ -17,6 +18,11 @@ type preparer struct{ *relay }
 
 // errResultChanged is the error of Postgres, down to the routine, by which JDBC knows to prepare again.
 var errResultChanged = &pgconn.PgError{Code: "0A000", Message: "cached plan must not change result type", Routine: "RevalidateCachedQuery"}
+
+// hasLiterals reports whether the dialect may matter to a statement.
+func hasLiterals(st *statement) bool {
+	return !pgtext.IsASCII(st.Text) || strings.Contains(st.Text, "'")
+}
 
 // parseNamed always reaches Postgres, even if the backend has the same text
 // cached: errors, locks and the result's columns are those of this moment.
@@ -39,7 +45,7 @@ func (s preparer) parseNamed(m *message, st *statement) outcome {
 		b.cache.SetNamed(st.Name, st)
 		return s.forward(m, request{Hooks: pipeline.Undoing(func() { s.dropStatement(st.Name) })})
 	}
-	if s.knowsDialect() && (!pgtext.IsASCII(st.Text) || strings.Contains(st.Text, "'")) {
+	if s.knowsDialect() && hasLiterals(st) {
 		st.Dialect = s.dialect()
 	}
 	given := parseKey(s.settings.Current(), st.Text, st.Types)
@@ -52,7 +58,10 @@ func (s preparer) parseNamed(m *message, st *statement) outcome {
 
 // describe learns the shape of what was just parsed as st.Parsing, and caches it under that shape.
 func (s preparer) describe(m *message, st *statement, dialect prepared.Dialect, described func()) {
-	b, serverName, types := s.backend, st.Parsing, ""
+	b, serverName, types, edition := s.backend, st.Parsing, "", uint64(0)
+	if !s.knowsDialect() && s.tx.effects.Has(sqlscan.SetsDialect) && hasLiterals(st) {
+		edition = b.leases // it may have been read in another dialect, and then must serve no other client
+	}
 	b.Describe(serverName, m.note(), &pipeline.Hooks{
 		Undo: func() {
 			st.Parsing = ""
@@ -64,7 +73,7 @@ func (s preparer) describe(m *message, st *statement, dialect prepared.Dialect, 
 				return
 			}
 			shape, same := st.Described(types, body)
-			b.cache.Store(shape, dialect, 0, serverName)
+			b.cache.Store(shape, dialect, edition, serverName)
 			if st.Parsing = ""; !same {
 				s.in.refusal = errResultChanged
 			}
@@ -84,8 +93,10 @@ func (s preparer) prepareOnBackend(m *message, st *statement) (serverName string
 	}
 	current := s.dialect()
 	dialect := cmp.Or(st.Dialect, current)
-	if serverName = b.cache.LookUp(st.Shape(), dialect, 0); serverName != "" {
-		return serverName, done
+	for _, edition := range [...]uint64{0, b.leases} {
+		if serverName = b.cache.LookUp(st.Shape(), dialect, edition); serverName != "" {
+			return serverName, done
+		}
 	}
 	// The client decodes rows by the description that it once got, so the Bind waits until the new one is known to match.
 	if o = s.drainEarlierBatches(); o != done {

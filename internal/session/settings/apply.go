@@ -14,7 +14,7 @@ const (
 )
 
 // afterReset is the value of a custom setting that has been reset. It goes on existing, unlike one that was never set.
-const afterReset = "\x01reset"
+var afterReset = pgtext.Hidden + "reset"
 
 // maxResets is how many settings are reset by name before RESET ALL is cheaper.
 const maxResets = 3
@@ -61,7 +61,7 @@ func Difference(from, to Set) (statements []string) {
 // isPlainList reports whether value is a list of names that SET would print the same way.
 func isPlainList(value string) bool {
 	for name := range strings.SplitSeq(strings.TrimPrefix(value, `"$user", `), ", ") {
-		if name == "" || len(name) > pgtext.MaxName || name[0] <= '9' || strings.Trim(name, "abcdefghijklmnopqrstuvwxyz0123456789_") != "" {
+		if !pgtext.IsBare(name) {
 			return false
 		}
 	}
@@ -92,8 +92,13 @@ func Statement(name, value string, local bool) string {
 	return "SET " + scope + pgtext.Name(name) + " TO " + sql
 }
 
-// Switch returns the statements that change reported parameters until the transaction ends.
+// Switch returns the statements that change from one Dialect to another until the transaction ends.
 func Switch(from, to Set) (statements []string) {
+	for name := range from.All() {
+		if !to.Has(name) {
+			statements = append(statements, Statement(name, afterReset, true))
+		}
+	}
 	for name, value := range to.Changes(from) {
 		statements = append(statements, Statement(name, value, true))
 	}

@@ -18,6 +18,9 @@ import (
 // MaxChanges bounds the settings that one transaction is followed through. A client may have twice as many.
 const MaxChanges = 1000
 
+// MaxBytes bounds the names and values that a client has.
+const MaxBytes = 16 << 20
+
 // Client is one client's settings. Names are in lower case, and values in the server's encoding.
 type Client struct {
 	user    string
@@ -26,8 +29,11 @@ type Client struct {
 	// The reported parameters: at the login, when the last transaction had ended, and as the client has been told.
 	greeted, settled, told Set
 
-	dialect memo[Set]    // of told
-	traits  memo[Traits] // of current
+	// What was derived from those, and from which.
+	dialect     Set
+	dialectFrom [2]Set
+	traits      Traits
+	traitsFrom  Set
 
 	transaction
 }
@@ -44,6 +50,10 @@ type change struct {
 	name, value string
 	certainty   certainty
 	key         string // under which the caller will remember the value of a SET
+}
+
+func (ch change) mayNeedGrant() bool {
+	return ch.certainty != wasReset && ch.name != Role && !isCustom(ch.name) && !SelfContained(ch.name)
 }
 
 type certainty uint8
@@ -63,20 +73,28 @@ func (c *Client) Start(user string, startup Set) {
 // Current returns the settings that the client's next transaction must have.
 func (c *Client) Current() Set { return c.current }
 
+// Startup returns those to which RESET returns.
+func (c *Client) Startup() Set { return c.startup }
+
 // Parameter returns a reported parameter as the client knows it.
 func (c *Client) Parameter(name string) string { return c.told.Get(name) }
 
-// Dialect returns the reported parameters that decide what a statement's text means.
+// Dialect returns the settings that decide what a statement's text means.
 func (c *Client) Dialect() Set {
-	return c.dialect.of(c.told, func(told Set) (dialect Set) {
-		for name, value := range told.All() {
-			switch name {
-			case "client_encoding", "standard_conforming_strings", "DateStyle", "IntervalStyle", "TimeZone":
-				dialect = dialect.With(name, value)
-			}
+	if from := [2]Set{c.told, c.current}; from != c.dialectFrom {
+		c.dialectFrom, c.dialect = from, Set{}
+		c.addToDialect(c.told, "client_encoding", "standard_conforming_strings", "DateStyle", "IntervalStyle", "TimeZone")
+		c.addToDialect(c.current, "array_nulls", "lc_monetary", "timezone_abbreviations", "transform_null_equals", "xmloption")
+	}
+	return c.dialect
+}
+
+func (c *Client) addToDialect(from Set, names ...string) {
+	for name, value := range from.All() {
+		if slices.Contains(names, name) {
+			c.dialect = c.dialect.With(name, value)
 		}
-		return dialect
-	})
+	}
 }
 
 // Report records that the client is told of parameters, and yields those that are news to it.
@@ -229,6 +247,7 @@ func (c *Client) Observe(parameters Set) (unexplained bool) {
 	c.settled = parameters
 	// What a role sets with borrowed rights, its own may be unable to set again. The scan finds out.
 	borrows := len(c.changes) > 0 && parameters.Get("is_superuser") == "on" && (c.greeted.Get("is_superuser") == "off" || c.startup.Has(Role))
+	borrows = borrows || c.greeted.Get("is_superuser") == "off" && (c.current.Has(Role) || c.find(Role) >= 0) && slices.ContainsFunc(c.changes, change.mayNeedGrant)
 	// After a rollback or a reset, a custom name may be that of an extension's setting that was never set.
 	uncertain := c.undone && c.Changing() || c.resetsAll && slices.ContainsFunc(c.changes, func(ch change) bool { return ch.certainty == maybeSet })
 	unexplained = unexplained && !c.mustScan

@@ -49,11 +49,15 @@ func (c *Client) NeedsReadBack() bool {
 	return c.mustScan || slices.ContainsFunc(c.changes, func(ch change) bool { return ch.certainty > hasValue })
 }
 
+func majorVersion(parameters Set) int {
+	version := parameters.Get("server_version")
+	major, _ := strconv.Atoi(version[:len(version)-len(strings.TrimLeft(version, "0123456789"))]) // 0 if it is not known yet
+	return major
+}
+
 // timeouts returns those of the server's version that could cut a query short.
 func timeouts(parameters Set) []string {
-	version := parameters.Get("server_version")
-	digits := len(version) - len(strings.TrimLeft(version, "0123456789"))
-	if major, _ := strconv.Atoi(version[:digits]); major >= 17 {
+	if majorVersion(parameters) >= 17 {
 		return []string{"statement_timeout", "lock_timeout", "transaction_timeout"}
 	}
 	return []string{"statement_timeout", "lock_timeout"}
@@ -85,10 +89,15 @@ func (c *Client) ReadBack() (statements []string) {
 			") n, pg_catalog.current_setting(n,true) v WHERE v IS NOT NULL")
 	}
 	if c.mustScan {
-		const ofSession = "source" + pgtext.Equals + "'session'"
+		// A default path that makes new tables temporary counts as the client's own, so that Traits knows of it.
+		const ofSession = "(source" + pgtext.Equals + "'session' OR name" + pgtext.Equals + "'search_path' AND pg_catalog.starts_with(setting,'pg_temp'))"
+		forbidden := "context" + pgtext.Equals + "'superuser' AND " + superuser + pgtext.Equals + "'off'"
+		if majorVersion(c.settled) >= 15 {
+			forbidden += " AND NOT pg_catalog.has_parameter_privilege(name,'SET')"
+		}
 		statements = append(statements, "SELECT 'u',"+superuser,
 			"SELECT CASE WHEN "+ofSession+" THEN 's' ELSE 'd' END,"+pgtext.Hex("name")+","+pgtext.Hex("pg_catalog.current_setting(name)")+
-				",reset_val FROM pg_catalog.pg_show_all_settings() WHERE "+ofSession+" OR name"+pgtext.Equals+"ANY("+pgtext.Array(custom)+")")
+				",reset_val,"+forbidden+" FROM pg_catalog.pg_show_all_settings() WHERE "+ofSession+" OR name"+pgtext.Equals+"ANY("+pgtext.Array(custom)+")")
 	}
 	return statements
 }
@@ -111,7 +120,8 @@ func (c *Client) customNames() (names []string) {
 type Reading struct {
 	// Backend is what the backend has. It lacks any setting of the start-up packet that a hidden RESET has dropped.
 	Backend Set
-	// Borrowed is set if the client acts as a superuser and its own role is none, which can neither read nor replay all that it sets.
+	// Borrowed is set if the client's own role may be unable to read or replay what it has: it acts as a superuser
+	// and is none, or another role or a SECURITY DEFINER function has set something for it.
 	Borrowed bool
 	// Others are the rows of statements behind ReadBack's.
 	Others [][]string
@@ -146,6 +156,7 @@ func (c *Client) Adopt(rows [][]string) (r Reading) {
 			delete(values, name)
 		case "s":
 			c.adoptRow(values, name, value, shown, row[3])
+			r.Borrowed = r.Borrowed || row[4] == "t"
 		default:
 			r.Others = append(r.Others, row)
 		}

@@ -16,7 +16,12 @@ type Traits struct {
 }
 
 // Traits returns those of the current settings.
-func (c *Client) Traits() Traits { return c.traits.of(c.current, traitsOf) }
+func (c *Client) Traits() Traits {
+	if c.traitsFrom != c.current {
+		c.traitsFrom, c.traits = c.current, traitsOf(c.current)
+	}
+	return c.traits
+}
 
 func traitsOf(set Set) Traits {
 	// The first schema of the path that exists gets the new tables.
@@ -25,19 +30,6 @@ func traitsOf(set Set) Traits {
 		IdleTimeout: duration(set.Get("idle_session_timeout")), TempBuffers: set.Has("temp_buffers"),
 		TempInPath: inPath, TempFirst: inPath && !strings.Contains(before, ","),
 	}
-}
-
-// memo is what was derived from a set. The zero value stands for the empty one.
-type memo[V any] struct {
-	from  Set
-	value V
-}
-
-func (m *memo[V]) of(set Set, derive func(Set) V) V {
-	if m.from != set {
-		m.from, m.value = set, derive(set)
-	}
-	return m.value
 }
 
 // duration reads a timeout as SHOW prints it.

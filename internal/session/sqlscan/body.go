@@ -3,6 +3,8 @@ package sqlscan
 import (
 	"slices"
 	"strings"
+
+	"github.com/pgherald/pgherald/internal/pgtext"
 )
 
 // maxNesting reaches a string, run by EXECUTE, in a DO block that EXECUTE runs in a body.
@@ -14,8 +16,16 @@ func (f Functions) Learn(function string, source []byte) bool {
 	return f.LearnUse(function, Called, source)
 }
 
+// beyondASCII stands for all names that are not ASCII, where a query may spell one with other bytes than the catalog does.
+const beyondASCII = "any name beyond ASCII"
+
 // LearnUse is Learn for a name that runs the source when it is used in that way.
 func (f Functions) LearnUse(name string, use Use, source []byte) bool {
+	news := !pgtext.IsASCII(name) && f.learn(beyondASCII, use, source)
+	return f.learn(name, use, source) || news
+}
+
+func (f Functions) learn(name string, use Use, source []byte) bool {
 	outer := Scanner{functions: f}
 	r := &outer.result
 	if known := f[name]; known != nil {
@@ -24,7 +34,7 @@ func (f Functions) LearnUse(name string, use Use, source []byte) bool {
 	}
 	effects, names := r.Effects, len(r.Settings)+len(r.Executes)
 	found := outer.scanNested(source)
-	found.Effects &^= DrawsSequences | Creates | Alters // far too common to be worth a place in the list
+	found.Effects &^= DrawsSequences | Creates | Alters | SetsDialect // far too common to be worth a place in the list
 	outer.absorb(found)
 	if r.Effects == effects && len(r.Settings)+len(r.Executes) == names && (r.use == 0 || r.use&use != 0) {
 		return false
@@ -69,7 +79,7 @@ func (s *Scanner) scanCode(t *token) {
 
 func (s *Scanner) scanNested(code []byte) *Result {
 	inner := Scanner{nesting: s.nesting + 1}
-	inner.Reset(Dialect{BackslashQuotes: s.dialect.BackslashQuotes}, s.functions)
+	inner.Reset(Dialect{BackslashQuotes: s.dialect.BackslashQuotes, Converted: s.dialect.Converted}, s.functions)
 	inner.Write(code)
 	return inner.End()
 }

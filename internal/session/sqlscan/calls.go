@@ -26,6 +26,8 @@ const (
 	catalogWord
 	dotSymbol
 	openParen
+	closeParen
+	fieldDot // in (x).f, which calls f(x)
 )
 
 // calls finds the words that matter wherever in a statement they stand.
@@ -34,6 +36,7 @@ type calls struct {
 	callee     *Result // what the previous word does if a parenthesis follows
 	dynamicSQL bool    // a string here is the start of what EXECUTE runs
 	writes     bool    // the statement so far has a word that makes triggers fire
+	usesKnown  bool    // it has the name of a function or a relation that has an effect
 	atItem     bool    // a name here, qualified or not, starts an item
 	subqueries uint64  // bit n: the nth open parenthesis holds a SELECT
 	channels   int     // tokens of `pg_listening_channels ( )` seen
@@ -95,11 +98,15 @@ func (s *Scanner) watchSymbol(c byte, callee *Result) cue {
 		return openParen
 	case ')', ']':
 		s.parens = max(0, s.parens-1)
+		return closeParen
 	case ',':
 		if s.subqueries&(1<<s.parens) != 0 {
 			return beforeItem
 		}
 	case '.':
+		if s.previous == closeParen {
+			return fieldDot
+		}
 		return dotSymbol
 	}
 	return noCue
@@ -138,7 +145,10 @@ func (s *Scanner) watchName(t *token) cue {
 	case "pg_catalog":
 		return catalogWord
 	case "insert", "merge":
+		s.writes = true
 		return insertWord
+	case "update", "delete", "truncate", "copy":
+		s.writes = true
 	case "create", "into":
 		if s.previous != insertWord {
 			r.Effects |= Creates
@@ -179,7 +189,7 @@ func (s *Scanner) watchName(t *token) cue {
 	case "pg_prepared_statements":
 		r.Effects |= ReadsStatements
 	case "pg_settings":
-		if s.verb == updateVerb {
+		if s.writes {
 			r.Effects |= SetsBuiltin
 		}
 	case "pg_listening_channels":
@@ -195,13 +205,15 @@ func (s *Scanner) watchName(t *token) cue {
 }
 
 func (s *Scanner) watchUse(t *token) {
-	switch string(t.text) {
-	case "insert", "update", "delete", "merge", "truncate", "copy":
-		s.writes = true
+	known := s.functions[string(t.text)]
+	if (t.inexact || s.dialect.Converted) && !pgtext.IsASCII(t.text) {
+		known = s.functions[beyondASCII]
 	}
-	switch known := s.functions[string(t.text)]; {
-	case known == nil:
-	case known.use&Named != 0, known.use&Written != 0 && s.writes:
+	if known == nil {
+		return
+	}
+	switch s.usesKnown = true; {
+	case known.use&Named != 0, known.use&Written != 0 && s.writes, known.use&Called != 0 && s.previous == fieldDot:
 		s.absorb(known)
 	case known.use&Called != 0:
 		s.callee = known
@@ -218,7 +230,7 @@ func (s *Scanner) watchChannelsCall(t *token) {
 	case s.channels < 3:
 		s.result.Calls = s.result.Calls[:len(s.result.Calls)-1]
 	case t.is(symbol, ","), t.is(symbol, ")"):
-	case t.kind != word || !reserved(t.text) || t.is(word, "as") || t.is(word, "with"):
+	case t.kind != word || !pgtext.IsReserved(t.text) || t.is(word, "as") || t.is(word, "with"):
 		call.NamesColumn = false
 	}
 	s.channels = 0
@@ -265,7 +277,9 @@ func (s *Scanner) watchSetConfig(t *token) {
 func (s *Scanner) endSetConfig(call setConfig) {
 	r := &s.result
 	switch {
-	case call.local, s.setsAlone(call):
+	case call.local:
+		r.Effects |= effectsOfLocalSetting(pgtext.Fold(call.name))
+	case s.setsAlone(call):
 	case call.parameter > 0:
 		r.Effects |= SetsCustom
 		add(r, &r.SettingParameters, call.parameter)
@@ -287,12 +301,19 @@ func (r *Result) AddSetting(setting string) {
 	}
 }
 
+// effectsOfLocalSetting returns those that do not depend on how long the value lasts.
+func effectsOfLocalSetting(setting string) Effects {
+	return effectsOfSetting(setting) &^ (SetsBuiltin | SetsCustom)
+}
+
 func effectsOfSetting(setting string) Effects {
 	switch {
 	case setting == "seed":
 		return Taints
 	case setting == "temp_buffers":
 		return SetsBuiltin | SetsTempBuffers
+	case setting == "timezone", setting == "datestyle", setting == "intervalstyle", setting == "standard_conforming_strings", setting == "client_encoding":
+		return SetsBuiltin | SetsDialect
 	case !strings.Contains(setting, "."):
 		return SetsBuiltin
 	}

@@ -8,6 +8,8 @@ type Dialect struct {
 	BackslashQuotes bool
 	// Encoding is the client_encoding.
 	Encoding string
+	// Converted is set if that is not the server's.
+	Converted bool
 }
 
 type lexState uint8

@@ -39,6 +39,8 @@ const (
 	DrawsSequences
 	// SetsTempBuffers fails on a backend that has ever used a temporary table.
 	SetsTempBuffers
+	// SetsDialect changes, if only until its transaction ends, what the literals of a text mean.
+	SetsDialect
 	// DefinesFunctions changes what code the name of a function or a relation runs.
 	DefinesFunctions
 	// Creates makes an object, which is temporary if the search_path says so.

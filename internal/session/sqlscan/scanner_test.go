@@ -99,7 +99,7 @@ func TestEffects(t *testing.T) {
 		`SELECT set_config('a.' || x, '', false)`:                      {SetsBuiltin | SetsUnknown, nil},
 		`UPDATE pg_settings SET setting = ''`:                          {SetsBuiltin, nil},
 		`SELECT 1 INTO TEMP t`:                                         {Pins | Creates, nil},
-		`CREATE TABLE pg_temp.t()`:                                     {Pins | Creates | DefinesFunctions, nil},
+		`CREATE TABLE pg_temp.t()`:                                     {Pins | Creates | DefinesFunctions | Alters, nil},
 		`DECLARE c CURSOR WITH HOLD FOR SELECT 1`:                      {Pins, nil},
 		`LOAD 'x'`:        {Taints, nil},
 		`DROP DATABASE x`: {Unpins | Alters | NeedsDatabaseAlone, nil},
@@ -107,7 +107,7 @@ func TestEffects(t *testing.T) {
 		`DO 'BEGIN EXECUTE format(''LISTEN %I'', x); END'`:         {AnyCode | ListensOpaquely, nil},
 		`DO $$BEGIN EXECUTE format('SET a.b_%s = 1', x); END$$`:    {AnyCode | SetsUnknown, nil},
 		`DO $$BEGIN EXECUTE 'UPDATE t ' || 'SET ' || x; END$$`:     {AnyCode, nil},
-		`CREATE FUNCTION f() RETURNS int AS 'LISTEN x' LANGUAGE c`: {Creates | DefinesFunctions | ListensOpaquely, nil},
+		`CREATE FUNCTION f() RETURNS int AS 'LISTEN x' LANGUAGE c`: {Creates | DefinesFunctions | Alters | ListensOpaquely, nil},
 	} {
 		if found := scan(sql); found.Effects != want.effects || !slices.Equal(found.Settings, want.settings) {
 			t.Errorf("%s: got %b %v, want %b %v", sql, found.Effects, found.Settings, want.effects, want.settings)
@@ -189,19 +189,6 @@ func TestAgainstPostgres(t *testing.T) {
 		if slices.Sort(got); found.Count != len(results) || !slices.Equal(slices.Compact(got), want) {
 			t.Fatalf("%s\nscanner: %d statements, %q\nPostgres: %d statements, %q", sql, found.Count, got, len(results), want)
 		}
-	}
-}
-
-func TestReservedWordsCoverThoseOfPostgres(t *testing.T) {
-	rows, _ := pgtest.Connect(t, pgtest.Shared(t).DSN("postgres")).Query(t.Context(), "SELECT word FROM pg_get_keywords() WHERE catcode IN ('R', 'T')")
-	count := 0
-	for ; rows.Next(); count++ {
-		if text := rows.RawValues()[0]; !reserved(text) {
-			t.Errorf("%s is reserved", text)
-		}
-	}
-	if rows.Err() != nil || count == 0 {
-		t.Fatal(count, rows.Err())
 	}
 }
 

@@ -30,7 +30,6 @@ const (
 	alterVerb
 	dropVerb
 	explainVerb
-	updateVerb
 	executeVerb
 )
 
@@ -74,8 +73,6 @@ func verbOf(text []byte) verb {
 		return dropVerb
 	case "explain":
 		return explainVerb
-	case "update":
-		return updateVerb
 	case "execute":
 		return executeVerb
 	}
@@ -182,7 +179,7 @@ func (s *Scanner) named(kind Kind, rest tokens) bool {
 	if rest.startsWithName() {
 		t := rest[0]
 		statement.Name = string(t.text)
-		statement.Exact = len(rest) == 1 && !t.inexact && len(t.text) > 0 && (t.kind == name || !reserved(t.text))
+		statement.Exact = len(rest) == 1 && !t.inexact && len(t.text) > 0 && (t.kind == name || !pgtext.IsReserved(t.text))
 	}
 	s.found(statement)
 	return statement.Exact
@@ -224,6 +221,7 @@ func (s *Scanner) classifySet(rest tokens) {
 		}
 	}
 	setting, exact := rest.skipSetting()
+	exact = exact && (len(rest) > 0 || s.tokens == len(s.head)) // or else the name may go on
 	assignment := assigns(rest)
 	if assignment {
 		rest = rest[1:]
@@ -231,14 +229,16 @@ func (s *Scanner) classifySet(rest tokens) {
 		return
 	}
 	toDefault := len(rest) == 1 && (rest[0].is(word, "default") || !assignment && setting == "timezone" && rest[0].is(word, "local")) ||
-		len(rest) == 0 && setting == "client_encoding"
+		len(rest) == 0 && setting == "client_encoding" || len(rest) == 1 && setting == "datestyle" && strings.EqualFold(string(rest[0].text), "default")
 	if toDefault {
 		s.found(Statement{Kind: SetDefault, Name: setting, Exact: exact, Local: local})
 	}
 	switch {
-	case local, setting == "" && s.nesting == 0: // the latter is a syntax error
+	case local:
+		s.result.Effects |= effectsOfLocalSetting(setting)
+	case setting == "" && s.nesting == 0: // a syntax error
 	case exact && s.nesting == 0 && (assignment || toDefault || setting == "role" || setting == "timezone" || setting == "client_encoding"):
-		s.result.Effects |= effectsOfSetting(setting) &^ (SetsBuiltin | SetsCustom)
+		s.result.Effects |= effectsOfLocalSetting(setting)
 		if !toDefault {
 			s.found(Statement{Kind: Set, Name: setting, Exact: true})
 		}
@@ -256,6 +256,7 @@ func (s *Scanner) classifyReset(rest tokens) {
 		return
 	}
 	setting, exact := rest.skipSetting()
+	exact = exact && s.tokens == len(s.head)
 	s.found(Statement{Kind: Reset, Name: setting, Exact: exact})
 	if !exact {
 		s.result.Effects |= SetsBuiltin
@@ -304,26 +305,10 @@ func (s *Scanner) classifyDefinition(rest tokens) {
 	case rest.startsWith("database"):
 		r.Effects |= NeedsDatabaseAlone
 	case s.verb == dropVerb: // which can only take effects away
-	case rest.startsWith("event", "trigger"), rest.startsWith("function"), rest.startsWith("procedure"), rest.startsWith("routine"), rest.startsWith("extension"),
+	case s.usesKnown, rest.startsWith("recursive"), rest.startsWith("schema"), len(rest) > 1 && rest[1].is(word, "view"),
+		rest.startsWith("event", "trigger"), rest.startsWith("function"), rest.startsWith("procedure"), rest.startsWith("routine"), rest.startsWith("extension"),
 		rest.startsWith("trigger"), rest.startsWith("constraint", "trigger"), rest.startsWith("view"), rest.startsWith("rule"),
 		rest.startsWith("policy"), rest.startsWith("table"), rest.startsWith("unlogged", "table"), rest.startsWith("foreign", "table"):
-		r.Effects |= DefinesFunctions
+		r.Effects |= DefinesFunctions | Alters // a new object can hide one that a plan uses
 	}
 }
-
-// reservedWords cannot be a bare name in some supported version of Postgres.
-var reservedWords = func() map[string]bool {
-	set := map[string]bool{}
-	for text := range strings.FieldsSeq(`all analyse analyze and any array as asc asymmetric authorization binary both case
-		cast check collate collation column concurrently constraint create cross current_catalog current_date current_role
-		current_schema current_time current_timestamp current_user default deferrable desc distinct do else end except false
-		fetch for foreign freeze from full grant group having ilike in initially inner intersect into is isnull join lateral
-		leading left like limit localtime localtimestamp natural not notnull null offset on only or order outer overlaps
-		placing primary references returning right select session_user similar some symmetric system_user table tablesample
-		then to trailing true union unique user using variadic verbose when where window with`) {
-		set[text] = true
-	}
-	return set
-}()
-
-func reserved(text []byte) bool { return reservedWords[string(text)] }
