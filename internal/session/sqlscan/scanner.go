@@ -144,7 +144,7 @@ func (s *Scanner) trackAtomic(t *token) {
 		if string(t.text) == "atomic" && s.previous == beginWord {
 			s.atomic = 1
 		}
-	case s.previous == asWord || s.previous == dotSymbol: // any word is a label here
+	case s.previous == asWord || s.previous == dotSymbol || s.previous == fieldDot: // any word is a label here
 	case string(t.text) == "case":
 		s.atomic++
 	case string(t.text) == "end":
