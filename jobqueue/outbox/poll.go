@@ -56,11 +56,10 @@ func (p *pollSource) establish(ctx context.Context, started bool) error {
 }
 
 func (p *pollSource) verify(ctx context.Context) error {
-	_, err := p.confirm(ctx)
-	if err == nil {
-		_, err = p.verifyTrigger(ctx)
-	}
-	return err
+	return p.confirm(ctx, func(ctx context.Context, _ record) error {
+		_, err := p.verifyTrigger(ctx)
+		return err
+	})
 }
 
 // verifyTrigger also reports whether the trigger has this configuration's arguments.

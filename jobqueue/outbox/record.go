@@ -92,13 +92,22 @@ func (l *lead) takeOver(ctx context.Context, from source) error {
 	return err
 }
 
-// confirm returns the row if this session still leads.
-func (l *lead) confirm(ctx context.Context) (record, error) {
+// confirm checks that this session still leads, and then has check judge the source.
+func (l *lead) confirm(ctx context.Context, check func(context.Context, record) error) error {
 	r, err := l.readRecord(ctx)
-	if err == nil && r.epoch != l.epoch {
-		err = errFenced
+	if err != nil {
+		return err
 	}
-	return r, err
+	if r.epoch != l.epoch {
+		return errFenced
+	}
+	if err = check(ctx, r); errors.Is(err, ErrGap) {
+		// A table that was dropped just now took its trigger and its place in the publication along, and is the cause to name.
+		if _, cause := l.readRecord(ctx); errors.Is(cause, ErrGap) {
+			return cause
+		}
+	}
+	return err
 }
 
 func (l *lead) checkFirstStart(ctx context.Context) error {

@@ -97,11 +97,9 @@ func (w *walSource) readPublication(ctx context.Context) (exists bool, entry uin
 	return exists, entry, err
 }
 
-func (w *walSource) verify(ctx context.Context) error {
-	r, err := w.confirm(ctx)
-	if err != nil {
-		return err
-	}
+func (w *walSource) verify(ctx context.Context) error { return w.confirm(ctx, w.verifySlot) }
+
+func (w *walSource) verifySlot(ctx context.Context, r record) error {
 	slot, err := w.readSlot(ctx)
 	switch {
 	case err != nil:
