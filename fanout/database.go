@@ -93,7 +93,8 @@ func (db *database) publish(ch *channel, frame []byte) {
 	db.router.totalBytes.Add(added.cost())
 	added.cursors = len(ch.caughtUp)
 	list := &db.woken
-	if len(db.prompt)+len(ch.caughtUp) <= inlineWakes {
+	// The whole audience counts, or the few who keep up with a flood would take the place of a small channel.
+	if len(db.prompt)+ch.cursors <= inlineWakes {
 		list = &db.prompt
 	}
 	for _, c := range ch.caughtUp {

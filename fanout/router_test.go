@@ -9,6 +9,7 @@ import (
 
 	"github.com/pgherald/pgherald/internal/notification"
 	"github.com/pgherald/pgherald/internal/testkit/pgtest"
+	"github.com/pgherald/pgherald/listener"
 )
 
 func TestListenTakesEffectAtItsPlaceInTheStream(t *testing.T) {
@@ -113,6 +114,34 @@ func TestOwnNotificationsAreRewrittenForTheirSenderAlone(t *testing.T) {
 	for c, want := range map[*client]uint32{sender: 1 << 30, other: backend} {
 		if frame, _ := c.Read(nil, 1); notification.Sender(frame) != want {
 			t.Errorf("the sender is %d, want %d", notification.Sender(frame), want)
+		}
+	}
+}
+
+func TestASmallChannelIsWokenAheadOfTheSweepOfALargeOne(t *testing.T) {
+	t.Parallel()
+	for caughtUp := range inlineWakes + 2 {
+		source := make(feed)
+		r := startRouter(t, source.source, Options{})
+		quiet := subscribe(t, r, "db", "quiet")
+		busy := make([]*client, 2*inlineWakes)
+		for i := range busy {
+			busy[i] = subscribe(t, r, "db", "busy")
+		}
+		source.publish(frameOf(1, "busy", ""), 1)
+		for _, c := range busy[:caughtUp] {
+			c.expect("busy=")
+		}
+		woken := make(chan bool)
+		source <- func(sink listener.Sink) error {
+			sink.Notification(frameOf(1, "busy", ""))
+			sink.Notification(frameOf(1, "quiet", ""))
+			sink.Flush()
+			woken <- len(quiet.woken) > 0
+			return nil
+		}
+		if !receive(t, woken) {
+			t.Errorf("with %d of the large channel's listeners caught up, the small one was left to the sweepers", caughtUp)
 		}
 	}
 }
