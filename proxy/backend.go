@@ -6,10 +6,10 @@ import (
 	"sync/atomic"
 	"time"
 
-	"github.com/pgherald/pgherald/internal/pool"
-	"github.com/pgherald/pgherald/internal/session"
-	"github.com/pgherald/pgherald/internal/socket/netloop"
 	"github.com/pgherald/pgherald/internal/upstream"
+	"github.com/pgherald/pgherald/proxy/internal/netloop"
+	"github.com/pgherald/pgherald/proxy/internal/pool"
+	"github.com/pgherald/pgherald/proxy/internal/session"
 	"github.com/pgherald/pgherald/wire"
 )
 

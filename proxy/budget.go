@@ -5,15 +5,18 @@ import (
 	"runtime"
 	"time"
 
-	"github.com/pgherald/pgherald/internal/pool"
-	"github.com/pgherald/pgherald/internal/socket/sockets"
+	"github.com/pgherald/pgherald/internal/sockets"
 )
 
 const (
-	minServerConnections = pool.MinBudget
+	// minServerConnections leaves pools a few backends beside the service connections.
+	minServerConnections = 10
 	// ownDescriptors is what the process needs besides its connections and event loops: the log, the ports, files that it reads.
 	ownDescriptors = 16
 )
+
+// DefaultBudget is a process's share of the connections that Postgres takes. The rest is for psql, backups and migrations.
+func DefaultBudget(slots int) int { return max(slots-max(3, slots/10), minServerConnections) }
 
 // budget is how many connections the process may have.
 type budget struct {
@@ -25,7 +28,7 @@ type budget struct {
 func shareOut(setting, slots, descriptors int) budget {
 	servers := setting
 	if servers == 0 && slots > 0 {
-		servers = pool.DefaultBudget(slots)
+		servers = DefaultBudget(slots)
 	}
 	descriptors = max(descriptors-ownDescriptors-runtime.GOMAXPROCS(0), minServerConnections+1)
 	if most := max(descriptors/3, minServerConnections); servers == 0 || servers > most {

@@ -5,7 +5,7 @@ import (
 
 	"github.com/jackc/pgx/v5/pgconn"
 
-	"github.com/pgherald/pgherald/internal/catalog"
+	"github.com/pgherald/pgherald/proxy/internal/catalog"
 )
 
 // isolation says how the pool keeps its clients apart at present.

@@ -6,9 +6,9 @@ import (
 	"time"
 
 	"github.com/pgherald/pgherald/fanout"
-	"github.com/pgherald/pgherald/internal/pool"
-	"github.com/pgherald/pgherald/internal/session"
-	"github.com/pgherald/pgherald/internal/socket/netloop"
+	"github.com/pgherald/pgherald/proxy/internal/netloop"
+	"github.com/pgherald/pgherald/proxy/internal/pool"
+	"github.com/pgherald/pgherald/proxy/internal/session"
 	"github.com/pgherald/pgherald/wire"
 )
 

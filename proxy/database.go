@@ -7,7 +7,7 @@ import (
 	"sync/atomic"
 
 	"github.com/pgherald/pgherald/internal/auth"
-	"github.com/pgherald/pgherald/internal/catalog"
+	"github.com/pgherald/pgherald/proxy/internal/catalog"
 )
 
 // database is what the pools of one database have in common.

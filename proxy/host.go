@@ -4,9 +4,9 @@ import (
 	"time"
 
 	"github.com/pgherald/pgherald/fanout"
-	"github.com/pgherald/pgherald/internal/pool"
-	"github.com/pgherald/pgherald/internal/session"
-	"github.com/pgherald/pgherald/internal/session/channels"
+	"github.com/pgherald/pgherald/proxy/internal/pool"
+	"github.com/pgherald/pgherald/proxy/internal/session"
+	"github.com/pgherald/pgherald/proxy/internal/session/channels"
 )
 
 // host is a client as its session sees it. The client's lock is held in every method.

@@ -13,9 +13,9 @@ import (
 	"time"
 
 	"github.com/pgherald/pgherald/internal/auth"
-	"github.com/pgherald/pgherald/internal/session"
-	"github.com/pgherald/pgherald/internal/session/settings"
-	"github.com/pgherald/pgherald/internal/socket/netloop"
+	"github.com/pgherald/pgherald/proxy/internal/netloop"
+	"github.com/pgherald/pgherald/proxy/internal/session"
+	"github.com/pgherald/pgherald/proxy/internal/session/settings"
 	"github.com/pgherald/pgherald/wire"
 )
 

@@ -11,9 +11,9 @@ import (
 	"time"
 
 	"github.com/pgherald/pgherald/internal/auth"
-	"github.com/pgherald/pgherald/internal/pool"
-	"github.com/pgherald/pgherald/internal/session"
 	"github.com/pgherald/pgherald/internal/upstream"
+	"github.com/pgherald/pgherald/proxy/internal/pool"
+	"github.com/pgherald/pgherald/proxy/internal/session"
 	"github.com/pgherald/pgherald/wire"
 )
 

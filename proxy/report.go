@@ -9,9 +9,9 @@ import (
 	"slices"
 	"sync/atomic"
 
-	"github.com/pgherald/pgherald/internal/ops/report"
-	"github.com/pgherald/pgherald/internal/pool"
-	"github.com/pgherald/pgherald/internal/session"
+	"github.com/pgherald/pgherald/internal/report"
+	"github.com/pgherald/pgherald/proxy/internal/pool"
+	"github.com/pgherald/pgherald/proxy/internal/session"
 )
 
 // Report returns the state of the pools. Its cost does not depend on the number of clients.

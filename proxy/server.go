@@ -15,11 +15,11 @@ import (
 
 	"github.com/pgherald/pgherald/fanout"
 	"github.com/pgherald/pgherald/internal/auth"
-	"github.com/pgherald/pgherald/internal/pool"
-	"github.com/pgherald/pgherald/internal/session"
-	"github.com/pgherald/pgherald/internal/session/prepared"
-	"github.com/pgherald/pgherald/internal/socket/netloop"
 	"github.com/pgherald/pgherald/internal/upstream"
+	"github.com/pgherald/pgherald/proxy/internal/netloop"
+	"github.com/pgherald/pgherald/proxy/internal/pool"
+	"github.com/pgherald/pgherald/proxy/internal/session"
+	"github.com/pgherald/pgherald/proxy/internal/session/prepared"
 	"github.com/pgherald/pgherald/wire"
 )
 

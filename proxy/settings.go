@@ -6,7 +6,7 @@ import (
 	"maps"
 	"time"
 
-	"github.com/pgherald/pgherald/internal/pool"
+	"github.com/pgherald/pgherald/proxy/internal/pool"
 )
 
 const (

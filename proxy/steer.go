@@ -5,7 +5,7 @@ import (
 	"maps"
 	"slices"
 
-	"github.com/pgherald/pgherald/internal/session"
+	"github.com/pgherald/pgherald/proxy/internal/session"
 	"github.com/pgherald/pgherald/wire"
 )
 

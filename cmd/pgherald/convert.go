@@ -6,9 +6,9 @@ import (
 
 	"github.com/alecthomas/kong"
 
+	"github.com/pgherald/pgherald/cmd/internal/config/pgbouncer"
 	"github.com/pgherald/pgherald/internal/auth"
 	"github.com/pgherald/pgherald/internal/auth/hba"
-	"github.com/pgherald/pgherald/internal/config/pgbouncer"
 )
 
 func init() {

@@ -16,7 +16,7 @@ import (
 	"github.com/jackc/pgx/v5"
 
 	"github.com/pgherald/pgherald/internal/localpg"
-	"github.com/pgherald/pgherald/internal/socket/sockets"
+	"github.com/pgherald/pgherald/internal/sockets"
 	"github.com/pgherald/pgherald/jobqueue"
 )
 

@@ -8,7 +8,7 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/pgherald/pgherald/internal/config"
+	"github.com/pgherald/pgherald/cmd/internal/config"
 )
 
 func readRepositoryFile(t *testing.T, name string) string {

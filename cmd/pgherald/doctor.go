@@ -7,7 +7,7 @@ import (
 	"os"
 	"slices"
 
-	"github.com/pgherald/pgherald/internal/ops/doctor"
+	"github.com/pgherald/pgherald/cmd/internal/doctor"
 	"github.com/pgherald/pgherald/jobqueue/outbox"
 )
 

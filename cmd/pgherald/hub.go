@@ -12,8 +12,8 @@ import (
 
 	"github.com/jackc/pgx/v5"
 
+	"github.com/pgherald/pgherald/cmd/internal/config"
 	"github.com/pgherald/pgherald/fanout"
-	"github.com/pgherald/pgherald/internal/config"
 )
 
 // hubFlags make a server a hub.

@@ -12,7 +12,7 @@ import (
 
 	"github.com/alecthomas/kong"
 
-	"github.com/pgherald/pgherald/internal/config"
+	"github.com/pgherald/pgherald/cmd/internal/config"
 )
 
 // subcommands is filled by the files of the subcommands that never parse the command line again.

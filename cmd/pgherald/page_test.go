@@ -16,7 +16,7 @@ import (
 	"github.com/pgherald/pgherald/internal/testkit/pgtest"
 )
 
-// The steps are in internal/ops/web/browser. PGHERALD_SCREENSHOTS names a directory for a picture of each view.
+// The steps are in cmd/internal/web/browser. PGHERALD_SCREENSHOTS names a directory for a picture of each view.
 func TestTheWebConsoleInChromium(t *testing.T) {
 	t.Parallel()
 	const markup = `<img src=x onerror="alert(1)">`
@@ -68,7 +68,7 @@ func TestTheWebConsoleInChromium(t *testing.T) {
 			_, _ = notifier.Exec(ctx, "NOTIFY ticks; SELECT pg_sleep(0.2)") // if this fails, the page shows no rate
 		}
 	})
-	node := exec.CommandContext(ctx, "node", "--test-reporter=spec", "../../internal/ops/web/browser/console.test.js")
+	node := exec.CommandContext(ctx, "node", "--test-reporter=spec", "../internal/web/browser/console.test.js")
 	node.Env = append(os.Environ(), "CONSOLE_TEST="+string(settings))
 	output, err := node.CombinedOutput()
 	if t.Log(string(output)); err != nil {

@@ -18,7 +18,7 @@ import (
 	"github.com/prometheus/client_golang/prometheus/promhttp"
 	"golang.org/x/sync/errgroup"
 
-	"github.com/pgherald/pgherald/internal/ops/relaymetrics"
+	"github.com/pgherald/pgherald/cmd/internal/relaymetrics"
 	"github.com/pgherald/pgherald/internal/upstream"
 	"github.com/pgherald/pgherald/jobqueue/outbox"
 )

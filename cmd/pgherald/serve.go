@@ -5,7 +5,7 @@ import (
 	"log/slog"
 	"time"
 
-	"github.com/pgherald/pgherald/internal/config"
+	"github.com/pgherald/pgherald/cmd/internal/config"
 	"github.com/pgherald/pgherald/jobqueue/outbox"
 )
 

@@ -15,13 +15,13 @@ import (
 
 	"golang.org/x/sync/errgroup"
 
+	"github.com/pgherald/pgherald/cmd/internal/admin"
+	"github.com/pgherald/pgherald/cmd/internal/config"
+	"github.com/pgherald/pgherald/cmd/internal/monitor"
 	"github.com/pgherald/pgherald/fanout"
 	"github.com/pgherald/pgherald/internal/auth"
-	"github.com/pgherald/pgherald/internal/config"
-	"github.com/pgherald/pgherald/internal/ops/admin"
-	"github.com/pgherald/pgherald/internal/ops/monitor"
 	"github.com/pgherald/pgherald/internal/scheduler"
-	"github.com/pgherald/pgherald/internal/socket/sockets"
+	"github.com/pgherald/pgherald/internal/sockets"
 	"github.com/pgherald/pgherald/internal/upstream"
 	"github.com/pgherald/pgherald/jobqueue/outbox"
 	"github.com/pgherald/pgherald/proxy"

@@ -12,7 +12,7 @@ import (
 
 	"golang.org/x/sync/errgroup"
 
-	"github.com/pgherald/pgherald/internal/socket/sockets"
+	"github.com/pgherald/pgherald/internal/sockets"
 )
 
 // defaultPort names the Unix socket of a server that has no TCP address.

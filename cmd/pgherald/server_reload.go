@@ -7,7 +7,7 @@ import (
 	"regexp"
 	"slices"
 
-	"github.com/pgherald/pgherald/internal/config"
+	"github.com/pgherald/pgherald/cmd/internal/config"
 )
 
 // settingsInForce is replaced whole by a reload.

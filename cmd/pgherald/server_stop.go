@@ -5,7 +5,7 @@ import (
 	"os"
 	"time"
 
-	"github.com/pgherald/pgherald/internal/ops/admin"
+	"github.com/pgherald/pgherald/cmd/internal/admin"
 )
 
 // lastTransactions is how long transactions may go on when clients have been waited for until drain_timeout.

@@ -4,7 +4,7 @@ import (
 	"errors"
 	"slices"
 
-	"github.com/pgherald/pgherald/internal/ops/web"
+	"github.com/pgherald/pgherald/cmd/internal/web"
 )
 
 func (s *server) newSite() *web.Site {

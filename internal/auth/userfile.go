@@ -11,7 +11,7 @@ import (
 	"sync"
 
 	"github.com/pgherald/pgherald/internal/auth/scram"
-	"github.com/pgherald/pgherald/internal/config/textfile"
+	"github.com/pgherald/pgherald/internal/textfile"
 	"github.com/pgherald/pgherald/internal/upstream"
 )
 

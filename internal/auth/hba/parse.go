@@ -10,7 +10,7 @@ import (
 	"strings"
 	"unicode"
 
-	"github.com/pgherald/pgherald/internal/config/textfile"
+	"github.com/pgherald/pgherald/internal/textfile"
 )
 
 // maxDepth ends a circle of @files.

@@ -1,0 +1,137 @@
+// Package doctor checks whether a server could do its work, and says what to
+// fix. It changes nothing in Postgres; it sends one notification, on a channel of its own.
+package doctor
+
+import (
+	"context"
+	"crypto/tls"
+	"errors"
+	"fmt"
+	"io"
+	"time"
+
+	"github.com/jackc/pgx/v5"
+	"github.com/jackc/pgx/v5/pgconn"
+
+	"github.com/pgherald/pgherald/internal/auth"
+	"github.com/pgherald/pgherald/internal/sockets"
+	"github.com/pgherald/pgherald/internal/upstream"
+)
+
+const (
+	checkTimeout      = 15 * time.Second
+	certificateNotice = 14 * 24 * time.Hour
+)
+
+// Subject is the server that is examined.
+type Subject struct {
+	Upstream             *upstream.Server
+	Auth                 *auth.Authenticator
+	AuthMode             string
+	ClientTLS            *tls.Config // nil without a certificate
+	PoolSize, MaxClients int
+	MaxServerConnections int // 0 takes it from max_connections
+	JobScheduler         bool
+	JobDatabases         []string
+	Remote               bool // it listens off loopback
+	NeedsWAL             bool // a relay uses logical replication
+}
+
+// finding is the outcome of a check.
+type finding struct {
+	verdict   string
+	text, fix string
+}
+
+const failed = "FAIL"
+
+func ok(format string, args ...any) finding { return finding{"ok", fmt.Sprintf(format, args...), ""} }
+func warn(format string, args ...any) finding {
+	return finding{"warn", fmt.Sprintf(format, args...), ""}
+}
+func fail(format string, args ...any) finding {
+	return finding{failed, fmt.Sprintf(format, args...), ""}
+}
+
+func (f finding) fixBy(format string, args ...any) finding {
+	f.fix = fmt.Sprintf(format, args...)
+	return f
+}
+
+// failWith takes the fix from the error's hint.
+func failWith(err error) finding {
+	if refusal, refused := errors.AsType[*pgconn.PgError](err); refused {
+		return fail("%s", refusal.Message).fixBy("%s", refusal.Hint)
+	}
+	return fail("%v", err)
+}
+
+type examination struct {
+	Subject
+	conn *pgx.Conn // set by checkConnection
+}
+
+// Examine writes a line for each check, and returns how many failed. Warnings do not count.
+func Examine(ctx context.Context, out io.Writer, subject Subject) (failures int) {
+	e := &examination{Subject: subject}
+	run := func(name string, check func(context.Context) finding) {
+		ctx, cancel := context.WithTimeout(ctx, checkTimeout)
+		defer cancel()
+		found := check(ctx)
+		line := fmt.Sprintf("%-4s  %-14s %s\n", found.verdict, name, found.text)
+		if found.fix != "" {
+			line += fmt.Sprintf("%20s %s\n", "fix:", found.fix)
+		}
+		if _, err := io.WriteString(out, line); err != nil || found.verdict == failed {
+			failures++
+		}
+	}
+	run("open files", e.checkDescriptors)
+	run("client TLS", e.checkClientTLS)
+	run("connection", e.checkConnection)
+	if e.conn == nil {
+		return failures
+	}
+	defer func() { _ = e.conn.Close(ctx) }()
+	run("version", e.checkVersion)
+	run("upstream TLS", e.checkUpstreamTLS)
+	run("notifications", e.checkNotifications)
+	run("notify queue", e.checkQueue)
+	run("logins", e.checkLogins)
+	run("backends", e.checkBackends)
+	run("job schema", e.checkJobSchema)
+	run("job scheduler", e.checkScheduler)
+	run("channels", e.checkChannels)
+	run("relays", e.checkRelays)
+	return failures
+}
+
+func (e *examination) checkDescriptors(context.Context) finding {
+	files, err := sockets.DescriptorLimit()
+	if err != nil {
+		return failWith(err)
+	}
+	if files < uint64(e.MaxClients+e.PoolSize) {
+		return warn("this shell's limit of %d is too low for %d clients and their backends", files, e.MaxClients).
+			fixBy("Raise the hard limit (ulimit -Hn, or LimitNOFILE in the unit), or lower max_clients.")
+	}
+	return ok("the limit of %d covers %d clients", files, e.MaxClients)
+}
+
+func (e *examination) checkClientTLS(context.Context) finding {
+	if e.ClientTLS == nil && e.Remote {
+		return warn("clients on the network cannot use TLS").fixBy("Set client_tls_cert_file and client_tls_key_file.")
+	}
+	if e.ClientTLS == nil {
+		return ok("not offered; all clients are on this machine")
+	}
+	expiry := e.ClientTLS.Certificates[0].Leaf.NotAfter
+	date := expiry.UTC().Format(time.DateOnly)
+	switch left := time.Until(expiry); {
+	case left <= 0:
+		return fail("the certificate expired on %s", date).fixBy("Renew it and send SIGHUP.")
+	case left < certificateNotice:
+		return warn("the certificate expires on %s", date).fixBy("Renew it and send SIGHUP.")
+	}
+	return ok("the certificate is valid until %s", date)
+}

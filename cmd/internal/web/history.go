@@ -1,0 +1,132 @@
+package web
+
+import (
+	"context"
+	"slices"
+	"sync"
+	"time"
+
+	"github.com/pgherald/pgherald/cmd/internal/monitor"
+	"github.com/pgherald/pgherald/internal/scheduler"
+)
+
+const (
+	historySpan    = 15 * time.Minute
+	sampleInterval = 5 * time.Second
+	// queueInterval is longer, because counting jobs costs Postgres a connection and a scan in each database.
+	queueInterval = 20 * time.Second
+)
+
+// sample holds the figures of one moment, summed over all databases.
+type sample struct {
+	Time           time.Time `json:"time"`
+	Clients        int       `json:"clients"`
+	Waiting        int       `json:"waiting"`
+	Pinned         int       `json:"pinned"`
+	Listeners      int       `json:"listeners"`
+	ActiveBackends int       `json:"active_backends"`
+	IdleBackends   int       `json:"idle_backends"`
+	QueuedBytes    int       `json:"queued_bytes"`
+	MaxLagBytes    int       `json:"max_lag_bytes"`
+	RelayLag       float64   `json:"relay_lag_seconds"`
+	jobCounts
+
+	// Counters.
+	Transactions uint64 `json:"transactions"`
+	Received     uint64 `json:"received"`
+	Delivered    uint64 `json:"delivered"`
+	Losses       uint64 `json:"losses"`
+}
+
+type jobCounts struct {
+	Ready      int64 `json:"ready"`
+	InProgress int64 `json:"in_progress"`
+	Failed     int64 `json:"failed"`
+}
+
+// history keeps the samples of the last historySpan, so that the charts are full when the page opens.
+type history struct {
+	mu      sync.Mutex
+	samples []sample
+	jobs    jobCounts // the latest
+}
+
+func (h *history) recordSamples(ctx context.Context, m *monitor.Monitor) {
+	every(ctx, sampleInterval, func() { h.add(h.measure(m)) })
+}
+
+// recordQueues runs apart, so that a slow Postgres leaves no hole in the other charts.
+func (h *history) recordQueues(ctx context.Context, m *monitor.Monitor) {
+	every(ctx, queueInterval, func() {
+		if databases, err := m.Queues(ctx); err == nil || len(databases) > 0 {
+			h.setJobs(databases)
+		}
+	})
+}
+
+func every(ctx context.Context, interval time.Duration, do func()) {
+	tick := time.NewTicker(interval)
+	defer tick.Stop()
+	for ctx.Err() == nil {
+		do()
+		select {
+		case <-tick.C:
+		case <-ctx.Done():
+		}
+	}
+}
+
+func (h *history) add(next sample) {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	h.samples = append(slices.DeleteFunc(h.samples, func(old sample) bool { return next.Time.Sub(old.Time) > historySpan }), next)
+}
+
+func (h *history) all() []sample {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	return slices.Clone(h.samples)
+}
+
+func (h *history) setJobs(databases []scheduler.Stats) {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	h.jobs = jobCounts{}
+	for _, d := range databases {
+		for _, q := range d.Queues {
+			h.jobs = jobCounts{h.jobs.Ready + q.Ready, h.jobs.InProgress + q.InProgress, h.jobs.Failed + q.Failed}
+		}
+	}
+}
+
+// measure does no I/O.
+func (h *history) measure(m *monitor.Monitor) sample {
+	proxy, router := m.Proxy.Report(), m.Router.Stats()
+	now := sample{Time: time.Now(), Clients: proxy.Clients, Received: router.Received, Delivered: router.Delivered, QueuedBytes: router.QueuedBytes}
+	for _, d := range proxy.Databases {
+		now.Transactions += d.Transactions
+	}
+	for _, p := range proxy.Pools {
+		now.Waiting += p.ClientsWaiting
+		now.ActiveBackends += p.ServersActive
+		now.IdleBackends += p.ServersIdle
+	}
+	for _, c := range m.Proxy.Clients() {
+		if now.MaxLagBytes = max(now.MaxLagBytes, c.Lag); isPinned(c) {
+			now.Pinned++
+		}
+	}
+	for _, count := range router.Losses {
+		now.Losses += count
+	}
+	for _, d := range router.Databases {
+		now.Listeners += d.Subscribers
+	}
+	for _, relay := range m.Relays {
+		now.RelayLag = max(now.RelayLag, relay.Stats().Lag.Seconds())
+	}
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	now.jobCounts = h.jobs
+	return now
+}

@@ -1,0 +1,125 @@
+// Package web serves the health checks, the metrics, and the web console with its API.
+//
+// The health checks tell nothing but their verdict, and are open to all. The
+// metrics and the page show names of databases, roles and channels. With a
+// password they require it. Without one they require a peer on loopback and a
+// loopback name in the Host header, which keeps out a web page that points its
+// own name at 127.0.0.1.
+//
+// Jobs' contents and all changes also need Site.Admin. A browser sends a password
+// that it has stored with any site's request, so changes from another site are refused.
+package web
+
+import (
+	"context"
+	"crypto/sha256"
+	"crypto/subtle"
+	"embed"
+	"errors"
+	"fmt"
+	"io/fs"
+	"log/slog"
+	"net"
+	"net/http"
+	"net/url"
+	"sync"
+	"time"
+
+	"golang.org/x/net/netutil"
+	"golang.org/x/sync/semaphore"
+
+	"github.com/pgherald/pgherald/cmd/internal/monitor"
+)
+
+const (
+	maxConnections = 256 // so that HTTP cannot use up the clients' descriptors
+	requestTimeout = 30 * time.Second
+)
+
+//go:embed page
+var page embed.FS
+
+// Site needs every exported field set before use.
+type Site struct {
+	Monitor  *monitor.Monitor
+	Log      *slog.Logger
+	Password func() string // "" if there is none
+	// Admin allows jobs' contents and changes.
+	Admin func() bool
+	// JobDatabase says whether the service role may call the job schema of a database.
+	JobDatabase func(name string) bool
+
+	history     history
+	connections *semaphore.Weighted // to Postgres
+}
+
+// Run serves until ctx ends, and closes the listener.
+func (s *Site) Run(ctx context.Context, listener net.Listener) error {
+	files, err := fs.Sub(page, "page")
+	if err != nil {
+		return err
+	}
+	errorLog := slog.NewLogLogger(s.Log.Handler(), slog.LevelWarn)
+	routes := http.NewServeMux()
+	routes.HandleFunc("GET /healthz", func(w http.ResponseWriter, _ *http.Request) { _, _ = fmt.Fprintln(w, "ok") })
+	routes.HandleFunc("GET /readyz", s.serveReadiness)
+	routes.Handle("GET /metrics", s.guard(metricsHandler(s.Monitor, errorLog)))
+	routes.Handle("GET /", s.guard(http.FileServerFS(files)))
+	s.addAPI(routes)
+	s.connections = semaphore.NewWeighted(maxDatabaseConnections)
+
+	var recorders sync.WaitGroup
+	defer recorders.Wait()
+	ctx, stop := context.WithCancel(ctx)
+	defer stop()
+	recorders.Go(func() { s.history.recordSamples(ctx, s.Monitor) })
+	recorders.Go(func() { s.history.recordQueues(ctx, s.Monitor) })
+
+	server := &http.Server{
+		Handler: http.NewCrossOriginProtection().Handler(routes), ErrorLog: errorLog, MaxHeaderBytes: 32 << 10,
+		ReadTimeout: 10 * time.Second, WriteTimeout: requestTimeout, IdleTimeout: requestTimeout,
+		BaseContext: func(net.Listener) context.Context { return ctx },
+	}
+	defer context.AfterFunc(ctx, func() { _ = server.Close() })()
+	if err := server.Serve(netutil.LimitListener(listener, maxConnections)); !errors.Is(err, http.ErrServerClosed) {
+		return err
+	}
+	return nil
+}
+
+func (s *Site) serveReadiness(w http.ResponseWriter, _ *http.Request) {
+	if reason := s.Monitor.Unready(); reason != "" {
+		http.Error(w, reason, http.StatusServiceUnavailable)
+	} else {
+		_, _ = fmt.Fprintln(w, "ok") // the prober has gone, if this fails
+	}
+}
+
+func (s *Site) guard(next http.Handler) http.Handler {
+	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		w.Header().Set("Content-Security-Policy", "default-src 'self'; img-src data:; base-uri 'none'; form-action 'none'; frame-ancestors 'none'")
+		w.Header().Set("X-Content-Type-Options", "nosniff")
+		w.Header().Set("Cache-Control", "no-store")
+		_, given, _ := r.BasicAuth()
+		switch password := s.Password(); {
+		case password != "" && !equalSecrets(given, password):
+			w.Header().Set("WWW-Authenticate", `Basic realm="pgherald", charset="UTF-8"`)
+			http.Error(w, "give any user name, and http_password", http.StatusUnauthorized)
+		case password == "" && (!isLoopback(r.RemoteAddr) || !isLoopback(r.Host)):
+			http.Error(w, "without --http-password this is served on loopback only", http.StatusForbidden)
+		default:
+			next.ServeHTTP(w, r)
+		}
+	})
+}
+
+// equalSecrets compares digests, so that its time tells not even the length.
+func equalSecrets(a, b string) bool {
+	first, second := sha256.Sum256([]byte(a)), sha256.Sum256([]byte(b))
+	return subtle.ConstantTimeCompare(first[:], second[:]) == 1
+}
+
+func isLoopback(address string) bool {
+	host := (&url.URL{Host: address}).Hostname()
+	return host == "localhost" || net.ParseIP(host).IsLoopback()
+}

@@ -1,0 +1,126 @@
+package sqlscan
+
+import (
+	"slices"
+	"strings"
+
+	"github.com/pgherald/pgherald/proxy/internal/pgtext"
+)
+
+// maxNesting reaches a string, run by EXECUTE, in a DO block that EXECUTE runs in a body.
+const maxNesting = 4
+
+// Learn adds what a function's source may do to the session to what is known
+// of that name, and reports whether that was news.
+func (f Functions) Learn(function string, source []byte) bool {
+	return f.LearnUse(function, Called, source)
+}
+
+// beyondASCII stands for all names that are not ASCII, where a query may spell one with other bytes than the catalog does.
+const beyondASCII = "any name beyond ASCII"
+
+// LearnUse is Learn for a name that runs the source when it is used in that way.
+func (f Functions) LearnUse(name string, use Use, source []byte) bool {
+	news := !pgtext.IsASCII(name) && f.learn(beyondASCII, use, source)
+	return f.learn(name, use, source) || news
+}
+
+func (f Functions) learn(name string, use Use, source []byte) bool {
+	outer := Scanner{functions: f}
+	r := &outer.result
+	if known := f[name]; known != nil {
+		outer.absorb(known)
+		r.use = known.use
+	}
+	effects, names := r.Effects, len(r.Settings)+len(r.Executes)
+	found := outer.scanNested(source)
+	found.Effects &^= DrawsSequences | Creates | Alters | SetsDialect // far too common to be worth a place in the list
+	outer.absorb(found)
+	if r.Effects == effects && len(r.Settings)+len(r.Executes) == names && (r.use == 0 || r.use&use != 0) {
+		return false
+	}
+	r.use |= use
+	f[name] = r
+	return true
+}
+
+// holdsCode reports whether a string at this place may be run: the body of a DO block or of a new function, or any string in a body.
+func (s *Scanner) holdsCode() bool {
+	return s.nesting < maxNesting && (s.verb == doVerb || s.nesting > 0 || s.definesFunction())
+}
+
+func (s *Scanner) definesFunction() bool {
+	if s.verb != createVerb {
+		return false
+	}
+	rest := tokens(s.head[1:])
+	rest.skip("or", "replace")
+	return rest.startsWith("function") || rest.startsWith("procedure")
+}
+
+func (s *Scanner) scanCode(t *token) {
+	if len(t.text) >= maxBody {
+		s.result.Effects |= AnyCode | SetsUnknown | ListensOpaquely
+	}
+	found := s.scanNested(t.text)
+	switch {
+	case s.definesFunction():
+		// It may be called before its transaction ends, when no list has it yet. It may as well not be, so it pins nothing for good.
+		var body Scanner
+		body.absorb(found)
+		found = &Result{Effects: body.result.Effects & (SetsBuiltin | Pins | Locks | ListensOpaquely), Settings: body.result.Settings}
+	case s.verb != doVerb && !s.dynamicSQL && !found.partialSetting:
+		// Most strings in a body are messages or fragments such as 'SET ' of an
+		// UPDATE. Effects that pin for good need better evidence than that.
+		found.Effects &^= SetsUnknown | Taints
+	}
+	s.absorb(found)
+}
+
+func (s *Scanner) scanNested(code []byte) *Result {
+	inner := Scanner{nesting: s.nesting + 1}
+	inner.Reset(Dialect{BackslashQuotes: s.dialect.BackslashQuotes, Converted: s.dialect.Converted}, s.functions)
+	inner.Write(code)
+	return inner.End()
+}
+
+// Unwatched returns what r may do if its rows and command tags are not seen.
+func (r *Result) Unwatched() *Result {
+	var outer Scanner
+	outer.absorb(r)
+	return &outer.result
+}
+
+// absorb takes over what was found in code whose statements return no command tags.
+func (s *Scanner) absorb(found *Result) {
+	r := &s.result
+	r.Effects |= found.Effects
+	r.HiddenCall = r.HiddenCall || found.Effects.Has(ReadsChannels)
+	if len(found.SettingParameters) > 0 {
+		r.Effects |= SetsUnknown
+	}
+	for _, setting := range found.Settings {
+		s.addSetting(setting)
+	}
+	for _, executed := range found.Executes {
+		if !slices.Contains(r.Executes, executed) {
+			add(r, &r.Executes, executed)
+		}
+	}
+	for _, statement := range found.Statements {
+		switch statement.Kind {
+		case Listen, Unlisten, UnlistenAll:
+			r.Effects |= ListensOpaquely
+		case Prepare, Deallocate, DeallocateAll:
+			r.Effects |= Pins | Unpins | ReadsStatements
+		case Lock, Unlock, UnlockAll:
+			r.Effects |= soleEffects[statement.Kind]
+		case Set, SetConfig:
+			s.addSetting(statement.Name)
+		case Reset, SetDefault, ResetAll:
+			if r.Effects |= SetsBuiltin; statement.Exact && strings.Contains(statement.Name, ".") {
+				s.addSetting(statement.Name)
+			}
+		}
+	}
+}
