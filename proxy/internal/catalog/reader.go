@@ -59,6 +59,17 @@ type View struct {
 	Edition uint64
 	// PrivatePlans is set if a plan may hold a value of the session that made it, and so must not serve another client.
 	PrivatePlans bool
+	// Untraceable is set if a name with an effect can run without being named: through an operator,
+	// a cast, a type or domain, an operator class or an event trigger on DDL. It changes the Edition.
+	Untraceable bool
+	// TypesVersion changes whenever a type that a PL/pgSQL function declares has changed. It is 0 until the first read.
+	TypesVersion uint64
+	// DeclaresTypes is set if a PL/pgSQL function declares %TYPE, %ROWTYPE, or a user's type or table.
+	DeclaresTypes bool
+	// PathMatters is set if search_path decides which type such a declaration means.
+	PathMatters bool
+	// SettingNames has up to 64 custom settings that functions and policies read, sorted and in lower case.
+	SettingNames []string
 	// extensions has the prefixes of the settings of the libraries that every backend loads.
 	extensions []string
 }
@@ -154,6 +165,9 @@ func (r *Reader) Await(done func()) {
 		done()
 	}), done})
 }
+
+// AwaitTypes is Await for a caller that needs only TypesVersion, DeclaresTypes and PathMatters to be as new as the call.
+func (r *Reader) AwaitTypes(done func()) { r.Await(done) }
 
 // Rest closes the connection, if there is one, until the view is needed again.
 func (r *Reader) Rest() {

@@ -1,7 +1,6 @@
 package sqlscan
 
 import (
-	"slices"
 	"strings"
 
 	"github.com/pgherald/pgherald/proxy/internal/pgtext"
@@ -9,6 +8,9 @@ import (
 
 // maxNesting reaches a string, run by EXECUTE, in a DO block that EXECUTE runs in a body.
 const maxNesting = 4
+
+// notSummarized are far too common in functions to be worth a place in the list.
+const notSummarized = DrawsSequences | Creates | Alters | SetsIdentity | CreatesIfMissing
 
 // Learn adds what a function's source may do to the session to what is known
 // of that name, and reports whether that was news.
@@ -34,8 +36,9 @@ func (f Functions) learn(name string, use Use, source []byte) bool {
 	}
 	effects, names := r.Effects, len(r.Settings)+len(r.Executes)
 	found := outer.scanNested(source)
-	found.Effects &^= DrawsSequences | Creates | Alters | SetsDialect // far too common to be worth a place in the list
+	found.Effects &^= notSummarized
 	outer.absorb(found)
+	r.Waits, r.callees, r.indexes = false, nil, indexes{}
 	if r.Effects == effects && len(r.Settings)+len(r.Executes) == names && (r.use == 0 || r.use&use != 0) {
 		return false
 	}
@@ -60,19 +63,23 @@ func (s *Scanner) definesFunction() bool {
 
 func (s *Scanner) scanCode(t *token) {
 	if len(t.text) >= maxBody {
-		s.result.Effects |= AnyCode | SetsUnknown | ListensOpaquely
+		s.result.Effects |= AnyCode | SetsUnknown | ListensOpaquely | ComputesSQL
 	}
 	found := s.scanNested(t.text)
 	switch {
 	case s.definesFunction():
 		// It may be called before its transaction ends, when no list has it yet. It may as well not be, so it pins nothing for good.
-		var body Scanner
+		body := Scanner{nesting: 1}
 		body.absorb(found)
-		found = &Result{Effects: body.result.Effects & (SetsBuiltin | Pins | Locks | ListensOpaquely), Settings: body.result.Settings}
-	case s.verb != doVerb && !s.dynamicSQL && !found.partialSetting:
+		effects := body.result.Effects & (SetsBuiltin | SetsCustom | SetsPath | SetsDialect | Pins | Locks | ListensOpaquely)
+		found = &Result{Effects: effects, Settings: body.result.Settings, callees: body.result.callees}
+	case s.verb == doVerb:
+	case s.dynamicSQL, found.partialSetting:
+		found.Effects &^= runsHidden // the EXECUTE that runs a string has told of it
+	default:
 		// Most strings in a body are messages or fragments such as 'SET ' of an
 		// UPDATE. Effects that pin for good need better evidence than that.
-		found.Effects &^= SetsUnknown | Taints
+		found.Effects &^= SetsUnknown | Taints | runsHidden
 	}
 	s.absorb(found)
 }
@@ -93,21 +100,51 @@ func (r *Result) Unwatched() *Result {
 
 // absorb takes over what was found in code whose statements return no command tags.
 func (s *Scanner) absorb(found *Result) {
+	s.absorbEffects(found)
+	s.absorbNames(found)
+	s.absorbStatements(found.Statements)
+}
+
+// absorbCallee is absorb for a summary from Functions, which a text may use any number of times.
+func (s *Scanner) absorbCallee(callee *Result) {
+	s.absorbEffects(callee)
+	if len(callee.Settings)+len(callee.Executes) > 0 {
+		s.addCallee(callee)
+	}
+}
+
+func (s *Scanner) addCallee(callee *Result) {
+	r := &s.result
+	if addOnce(r, &r.callees, &r.indexes.callees, callee) && s.nesting == 0 {
+		s.absorbNames(callee)
+	}
+}
+
+func (s *Scanner) absorbEffects(found *Result) {
 	r := &s.result
 	r.Effects |= found.Effects
+	r.Waits = r.Waits || found.Waits
 	r.HiddenCall = r.HiddenCall || found.Effects.Has(ReadsChannels)
 	if len(found.SettingParameters) > 0 {
 		r.Effects |= SetsUnknown
 	}
+}
+
+func (s *Scanner) absorbNames(found *Result) {
 	for _, setting := range found.Settings {
 		s.addSetting(setting)
 	}
 	for _, executed := range found.Executes {
-		if !slices.Contains(r.Executes, executed) {
-			add(r, &r.Executes, executed)
-		}
+		s.result.addExecuted(executed)
 	}
-	for _, statement := range found.Statements {
+	for _, callee := range found.callees {
+		s.addCallee(callee)
+	}
+}
+
+func (s *Scanner) absorbStatements(statements []Statement) {
+	r := &s.result
+	for _, statement := range statements {
 		switch statement.Kind {
 		case Listen, Unlisten, UnlistenAll:
 			r.Effects |= ListensOpaquely

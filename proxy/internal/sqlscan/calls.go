@@ -2,7 +2,6 @@ package sqlscan
 
 import (
 	"bytes"
-	"slices"
 	"strconv"
 	"strings"
 
@@ -51,6 +50,7 @@ type setConfig struct {
 	cast      bool // the name of a type comes next
 	name      string
 	parameter int
+	custom    bool // its name starts with a literal that has a dot
 	// Its last argument is plainly true, or plainly false.
 	local, session bool
 }
@@ -66,6 +66,9 @@ func (s *Scanner) watch(t *token) {
 	}
 	if len(s.setConfigs) > 0 {
 		s.watchSetConfig(t)
+	}
+	if s.previous == executeWord && s.nesting > 0 && s.verb != createVerb && !t.is(word, "on") && !t.is(symbol, ",") {
+		s.result.Effects |= ComputesSQL // it is not the EXECUTE of CREATE TRIGGER or of GRANT
 	}
 	callee, next := s.callee, noCue
 	s.callee = nil
@@ -90,7 +93,7 @@ func (s *Scanner) watchSymbol(c byte, callee *Result) cue {
 		s.parens++
 		s.subqueries &^= 1 << s.parens
 		if callee != nil {
-			s.absorb(callee)
+			s.absorbCallee(callee)
 		}
 		if s.previous == setConfigWord {
 			add(&s.result, &s.setConfigs, setConfig{parens: s.parens})
@@ -118,7 +121,7 @@ func (s *Scanner) watchName(t *token) cue {
 		if t.inexact {
 			r.Effects |= ReadsStatements
 		}
-		add(r, &r.Executes, string(t.text))
+		r.addExecuted(string(t.text))
 	}
 	if len(s.functions) > 0 {
 		s.watchUse(t)
@@ -136,7 +139,9 @@ func (s *Scanner) watchName(t *token) cue {
 	case "with":
 		return withWord
 	case "execute":
-		return executeWord
+		if t.kind == word && s.previous != dotSymbol && s.previous != fieldDot {
+			return executeWord
+		}
 	case "format":
 		return formatWord
 	case "set_config":
@@ -168,7 +173,15 @@ func (s *Scanner) watchName(t *token) cue {
 		if s.previous == withWord {
 			r.Effects |= Pins
 		}
-	case "pg_advisory_lock", "pg_advisory_lock_shared", "pg_try_advisory_lock", "pg_try_advisory_lock_shared":
+	case "pg_advisory_xact_lock", "pg_advisory_xact_lock_shared":
+		r.Waits = true
+	case "pg_advisory_lock", "pg_advisory_lock_shared":
+		r.Waits = true
+		s.call(Lock)
+	case "query_to_xml", "query_to_xmlschema", "query_to_xml_and_xmlschema", "cursor_to_xml", "table_to_xml", "table_to_xml_and_xmlschema",
+		"schema_to_xml", "schema_to_xml_and_xmlschema", "database_to_xml", "database_to_xml_and_xmlschema", "ts_stat", "ts_rewrite":
+		r.Effects |= ComputesSQL
+	case "pg_try_advisory_lock", "pg_try_advisory_lock_shared":
 		s.call(Lock)
 	case "pg_create_physical_replication_slot", "pg_create_logical_replication_slot", "pg_copy_physical_replication_slot", "pg_copy_logical_replication_slot":
 		r.Effects |= Pins
@@ -214,7 +227,7 @@ func (s *Scanner) watchUse(t *token) {
 	}
 	switch s.usesKnown = true; {
 	case known.use&Named != 0, known.use&Written != 0 && s.writes, known.use&Called != 0 && s.previous == fieldDot:
-		s.absorb(known)
+		s.absorbCallee(known)
 	case known.use&Called != 0:
 		s.callee = known
 	}
@@ -264,6 +277,7 @@ func (s *Scanner) watchSetConfig(t *token) {
 		call.name, call.parameter = "", 0
 		if call.tokens == 0 && t.kind == literal && !t.inexact {
 			call.name = string(t.text)
+			call.custom = strings.Contains(call.name, ".")
 		} else if call.tokens == 0 && t.kind == parameter {
 			call.parameter, _ = strconv.Atoi(string(t.text)) // at most five digits
 		}
@@ -277,6 +291,11 @@ func (s *Scanner) watchSetConfig(t *token) {
 func (s *Scanner) endSetConfig(call setConfig) {
 	r := &s.result
 	switch {
+	case call.local && call.name == "":
+		r.Effects |= SetsIdentity
+		if s.nesting > 0 && !call.custom { // a summary keeps no SetsIdentity
+			r.Effects |= SetsPath | SetsDialect
+		}
 	case call.local:
 		r.Effects |= effectsOfLocalSetting(pgtext.Fold(call.name))
 	case s.setsAlone(call):
@@ -296,26 +315,40 @@ func (s *Scanner) addSetting(setting string) { s.result.AddSetting(setting) }
 func (r *Result) AddSetting(setting string) {
 	setting = pgtext.Fold(setting)
 	effects := effectsOfSetting(setting)
-	if r.Effects |= effects; effects == SetsCustom && (len(r.Settings) > 1000 || !slices.Contains(r.Settings, setting)) {
-		add(r, &r.Settings, setting)
+	r.Effects |= effects
+	if effects == SetsCustom {
+		addOnce(r, &r.Settings, &r.indexes.settings, setting)
 	}
 }
 
-// effectsOfLocalSetting returns those that do not depend on how long the value lasts.
+// effectsOfLocalSetting returns those of a value that lasts until its transaction ends.
 func effectsOfLocalSetting(setting string) Effects {
+	if setting == "role" || setting == "session_authorization" || strings.Contains(setting, ".") {
+		return effectsOfAnyChange(setting) | SetsIdentity
+	}
+	return effectsOfAnyChange(setting)
+}
+
+// effectsOfAnyChange returns those that do not depend on how long the value lasts.
+func effectsOfAnyChange(setting string) Effects {
 	return effectsOfSetting(setting) &^ (SetsBuiltin | SetsCustom)
 }
 
 func effectsOfSetting(setting string) Effects {
-	switch {
-	case setting == "seed":
+	switch setting {
+	case "seed":
 		return Taints
-	case setting == "temp_buffers":
+	case "temp_buffers":
 		return SetsBuiltin | SetsTempBuffers
-	case setting == "timezone", setting == "datestyle", setting == "intervalstyle", setting == "standard_conforming_strings", setting == "client_encoding":
+	case "search_path", "role", "session_authorization", "schema": // SET SCHEMA sets search_path
+		return SetsBuiltin | SetsPath
+	case "timezone", "datestyle", "intervalstyle", "standard_conforming_strings", "client_encoding", "array_nulls",
+		"lc_monetary", "lc_numeric", "lc_time", "timezone_abbreviations", "transform_null_equals", "extra_float_digits",
+		"bytea_output", "default_text_search_config", "xmlbinary", "xmloption", "xml": // SET XML OPTION sets xmloption
 		return SetsBuiltin | SetsDialect
-	case !strings.Contains(setting, "."):
-		return SetsBuiltin
 	}
-	return SetsCustom
+	if strings.Contains(setting, ".") {
+		return SetsCustom
+	}
+	return SetsBuiltin
 }

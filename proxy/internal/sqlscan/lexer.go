@@ -218,6 +218,10 @@ func (s *Scanner) beginToken(c byte, at int) {
 		s.tag = append(s.tag[:0], c)
 	case isDigit(c):
 		s.open(inNumber, number, at, 0)
+		if s.signal.step == inTarget {
+			s.limit = maxLiteral
+			s.keep(c)
+		}
 	case wordByte[c] != 0:
 		s.open(inWord, word, at, maxName)
 	default:
@@ -299,6 +303,7 @@ func (s *Scanner) beginUnicode(c byte, at int) bool {
 		s.openString(s.current.start, false)
 	case '"':
 		s.open(inName, name, s.current.start, maxName)
+		s.result.Effects |= ComputesSQL // the name may be that of any function
 	default:
 		s.emit(at - 1)
 		s.beginToken('&', at-1)
@@ -329,18 +334,21 @@ func (s *Scanner) comment(c byte) {
 
 // stringBody returns how many bytes it used.
 func (s *Scanner) stringBody(text []byte) int {
-	end, next := bytes.IndexByte(text, '\''), inStringQuote
+	var end int
 	if s.escapes {
-		if end = bytes.IndexAny(text, `'\`); end >= 0 && text[end] == '\\' {
-			next = inStringEscape
-		}
+		end = bytes.IndexAny(text, `'\`)
+	} else {
+		end = bytes.IndexByte(text, '\'')
 	}
 	if end < 0 {
 		s.keepAll(text)
 		return len(text)
 	}
 	s.keepAll(text[:end])
-	s.state = next
+	s.state = inStringQuote
+	if text[end] == '\\' {
+		s.state = inStringEscape
+	}
 	return end + 1
 }
 

@@ -6,8 +6,12 @@
 // valid, because Postgres runs the statement and its command tag confirms what
 // was seen here. It errs towards reporting an effect, which costs the caller a
 // question to the backend. Text may arrive in pieces of any size, and a query
-// with nothing to report allocates nothing.
+// with nothing to report allocates nothing. A scan runs where other clients
+// wait for it, so its work is linear in the text and in the summaries of the
+// functions that the text names.
 package sqlscan
+
+import "slices"
 
 // Effects is a set of things that a query may do to its session.
 type Effects uint32
@@ -49,7 +53,20 @@ const (
 	Alters
 	// NeedsDatabaseAlone fails while other sessions are connected to some database.
 	NeedsDatabaseAlone
+	// ComputesSQL runs statements that the text does not show, as EXECUTE in PL/pgSQL does.
+	ComputesSQL
+	// RunsUnread runs code whose source is not read, such as a function in C.
+	RunsUnread
+	// SetsPath changes search_path, or the role that "$user" in it stands for, if only until its transaction ends.
+	SetsPath
+	// SetsIdentity changes a custom setting, the role, or a setting whose name is computed, until its transaction ends.
+	SetsIdentity
+	// CreatesIfMissing is CREATE ... IF NOT EXISTS of an object that is not temporary.
+	CreatesIfMissing
 )
+
+// runsHidden are the effects that only running a text has, and not quoting it or making it a function's body.
+const runsHidden = ComputesSQL | RunsUnread
 
 // Has reports whether e holds any of the given effects.
 func (e Effects) Has(some Effects) bool { return e&some != 0 }
@@ -85,6 +102,11 @@ const (
 	Unlock
 	UnlockAll
 	SetConfig // of a custom setting, for the session
+	// ProcessID is a query with pg_backend_pid() as a whole item of its outermost select list.
+	ProcessID
+	// These are SELECT and one call, whose first argument may be the process id of a client.
+	CancelBackend
+	TerminateBackend
 	// Kinds counts them.
 	Kinds
 )
@@ -107,6 +129,15 @@ type Statement struct {
 	Index, Start, End int
 	// Via names the prepared statement in whose text this one stands, if EXECUTE runs it.
 	Via string
+	// AfterBegin is set if an earlier statement of the same text is BEGIN or START TRANSACTION.
+	AfterBegin bool
+	// Left has bit n set if column n of a ProcessID, counted from 0, is the id. Right counts from the last
+	// column, for an item that follows a star. Where neither can tell the column, Left has all bits set.
+	Left, Right uint64
+	// Target is the literal argument of a CancelBackend or TerminateBackend.
+	Target uint32
+	// Parameter is the number, from 1, of the parameter that stands in the place of that literal, or else 0.
+	Parameter int
 }
 
 // Call is the place of one `pg_listening_channels()` in the text.
@@ -139,11 +170,26 @@ type Result struct {
 	Notifies int
 	// Begins is set if a statement opens a transaction block.
 	Begins bool
+	// Waits is set if the text, or a DO block in it, calls an advisory lock function that waits.
+	Waits bool
+	// Shows counts SHOW statements.
+	Shows int
+	// Configures counts BEGIN, START TRANSACTION, SET and RESET statements.
+	Configures int
 
 	runs []Statement // the EXECUTE statements, each of which returns the tag of what it runs
 	// partialSetting is set if the text ends in the middle of a custom setting's name, as in 'SET app.' || name.
 	partialSetting bool
 	use            Use // of a name in Functions
+	// callees are the summaries with names in them that the text uses. Only the outermost scan copies those names, and once.
+	callees []*Result
+	indexes indexes
+}
+
+// indexes find the items of a Result's long lists. Each is made when it is first needed.
+type indexes struct {
+	settings, executes map[string]bool
+	callees            map[*Result]bool
 }
 
 // Plain reports whether the query can neither change its session nor end a transaction.
@@ -160,6 +206,7 @@ func (r *Result) Clone() *Result {
 	clone.Executes = append([]string(nil), r.Executes...)
 	clone.Calls = append([]Call(nil), r.Calls...)
 	clone.runs = append([]Statement(nil), r.runs...)
+	clone.callees, clone.indexes = nil, indexes{}
 	return &clone
 }
 
@@ -169,7 +216,7 @@ const maxFindings = 1 << 16
 // AnyCode is what code that cannot be read is taken to do, as far as a read-back can find it.
 const AnyCode = SetsBuiltin | Pins | Locks | Unpins
 
-const everything = SetsBuiltin | SetsUnknown | Pins | Locks | Unpins | Taints | ListensOpaquely
+const everything = SetsBuiltin | SetsUnknown | Pins | Locks | Unpins | Taints | ListensOpaquely | ComputesSQL
 
 func add[T any](r *Result, list *[]T, item T) {
 	if len(*list) >= maxFindings {
@@ -178,3 +225,28 @@ func add[T any](r *Result, list *[]T, item T) {
 	}
 	*list = append(*list, item)
 }
+
+// shortList is the length up to which a list is searched without an index.
+const shortList = 8
+
+// addOnce adds an item that the list lacks, in constant time, and reports whether it did.
+func addOnce[T comparable](r *Result, list *[]T, index *map[T]bool, item T) bool {
+	if *index == nil && len(*list) > shortList {
+		*index = make(map[T]bool, len(*list))
+		for _, known := range *list {
+			(*index)[known] = true
+		}
+	}
+	if (*index)[item] || *index == nil && slices.Contains(*list, item) {
+		return false
+	}
+	before := len(*list)
+	add(r, list, item)
+	added := len(*list) > before
+	if added && *index != nil {
+		(*index)[item] = true
+	}
+	return added
+}
+
+func (r *Result) addExecuted(name string) { addOnce(r, &r.Executes, &r.indexes.executes, name) }

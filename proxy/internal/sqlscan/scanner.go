@@ -25,7 +25,9 @@ type Scanner struct {
 
 	statement
 	calls
-	sole sole
+	sole    sole
+	columns columns
+	signal  signal
 }
 
 // statement is what is remembered of the statement being read.
@@ -37,7 +39,9 @@ type statement struct {
 	atomic     int     // open BEGIN ATOMIC and CASE, in whose span a semicolon ends nothing
 	head       []token // the first tokens, if the verb needs them
 	headText   []byte
-	relative   bool // the opposite of Statement.Literal
+	relative   bool    // the opposite of Statement.Literal
+	before     Effects // of the statements before this one
+	waited     bool    // Result.Waits before this one
 }
 
 const maxHead = 16
@@ -52,6 +56,7 @@ func (s *Scanner) Reset(dialect Dialect, functions Functions) {
 		s.current.text, s.tag = small(s.current.text), nil
 	}
 	r.Count, r.Transparent, r.Notifies, r.Incomplete, r.Begins = 0, 0, 0, false, false
+	r.Waits, r.Shows, r.Configures = false, 0, 0
 	s.beginStatement()
 }
 
@@ -78,12 +83,16 @@ func (s *Scanner) beginStatement() {
 	s.head, s.headText = s.head[:0], s.headText[:0]
 	s.resetCalls()
 	s.sole, s.relative = sole{}, false
+	s.columns, s.signal = columns{}, signal{}
+	s.before, s.waited = s.result.Effects, s.result.Waits
 }
 
 func (s *Scanner) endStatement() {
 	if s.tokens > 0 {
 		s.endCalls()
 		s.endSole()
+		s.endColumns()
+		s.endSignal()
 		s.classify()
 		if s.result.Count++; !s.result.Effects.Has(ListensOpaquely) {
 			s.result.Transparent++
@@ -100,8 +109,7 @@ func (s *Scanner) accept(t *token) {
 	if s.tokens == 0 {
 		s.start = t.start
 		if t.kind == word {
-			s.verb = verbOf(t.text)
-			s.result.Begins = s.result.Begins || string(t.text) == "begin" || string(t.text) == "start"
+			s.acceptVerb(t.text)
 		}
 	}
 	s.tokens++
@@ -118,7 +126,34 @@ func (s *Scanner) accept(t *token) {
 	if t.kind == literal && s.holdsCode() {
 		s.scanCode(t)
 	}
+	if s.columns.place != noQuery {
+		s.watchColumns(t)
+	}
+	if s.signal.step != noSignal {
+		s.watchSignal(t)
+	}
 	s.watch(t)
+}
+
+// acceptVerb sees the first word of a statement.
+func (s *Scanner) acceptVerb(text []byte) {
+	s.verb = verbOf(text)
+	if s.nesting > 0 {
+		return
+	}
+	switch r := &s.result; string(text) {
+	case "select":
+		s.columns.place, s.signal.step = outsideList, beforeSelect
+	case "with":
+		s.columns.place = outsideList
+	case "begin", "start":
+		r.Begins = true
+		r.Configures++
+	case "set", "reset":
+		r.Configures++
+	case "show":
+		r.Shows++
+	}
 }
 
 func (s *Scanner) endsStatement(t *token) bool {
@@ -156,7 +191,7 @@ func (s *Scanner) literalLimit() int {
 	switch {
 	case s.holdsCode():
 		return maxBody
-	case len(s.setConfigs) > 0, s.verb == setVerb:
+	case len(s.setConfigs) > 0, s.verb == setVerb, s.signal.step == inTarget:
 		return maxLiteral
 	}
 	return 0

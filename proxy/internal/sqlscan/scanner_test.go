@@ -75,17 +75,17 @@ func TestEffects(t *testing.T) {
 	}{
 		`SELECT temp, hold, listen FROM weather`:                       {},
 		`UPDATE t SET a = 'set_config(x, 1, false)'`:                   {},
-		`SET LOCAL app.x = 1; SET TRANSACTION READ ONLY`:               {},
-		`SELECT set_config($1, $2, true)`:                              {},
+		`SET LOCAL app.x = 1; SET TRANSACTION READ ONLY`:               {SetsIdentity, nil},
+		`SELECT set_config($1, $2, true)`:                              {SetsIdentity, nil},
 		`COMMIT PREPARED 'x'`:                                          {},
 		`SELECT pg_advisory_xact_lock(1)`:                              {},
-		`SELECT set_config('a.b', '', true::pg_catalog.bool)`:          {},
+		`SELECT set_config('a.b', '', true::pg_catalog.bool)`:          {SetsIdentity, nil},
 		`SELECT set_config('a.b', '', true::bool AND false)`:           {SetsCustom, []string{"a.b"}},
 		`SELECT set_config('a.b', '', 't'::bool IS NULL)`:              {SetsCustom, []string{"a.b"}},
 		`SELECT set_config('a.b'::text COLLATE x, '', false)`:          {SetsBuiltin | SetsUnknown, nil},
 		`INSERT INTO temp VALUES (1)`:                                  {},
 		`SELECT pg_create_logical_replication_slot('s', 'p', true)`:    {Pins, nil},
-		`SET SESSION AUTHORIZATION x`:                                  {SetsBuiltin, nil},
+		`SET SESSION AUTHORIZATION x`:                                  {SetsBuiltin | SetsPath, nil},
 		`SELECT pg_advisory_lock(1), 2`:                                {Locks, nil},
 		`SELECT pg_try_advisory_lock(1) IS NULL`:                       {Locks, nil},
 		`SELECT pg_advisory_lock(i) FROM t`:                            {Locks, nil},
@@ -95,7 +95,7 @@ func TestEffects(t *testing.T) {
 		`SELECT set_config('a.b', '', false) AS a WHERE x`:             {SetsCustom, []string{"a.b"}},
 		`SELECT set_config('a.b', '', $1)`:                             {SetsCustom, []string{"a.b"}},
 		`SELECT set_config('a.b'::text, f(1, 2), false), 1`:            {SetsCustom, []string{"a.b"}},
-		`SELECT set_config('a.b', set_config('c.d','',f), true)`:       {SetsCustom, []string{"c.d"}},
+		`SELECT set_config('a.b', set_config('c.d','',f), true)`:       {SetsCustom | SetsIdentity, []string{"c.d"}},
 		`SELECT set_config('a.' || x, '', false)`:                      {SetsBuiltin | SetsUnknown, nil},
 		`UPDATE pg_settings SET setting = ''`:                          {SetsBuiltin, nil},
 		`SELECT 1 INTO TEMP t`:                                         {Pins | Creates, nil},
@@ -104,9 +104,9 @@ func TestEffects(t *testing.T) {
 		`LOAD 'x'`:        {Taints, nil},
 		`DROP DATABASE x`: {Unpins | Alters | NeedsDatabaseAlone, nil},
 		`DO $$BEGIN IF x THEN SET a.b = 1; END IF; END$$`:          {AnyCode | SetsCustom, []string{"a.b"}},
-		`DO 'BEGIN EXECUTE format(''LISTEN %I'', x); END'`:         {AnyCode | ListensOpaquely, nil},
-		`DO $$BEGIN EXECUTE format('SET a.b_%s = 1', x); END$$`:    {AnyCode | SetsUnknown, nil},
-		`DO $$BEGIN EXECUTE 'UPDATE t ' || 'SET ' || x; END$$`:     {AnyCode, nil},
+		`DO 'BEGIN EXECUTE format(''LISTEN %I'', x); END'`:         {AnyCode | ComputesSQL | ListensOpaquely, nil},
+		`DO $$BEGIN EXECUTE format('SET a.b_%s = 1', x); END$$`:    {AnyCode | ComputesSQL | SetsUnknown, nil},
+		`DO $$BEGIN EXECUTE 'UPDATE t ' || 'SET ' || x; END$$`:     {AnyCode | ComputesSQL, nil},
 		`CREATE FUNCTION f() RETURNS int AS 'LISTEN x' LANGUAGE c`: {Creates | DefinesFunctions | Alters | ListensOpaquely, nil},
 	} {
 		if found := scan(sql); found.Effects != want.effects || !slices.Equal(found.Settings, want.settings) {
@@ -218,7 +218,8 @@ func BenchmarkOrdinaryQuery(b *testing.B) {
 
 // However the text is cut, and whatever was scanned before, the result is the same and its offsets lie within the text.
 func FuzzScanner(f *testing.F) {
-	for _, sql := range []string{ordinary, `LISTEN U&"a"; DO $x$BEGIN EXECUTE 'SET a.b=1'; END$x$`, `SELECT pg_listening_channels(), set_config($1, E'\'', false) /* */`} {
+	for _, sql := range []string{ordinary, `LISTEN U&"a"; DO $x$BEGIN EXECUTE 'SET a.b=1'; END$x$`, `SELECT pg_listening_channels(), set_config($1, E'\'', false) /* */`,
+		`SELECT *, pg_backend_pid()::text AS p; SELECT pg_terminate_backend('1073741825'::int, 5) done`} {
 		f.Add(sql, uint8(3), uint8(0))
 	}
 	f.Fuzz(func(t *testing.T, sql string, size, flags uint8) {

@@ -31,6 +31,7 @@ const (
 	dropVerb
 	explainVerb
 	executeVerb
+	refreshVerb
 )
 
 func verbOf(text []byte) verb {
@@ -75,6 +76,8 @@ func verbOf(text []byte) verb {
 		return explainVerb
 	case "execute":
 		return executeVerb
+	case "refresh":
+		return refreshVerb
 	}
 	return otherVerb
 }
@@ -149,7 +152,7 @@ func (s *Scanner) classify() {
 		s.found(Statement{Kind: Copy})
 	case executeVerb:
 		if s.nesting == 0 && rest.startsWithName() {
-			add(r, &r.runs, Statement{Name: string(rest[0].text), Index: r.Count, Start: s.start, End: s.end})
+			add(r, &r.runs, Statement{Name: string(rest[0].text), Index: r.Count, Start: s.start, End: s.end, AfterBegin: r.Begins})
 		}
 	case closeVerb:
 		if r.Effects |= Unpins; rest.startsWith("all") {
@@ -161,14 +164,36 @@ func (s *Scanner) classify() {
 		}
 	case doVerb:
 		if len(rest) > 0 && (rest[0].kind == literal || rest.startsWith("language")) || len(rest) == 0 {
-			r.Effects |= AnyCode
+			s.classifyDo(rest)
+		}
+	case refreshVerb:
+		if rest.startsWith("materialized") {
+			r.Effects |= RunsUnread
 		}
 	case createVerb, alterVerb, dropVerb:
 		s.classifyDefinition(rest)
 	}
 }
 
+// classifyDo takes a block for read only if it is PL/pgSQL in one string without escapes.
+func (s *Scanner) classifyDo(rest tokens) {
+	s.result.Effects |= AnyCode
+	read, bodies := s.nesting < maxNesting, 0
+	for ; len(rest) > 0; rest = rest[1:] {
+		if len(rest) > 1 && rest.skip("language") {
+			read = read && string(rest[0].text) == "plpgsql"
+		} else {
+			read = read && !rest[0].inexact
+			bodies++
+		}
+	}
+	if !read || bodies > 1 {
+		s.result.Effects |= ComputesSQL
+	}
+}
+
 func (s *Scanner) found(statement Statement) {
+	statement.AfterBegin = s.result.Begins
 	statement.Index, statement.Start, statement.End, statement.Literal = s.result.Count, s.start, s.end, !s.relative
 	add(&s.result, &s.result.Statements, statement)
 }
@@ -234,11 +259,13 @@ func (s *Scanner) classifySet(rest tokens) {
 		s.found(Statement{Kind: SetDefault, Name: setting, Exact: exact, Local: local})
 	}
 	switch {
+	case local && !exact:
+		s.result.Effects |= SetsIdentity
 	case local:
 		s.result.Effects |= effectsOfLocalSetting(setting)
 	case setting == "" && s.nesting == 0: // a syntax error
 	case exact && s.nesting == 0 && (assignment || toDefault || setting == "role" || setting == "timezone" || setting == "client_encoding"):
-		s.result.Effects |= effectsOfLocalSetting(setting)
+		s.result.Effects |= effectsOfAnyChange(setting)
 		if !toDefault {
 			s.found(Statement{Kind: Set, Name: setting, Exact: true})
 		}
@@ -252,11 +279,13 @@ func (s *Scanner) classifySet(rest tokens) {
 
 func (s *Scanner) classifyReset(rest tokens) {
 	if rest.startsWith("all") {
+		s.result.Effects |= SetsPath | SetsDialect
 		s.found(Statement{Kind: ResetAll})
 		return
 	}
 	setting, exact := rest.skipSetting()
 	exact = exact && s.tokens == len(s.head)
+	s.result.Effects |= effectsOfSetting(setting) & (SetsPath | SetsDialect)
 	s.found(Statement{Kind: Reset, Name: setting, Exact: exact})
 	if !exact {
 		s.result.Effects |= SetsBuiltin
@@ -300,6 +329,13 @@ func (s *Scanner) classifyDefinition(rest tokens) {
 	if s.verb != createVerb {
 		r.Effects |= Alters
 	}
+	if s.verb == createVerb && createsIfMissing(rest) {
+		r.Effects |= CreatesIfMissing
+	}
+	if s.definesFunction() {
+		r.Effects &^= runsHidden &^ s.before
+		r.Waits = s.waited
+	}
 	rest.skip("or", "replace")
 	switch {
 	case rest.startsWith("database"):
@@ -311,4 +347,13 @@ func (s *Scanner) classifyDefinition(rest tokens) {
 		rest.startsWith("policy"), rest.startsWith("table"), rest.startsWith("unlogged", "table"), rest.startsWith("foreign", "table"):
 		r.Effects |= DefinesFunctions | Alters // a new object can hide one that a plan uses
 	}
+}
+
+func createsIfMissing(rest tokens) bool {
+	for ; rest.startsWithName() && !rest.startsWith("temp") && !rest.startsWith("temporary"); rest = rest[1:] {
+		if rest.skip("if", "not", "exists") {
+			return len(rest) == 0 || string(rest[0].text) != "pg_temp"
+		}
+	}
+	return false
 }
