@@ -53,6 +53,8 @@ type HubOptions struct {
 	ReplayBytes int
 	// Cancel gets the cancel keys that gateways did not know, and reports whether it knew one.
 	Cancel func(ctx context.Context, key []byte) bool
+	// Signal gets the signals for process ids that gateways did not know.
+	Signal SignalFunc
 	// History says how to connect to a database, to read what pgherald.publish has kept there. If it
 	// is nil or returns nil, Subscribe takes no positions for that database.
 	History func(database string) *pgx.ConnConfig

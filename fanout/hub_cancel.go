@@ -11,6 +11,7 @@ import (
 	"google.golang.org/grpc/status"
 
 	"github.com/pgherald/pgherald/fanout/pgheraldv1"
+	"github.com/pgherald/pgherald/wire"
 )
 
 const (
@@ -23,8 +24,19 @@ const (
 	instanceHeader = "pgherald-instance"
 )
 
-// cancelExchange offers each cancel key to every gateway. A key says nothing of
-// where its client is, and cancels are rare.
+// SignalFunc acts on the client that has a process id, if it finds one, and returns the role that it logged in as.
+type SignalFunc func(ctx context.Context, processID uint32, signal wire.Signal) (role string, found bool)
+
+// answer calls f, which may be nil, for a request from another process.
+func (f SignalFunc) answer(ctx context.Context, request *pgheraldv1.SignalRequest) (role string, found bool) {
+	if f == nil || request.GetSignal() > uint32(wire.SignalTerminate) {
+		return "", false
+	}
+	return f(ctx, request.GetProcessId(), wire.Signal(request.GetSignal()))
+}
+
+// cancelExchange offers each cancel key and each signal to every gateway. Neither
+// says where its client is, and both are rare.
 type cancelExchange struct {
 	mu       sync.Mutex // also guards the watchers
 	watchers map[*watcher]struct{}
@@ -34,13 +46,35 @@ type cancelExchange struct {
 type watcher struct {
 	instance string
 	outgoing chan *pgheraldv1.WatchCancelsResponse
-	pending  map[uint64]chan<- bool
+	pending  map[uint64]chan<- offerResult
+}
+
+// offerResult is a gateway's answer to an offer. Only a signal's has a role.
+type offerResult struct {
+	found bool
+	role  string
 }
 
 // ForwardCancel offers the gateways a cancel key that no client of this process
 // has. It returns true once one of them has passed the request to Postgres.
 func (h *Hub) ForwardCancel(ctx context.Context, key []byte) bool {
-	return h.cancels.offer(ctx, key, "")
+	return h.cancels.offerKey(ctx, key, "")
+}
+
+// ForwardSignal is a SignalFunc for the clients of the gateways.
+func (h *Hub) ForwardSignal(ctx context.Context, processID uint32, signal wire.Signal) (role string, found bool) {
+	return h.cancels.offerSignal(ctx, &pgheraldv1.SignalRequest{ProcessId: processID, Signal: uint32(signal)}, "")
+}
+
+func (h hubService) Signal(ctx context.Context, request *pgheraldv1.SignalRequest) (*pgheraldv1.SignalResponse, error) {
+	if request.GetSignal() > uint32(wire.SignalTerminate) {
+		return nil, status.Errorf(codes.InvalidArgument, "there is no signal %d", request.GetSignal())
+	}
+	role, found := h.options.Signal.answer(ctx, request)
+	if !found {
+		role, found = h.cancels.offerSignal(ctx, request, instanceOf(ctx))
+	}
+	return &pgheraldv1.SignalResponse{Found: found, Role: []byte(role)}, nil
 }
 
 func (h hubService) Cancel(ctx context.Context, request *pgheraldv1.CancelRequest) (*pgheraldv1.CancelResponse, error) {
@@ -48,7 +82,7 @@ func (h hubService) Cancel(ctx context.Context, request *pgheraldv1.CancelReques
 	if len(key) <= 4 || len(key) > maxKeySize {
 		return nil, status.Errorf(codes.InvalidArgument, "a cancel key has 5 to %d bytes, not %d", maxKeySize, len(key))
 	}
-	found := h.options.Cancel != nil && h.options.Cancel(ctx, key) || h.cancels.offer(ctx, key, instanceOf(ctx))
+	found := h.options.Cancel != nil && h.options.Cancel(ctx, key) || h.cancels.offerKey(ctx, key, instanceOf(ctx))
 	return &pgheraldv1.CancelResponse{Found: found}, nil
 }
 
@@ -65,7 +99,7 @@ func (h hubService) WatchCancels(stream pgheraldv1.Hub_WatchCancelsServer) error
 				end(err)
 				return
 			}
-			h.cancels.answer(w, answer.GetOffer(), answer.GetFound())
+			h.cancels.answer(w, answer.GetOffer(), offerResult{found: answer.GetFound(), role: string(answer.GetRole())})
 		}
 	})
 	select {
@@ -102,7 +136,7 @@ func (w *watcher) send(ctx context.Context, stream pgheraldv1.Hub_WatchCancelsSe
 
 func (x *cancelExchange) join(instance string) *watcher {
 	w := &watcher{
-		instance: instance, pending: map[uint64]chan<- bool{},
+		instance: instance, pending: map[uint64]chan<- offerResult{},
 		outgoing: make(chan *pgheraldv1.WatchCancelsResponse, maxOffers),
 	}
 	x.mu.Lock()
@@ -116,25 +150,37 @@ func (x *cancelExchange) leave(w *watcher) {
 	defer x.mu.Unlock()
 	delete(x.watchers, w)
 	for _, answers := range w.pending {
-		answers <- false
+		answers <- offerResult{}
 	}
 	clear(w.pending)
 }
 
-func (x *cancelExchange) answer(w *watcher, offer uint64, found bool) {
+func (x *cancelExchange) answer(w *watcher, offer uint64, result offerResult) {
 	x.mu.Lock()
 	defer x.mu.Unlock()
 	if answers := w.pending[offer]; answers != nil {
 		delete(w.pending, offer)
-		answers <- found
+		answers <- result
 	}
 }
 
-func (x *cancelExchange) offer(ctx context.Context, key []byte, origin string) bool {
+func (x *cancelExchange) offerKey(ctx context.Context, key []byte, origin string) bool {
+	return x.offer(ctx, &pgheraldv1.WatchCancelsResponse{Key: bytes.Clone(key)}, origin).found
+}
+
+func (x *cancelExchange) offerSignal(ctx context.Context, request *pgheraldv1.SignalRequest, origin string) (role string, found bool) {
+	// A copy, so that fields which this hub does not know are not passed on.
+	known := &pgheraldv1.SignalRequest{ProcessId: request.GetProcessId(), Signal: request.GetSignal()}
+	result := x.offer(ctx, &pgheraldv1.WatchCancelsResponse{Signal: known}, origin)
+	return result.role, result.found
+}
+
+// offer numbers the offer, and sends it to every gateway but its origin.
+func (x *cancelExchange) offer(ctx context.Context, offer *pgheraldv1.WatchCancelsResponse, origin string) offerResult {
 	x.mu.Lock()
 	x.offers++
-	offer := &pgheraldv1.WatchCancelsResponse{Offer: x.offers, Key: bytes.Clone(key)}
-	answers := make(chan bool, len(x.watchers)) // Room for all, so that answering never blocks.
+	offer.Offer = x.offers
+	answers := make(chan offerResult, len(x.watchers)) // Room for all, so that answering never blocks.
 	var asked []*watcher
 	for w := range x.watchers {
 		if (origin == "" || w.instance != origin) && len(w.pending) < maxOffers && len(w.outgoing) < maxOffers {
@@ -146,7 +192,7 @@ func (x *cancelExchange) offer(ctx context.Context, key []byte, origin string) b
 	x.mu.Unlock()
 	defer func() {
 		for _, w := range asked {
-			x.answer(w, offer.GetOffer(), false)
+			x.answer(w, offer.GetOffer(), offerResult{})
 		}
 	}()
 
@@ -154,13 +200,13 @@ func (x *cancelExchange) offer(ctx context.Context, key []byte, origin string) b
 	defer cancel()
 	for range asked {
 		select {
-		case found := <-answers:
-			if found {
-				return true
+		case result := <-answers:
+			if result.found {
+				return result
 			}
 		case <-ctx.Done():
-			return false
+			return offerResult{}
 		}
 	}
-	return false
+	return offerResult{}
 }

@@ -24,6 +24,7 @@ import (
 
 	"github.com/pgherald/pgherald/fanout/pgheraldv1"
 	"github.com/pgherald/pgherald/listener"
+	"github.com/pgherald/pgherald/wire"
 )
 
 const (
@@ -47,6 +48,8 @@ type UplinkOptions struct {
 	Name string
 	// Cluster, if set, is that of the gateway's own Postgres. A hub on another is refused.
 	Cluster Cluster
+	// Signal gets the signals for process ids that other processes did not know. It needs Run.
+	Signal SignalFunc
 	// Log gets a line when a hub is found or lost. Default slog.Default().
 	Log *slog.Logger
 }
@@ -150,6 +153,24 @@ func (u *Uplink) withHeaders(ctx context.Context) context.Context {
 // ForwardCancel passes on a cancel key that no client of this process has. It
 // returns true once the key's owner has passed the request to Postgres.
 func (u *Uplink) ForwardCancel(ctx context.Context, key []byte) bool {
+	return u.askHubs(ctx, func(ctx context.Context, hub pgheraldv1.HubClient) bool {
+		response, _ := hub.Cancel(ctx, &pgheraldv1.CancelRequest{Key: key})
+		return response.GetFound()
+	})
+}
+
+// ForwardSignal is a SignalFunc for the clients of the hubs and of their other gateways.
+func (u *Uplink) ForwardSignal(ctx context.Context, processID uint32, signal wire.Signal) (role string, found bool) {
+	found = u.askHubs(ctx, func(ctx context.Context, hub pgheraldv1.HubClient) bool {
+		response, _ := hub.Signal(ctx, &pgheraldv1.SignalRequest{ProcessId: processID, Signal: uint32(signal)})
+		role = string(response.GetRole())
+		return response.GetFound()
+	})
+	return role, found
+}
+
+// askHubs asks until a hub has found the client. A hub that fails, or lacks the call, has not found it.
+func (u *Uplink) askHubs(ctx context.Context, ask func(context.Context, pgheraldv1.HubClient) (found bool)) bool {
 	// One hub at a time: a second copy of the request could hit the client's next query.
 	for hub := range u.watched {
 		conn := u.watched[hub].Load()
@@ -157,9 +178,9 @@ func (u *Uplink) ForwardCancel(ctx context.Context, key []byte) bool {
 			continue
 		}
 		ctx, cancel := context.WithTimeout(u.withHeaders(ctx), cancelTimeout+time.Second)
-		response, _ := pgheraldv1.NewHubClient(conn).Cancel(ctx, &pgheraldv1.CancelRequest{Key: key})
+		found := ask(ctx, pgheraldv1.NewHubClient(conn))
 		cancel()
-		if response.GetFound() {
+		if found {
 			return true
 		}
 	}
@@ -241,10 +262,15 @@ func (u *Uplink) watch(ctx context.Context, hub int, cancel func(context.Context
 			continue
 		}
 		offers.TryGo(func() error {
-			found := cancel(streamCtx, offer.GetKey())
+			role, found := "", false
+			if request := offer.GetSignal(); request != nil {
+				role, found = u.options.Signal.answer(streamCtx, request)
+			} else {
+				found = cancel(streamCtx, offer.GetKey())
+			}
 			sending.Lock()
 			defer sending.Unlock()
-			return stream.Send(&pgheraldv1.WatchCancelsRequest{Offer: offer.GetOffer(), Found: found})
+			return stream.Send(&pgheraldv1.WatchCancelsRequest{Offer: offer.GetOffer(), Found: found, Role: []byte(role)})
 		})
 	}
 }

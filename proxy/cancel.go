@@ -8,8 +8,12 @@ import (
 	"time"
 )
 
-// cancelTimeout bounds the delivery of a cancel request to Postgres.
-const cancelTimeout = 10 * time.Second
+const (
+	// cancelTimeout bounds the delivery of a cancel request to Postgres.
+	cancelTimeout = 10 * time.Second
+	// firstSlot is above the id of any real process.
+	firstSlot = 1 << 30
+)
 
 // key is a client's BackendKeyData.
 type key struct {
@@ -38,7 +42,7 @@ func (s *Server) register(k *key, add func()) {
 	for k.slot == 0 || s.clients[k.slot] != nil || s.tunnels[k.slot] != nil {
 		var random [4]byte
 		_, _ = rand.Read(random[:])
-		k.slot = binary.BigEndian.Uint32(random[:])>>2 | 1<<30
+		k.slot = binary.BigEndian.Uint32(random[:])>>2 | firstSlot
 	}
 	k.processID = k.slot
 	add()

@@ -50,6 +50,8 @@ type Options struct {
 	Console func(ctx context.Context, conn net.Conn, user string)
 	// ForwardCancel gets the keys of cancel requests that belong to no client here.
 	ForwardCancel func(ctx context.Context, key []byte)
+	// ForwardSignal gets the signals for process ids that no client here has, and answers as [Server.Signal] does.
+	ForwardSignal fanout.SignalFunc
 	// DatabaseUsed is told when a database gets its first pool. It must not block.
 	DatabaseUsed func(database string)
 }

@@ -10,6 +10,7 @@ import (
 	"strings"
 
 	"github.com/pgherald/pgherald/fanout"
+	"github.com/pgherald/pgherald/wire"
 )
 
 // gatewayCommand is serve with a hub as the source of notifications.
@@ -26,7 +27,13 @@ type gatewayCommand struct {
 
 func (c *gatewayCommand) Run(ctx context.Context, log *slog.Logger, invoked *invocation) error {
 	var s *server
-	uplink, err := c.newUplink(log, func(ctx context.Context) (string, error) { return s.upstream.Cluster(ctx) })
+	uplink, err := c.newUplink(fanout.UplinkOptions{
+		Log:     log,
+		Cluster: func(ctx context.Context) (string, error) { return s.upstream.Cluster(ctx) },
+		Signal: func(ctx context.Context, id uint32, signal wire.Signal) (string, bool) {
+			return s.signal(ctx, id, signal)
+		},
+	})
 	if err != nil {
 		return settingsError{err}
 	}
@@ -36,8 +43,8 @@ func (c *gatewayCommand) Run(ctx context.Context, log *slog.Logger, invoked *inv
 	return s.run(ctx)
 }
 
-func (c *gatewayCommand) newUplink(log *slog.Logger, cluster fanout.Cluster) (_ *fanout.Uplink, err error) {
-	options := fanout.UplinkOptions{Token: c.HubToken, Name: c.GatewayName, Cluster: cluster, Log: log}
+func (c *gatewayCommand) newUplink(options fanout.UplinkOptions) (_ *fanout.Uplink, err error) {
+	options.Token, options.Name = c.HubToken, c.GatewayName
 	for _, addr := range c.Hub {
 		options.Hubs = append(options.Hubs, strings.TrimSpace(addr))
 	}

@@ -56,7 +56,7 @@ func (s *server) newHub() error {
 	if err != nil {
 		return err
 	}
-	options.Cancel, options.Cluster = s.cancel, s.upstream.Cluster
+	options.Cancel, options.Signal, options.Cluster = s.cancel, s.signal, s.upstream.Cluster
 	options.History = func(database string) *pgx.ConnConfig {
 		// As for the scheduler: whoever owns the schema's functions runs code as the service role.
 		if trusted := s.fixed.JobDatabases; len(trusted) > 0 && !slices.Contains(trusted, database) && database != s.upstream.ServiceDatabase() {

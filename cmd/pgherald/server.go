@@ -103,7 +103,7 @@ func newServer(invoked *invocation, log *slog.Logger, hubs *fanout.Uplink) (_ *s
 	}
 	s.proxy, err = proxy.New(proxy.Options{
 		Upstream: s.upstream, Auth: s.auth, Notifications: s.router, Log: log,
-		Console: s.console.Serve, ForwardCancel: s.forwardCancel,
+		Console: s.console.Serve, ForwardCancel: s.forwardCancel, ForwardSignal: s.forwardSignal,
 		DatabaseUsed: func(name string) {
 			if c.JobScheduler && (len(c.JobDatabases) == 0 || slices.Contains(c.JobDatabases, name)) {
 				s.jobs.Use(name)

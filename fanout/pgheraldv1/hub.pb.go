@@ -494,18 +494,127 @@ func (x *CancelResponse) GetFound() bool {
 	return false
 }
 
+type SignalRequest struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// As in the client's BackendKeyData.
+	ProcessId uint32 `protobuf:"varint,1,opt,name=process_id,json=processId,proto3" json:"process_id,omitempty"`
+	// 0 only looks the client up, 1 cancels its query, and 2 closes it.
+	Signal        uint32 `protobuf:"varint,2,opt,name=signal,proto3" json:"signal,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *SignalRequest) Reset() {
+	*x = SignalRequest{}
+	mi := &file_pgherald_v1_hub_proto_msgTypes[8]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *SignalRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*SignalRequest) ProtoMessage() {}
+
+func (x *SignalRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_pgherald_v1_hub_proto_msgTypes[8]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use SignalRequest.ProtoReflect.Descriptor instead.
+func (*SignalRequest) Descriptor() ([]byte, []int) {
+	return file_pgherald_v1_hub_proto_rawDescGZIP(), []int{8}
+}
+
+func (x *SignalRequest) GetProcessId() uint32 {
+	if x != nil {
+		return x.ProcessId
+	}
+	return 0
+}
+
+func (x *SignalRequest) GetSignal() uint32 {
+	if x != nil {
+		return x.Signal
+	}
+	return 0
+}
+
+type SignalResponse struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	Found bool                   `protobuf:"varint,1,opt,name=found,proto3" json:"found,omitempty"`
+	// The role that the client logged in as.
+	Role          []byte `protobuf:"bytes,2,opt,name=role,proto3" json:"role,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *SignalResponse) Reset() {
+	*x = SignalResponse{}
+	mi := &file_pgherald_v1_hub_proto_msgTypes[9]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *SignalResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*SignalResponse) ProtoMessage() {}
+
+func (x *SignalResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_pgherald_v1_hub_proto_msgTypes[9]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use SignalResponse.ProtoReflect.Descriptor instead.
+func (*SignalResponse) Descriptor() ([]byte, []int) {
+	return file_pgherald_v1_hub_proto_rawDescGZIP(), []int{9}
+}
+
+func (x *SignalResponse) GetFound() bool {
+	if x != nil {
+		return x.Found
+	}
+	return false
+}
+
+func (x *SignalResponse) GetRole() []byte {
+	if x != nil {
+		return x.Role
+	}
+	return nil
+}
+
 type WatchCancelsRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// The offer that this answers.
-	Offer         uint64 `protobuf:"varint,1,opt,name=offer,proto3" json:"offer,omitempty"`
-	Found         bool   `protobuf:"varint,2,opt,name=found,proto3" json:"found,omitempty"`
+	Offer uint64 `protobuf:"varint,1,opt,name=offer,proto3" json:"offer,omitempty"`
+	Found bool   `protobuf:"varint,2,opt,name=found,proto3" json:"found,omitempty"`
+	// For a signal, as in SignalResponse.
+	Role          []byte `protobuf:"bytes,3,opt,name=role,proto3" json:"role,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *WatchCancelsRequest) Reset() {
 	*x = WatchCancelsRequest{}
-	mi := &file_pgherald_v1_hub_proto_msgTypes[8]
+	mi := &file_pgherald_v1_hub_proto_msgTypes[10]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -517,7 +626,7 @@ func (x *WatchCancelsRequest) String() string {
 func (*WatchCancelsRequest) ProtoMessage() {}
 
 func (x *WatchCancelsRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_pgherald_v1_hub_proto_msgTypes[8]
+	mi := &file_pgherald_v1_hub_proto_msgTypes[10]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -530,7 +639,7 @@ func (x *WatchCancelsRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use WatchCancelsRequest.ProtoReflect.Descriptor instead.
 func (*WatchCancelsRequest) Descriptor() ([]byte, []int) {
-	return file_pgherald_v1_hub_proto_rawDescGZIP(), []int{8}
+	return file_pgherald_v1_hub_proto_rawDescGZIP(), []int{10}
 }
 
 func (x *WatchCancelsRequest) GetOffer() uint64 {
@@ -547,18 +656,27 @@ func (x *WatchCancelsRequest) GetFound() bool {
 	return false
 }
 
+func (x *WatchCancelsRequest) GetRole() []byte {
+	if x != nil {
+		return x.Role
+	}
+	return nil
+}
+
 // A response without an offer is a heartbeat, sent at once and then every second.
 type WatchCancelsResponse struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
-	Offer         uint64                 `protobuf:"varint,1,opt,name=offer,proto3" json:"offer,omitempty"`
-	Key           []byte                 `protobuf:"bytes,2,opt,name=key,proto3" json:"key,omitempty"`
+	state protoimpl.MessageState `protogen:"open.v1"`
+	Offer uint64                 `protobuf:"varint,1,opt,name=offer,proto3" json:"offer,omitempty"`
+	// An offer has a key or a signal. A gateway that knows no signals sees an empty key, which no client has.
+	Key           []byte         `protobuf:"bytes,2,opt,name=key,proto3" json:"key,omitempty"`
+	Signal        *SignalRequest `protobuf:"bytes,3,opt,name=signal,proto3" json:"signal,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *WatchCancelsResponse) Reset() {
 	*x = WatchCancelsResponse{}
-	mi := &file_pgherald_v1_hub_proto_msgTypes[9]
+	mi := &file_pgherald_v1_hub_proto_msgTypes[11]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -570,7 +688,7 @@ func (x *WatchCancelsResponse) String() string {
 func (*WatchCancelsResponse) ProtoMessage() {}
 
 func (x *WatchCancelsResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_pgherald_v1_hub_proto_msgTypes[9]
+	mi := &file_pgherald_v1_hub_proto_msgTypes[11]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -583,7 +701,7 @@ func (x *WatchCancelsResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use WatchCancelsResponse.ProtoReflect.Descriptor instead.
 func (*WatchCancelsResponse) Descriptor() ([]byte, []int) {
-	return file_pgherald_v1_hub_proto_rawDescGZIP(), []int{9}
+	return file_pgherald_v1_hub_proto_rawDescGZIP(), []int{11}
 }
 
 func (x *WatchCancelsResponse) GetOffer() uint64 {
@@ -596,6 +714,13 @@ func (x *WatchCancelsResponse) GetOffer() uint64 {
 func (x *WatchCancelsResponse) GetKey() []byte {
 	if x != nil {
 		return x.Key
+	}
+	return nil
+}
+
+func (x *WatchCancelsResponse) GetSignal() *SignalRequest {
+	if x != nil {
+		return x.Signal
 	}
 	return nil
 }
@@ -633,16 +758,26 @@ const file_pgherald_v1_hub_proto_rawDesc = "" +
 	"\rCancelRequest\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\fR\x03key\"&\n" +
 	"\x0eCancelResponse\x12\x14\n" +
-	"\x05found\x18\x01 \x01(\bR\x05found\"A\n" +
+	"\x05found\x18\x01 \x01(\bR\x05found\"F\n" +
+	"\rSignalRequest\x12\x1d\n" +
+	"\n" +
+	"process_id\x18\x01 \x01(\rR\tprocessId\x12\x16\n" +
+	"\x06signal\x18\x02 \x01(\rR\x06signal\":\n" +
+	"\x0eSignalResponse\x12\x14\n" +
+	"\x05found\x18\x01 \x01(\bR\x05found\x12\x12\n" +
+	"\x04role\x18\x02 \x01(\fR\x04role\"U\n" +
 	"\x13WatchCancelsRequest\x12\x14\n" +
 	"\x05offer\x18\x01 \x01(\x04R\x05offer\x12\x14\n" +
-	"\x05found\x18\x02 \x01(\bR\x05found\">\n" +
+	"\x05found\x18\x02 \x01(\bR\x05found\x12\x12\n" +
+	"\x04role\x18\x03 \x01(\fR\x04role\"r\n" +
 	"\x14WatchCancelsResponse\x12\x14\n" +
 	"\x05offer\x18\x01 \x01(\x04R\x05offer\x12\x10\n" +
-	"\x03key\x18\x02 \x01(\fR\x03key2\xe8\x01\n" +
+	"\x03key\x18\x02 \x01(\fR\x03key\x122\n" +
+	"\x06signal\x18\x03 \x01(\v2\x1a.pgherald.v1.SignalRequestR\x06signal2\xab\x02\n" +
 	"\x03Hub\x12E\n" +
 	"\x06Attach\x12\x1a.pgherald.v1.AttachRequest\x1a\x1b.pgherald.v1.AttachResponse(\x010\x01\x12A\n" +
-	"\x06Cancel\x12\x1a.pgherald.v1.CancelRequest\x1a\x1b.pgherald.v1.CancelResponse\x12W\n" +
+	"\x06Cancel\x12\x1a.pgherald.v1.CancelRequest\x1a\x1b.pgherald.v1.CancelResponse\x12A\n" +
+	"\x06Signal\x12\x1a.pgherald.v1.SignalRequest\x1a\x1b.pgherald.v1.SignalResponse\x12W\n" +
 	"\fWatchCancels\x12 .pgherald.v1.WatchCancelsRequest\x1a!.pgherald.v1.WatchCancelsResponse(\x010\x01B0Z.github.com/pgherald/pgherald/fanout/pgheraldv1b\x06proto3"
 
 var (
@@ -657,7 +792,7 @@ func file_pgherald_v1_hub_proto_rawDescGZIP() []byte {
 	return file_pgherald_v1_hub_proto_rawDescData
 }
 
-var file_pgherald_v1_hub_proto_msgTypes = make([]protoimpl.MessageInfo, 10)
+var file_pgherald_v1_hub_proto_msgTypes = make([]protoimpl.MessageInfo, 12)
 var file_pgherald_v1_hub_proto_goTypes = []any{
 	(*AttachRequest)(nil),        // 0: pgherald.v1.AttachRequest
 	(*Open)(nil),                 // 1: pgherald.v1.Open
@@ -667,25 +802,30 @@ var file_pgherald_v1_hub_proto_goTypes = []any{
 	(*Refusal)(nil),              // 5: pgherald.v1.Refusal
 	(*CancelRequest)(nil),        // 6: pgherald.v1.CancelRequest
 	(*CancelResponse)(nil),       // 7: pgherald.v1.CancelResponse
-	(*WatchCancelsRequest)(nil),  // 8: pgherald.v1.WatchCancelsRequest
-	(*WatchCancelsResponse)(nil), // 9: pgherald.v1.WatchCancelsResponse
+	(*SignalRequest)(nil),        // 8: pgherald.v1.SignalRequest
+	(*SignalResponse)(nil),       // 9: pgherald.v1.SignalResponse
+	(*WatchCancelsRequest)(nil),  // 10: pgherald.v1.WatchCancelsRequest
+	(*WatchCancelsResponse)(nil), // 11: pgherald.v1.WatchCancelsResponse
 }
 var file_pgherald_v1_hub_proto_depIdxs = []int32{
-	1, // 0: pgherald.v1.AttachRequest.open:type_name -> pgherald.v1.Open
-	2, // 1: pgherald.v1.AttachRequest.round:type_name -> pgherald.v1.Round
-	4, // 2: pgherald.v1.AttachResponse.reply:type_name -> pgherald.v1.Reply
-	5, // 3: pgherald.v1.Reply.refusal:type_name -> pgherald.v1.Refusal
-	0, // 4: pgherald.v1.Hub.Attach:input_type -> pgherald.v1.AttachRequest
-	6, // 5: pgherald.v1.Hub.Cancel:input_type -> pgherald.v1.CancelRequest
-	8, // 6: pgherald.v1.Hub.WatchCancels:input_type -> pgherald.v1.WatchCancelsRequest
-	3, // 7: pgherald.v1.Hub.Attach:output_type -> pgherald.v1.AttachResponse
-	7, // 8: pgherald.v1.Hub.Cancel:output_type -> pgherald.v1.CancelResponse
-	9, // 9: pgherald.v1.Hub.WatchCancels:output_type -> pgherald.v1.WatchCancelsResponse
-	7, // [7:10] is the sub-list for method output_type
-	4, // [4:7] is the sub-list for method input_type
-	4, // [4:4] is the sub-list for extension type_name
-	4, // [4:4] is the sub-list for extension extendee
-	0, // [0:4] is the sub-list for field type_name
+	1,  // 0: pgherald.v1.AttachRequest.open:type_name -> pgherald.v1.Open
+	2,  // 1: pgherald.v1.AttachRequest.round:type_name -> pgherald.v1.Round
+	4,  // 2: pgherald.v1.AttachResponse.reply:type_name -> pgherald.v1.Reply
+	5,  // 3: pgherald.v1.Reply.refusal:type_name -> pgherald.v1.Refusal
+	8,  // 4: pgherald.v1.WatchCancelsResponse.signal:type_name -> pgherald.v1.SignalRequest
+	0,  // 5: pgherald.v1.Hub.Attach:input_type -> pgherald.v1.AttachRequest
+	6,  // 6: pgherald.v1.Hub.Cancel:input_type -> pgherald.v1.CancelRequest
+	8,  // 7: pgherald.v1.Hub.Signal:input_type -> pgherald.v1.SignalRequest
+	10, // 8: pgherald.v1.Hub.WatchCancels:input_type -> pgherald.v1.WatchCancelsRequest
+	3,  // 9: pgherald.v1.Hub.Attach:output_type -> pgherald.v1.AttachResponse
+	7,  // 10: pgherald.v1.Hub.Cancel:output_type -> pgherald.v1.CancelResponse
+	9,  // 11: pgherald.v1.Hub.Signal:output_type -> pgherald.v1.SignalResponse
+	11, // 12: pgherald.v1.Hub.WatchCancels:output_type -> pgherald.v1.WatchCancelsResponse
+	9,  // [9:13] is the sub-list for method output_type
+	5,  // [5:9] is the sub-list for method input_type
+	5,  // [5:5] is the sub-list for extension type_name
+	5,  // [5:5] is the sub-list for extension extendee
+	0,  // [0:5] is the sub-list for field type_name
 }
 
 func init() { file_pgherald_v1_hub_proto_init() }
@@ -699,7 +839,7 @@ func file_pgherald_v1_hub_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_pgherald_v1_hub_proto_rawDesc), len(file_pgherald_v1_hub_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   10,
+			NumMessages:   12,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

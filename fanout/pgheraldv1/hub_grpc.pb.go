@@ -21,6 +21,7 @@ const _ = grpc.SupportPackageIsVersion9
 const (
 	Hub_Attach_FullMethodName       = "/pgherald.v1.Hub/Attach"
 	Hub_Cancel_FullMethodName       = "/pgherald.v1.Hub/Cancel"
+	Hub_Signal_FullMethodName       = "/pgherald.v1.Hub/Signal"
 	Hub_WatchCancels_FullMethodName = "/pgherald.v1.Hub/WatchCancels"
 )
 
@@ -37,7 +38,10 @@ type HubClient interface {
 	Attach(ctx context.Context, opts ...grpc.CallOption) (grpc.BidiStreamingClient[AttachRequest, AttachResponse], error)
 	// Cancel offers a cancel key to the hub's own clients and to the other gateways.
 	Cancel(ctx context.Context, in *CancelRequest, opts ...grpc.CallOption) (*CancelResponse, error)
-	// WatchCancels brings a gateway the keys that others did not know.
+	// Signal does the same for pg_cancel_backend and pg_terminate_backend. The
+	// caller has checked that its client may send the signal.
+	Signal(ctx context.Context, in *SignalRequest, opts ...grpc.CallOption) (*SignalResponse, error)
+	// WatchCancels brings a gateway the keys and signals that others did not know.
 	WatchCancels(ctx context.Context, opts ...grpc.CallOption) (grpc.BidiStreamingClient[WatchCancelsRequest, WatchCancelsResponse], error)
 }
 
@@ -72,6 +76,16 @@ func (c *hubClient) Cancel(ctx context.Context, in *CancelRequest, opts ...grpc.
 	return out, nil
 }
 
+func (c *hubClient) Signal(ctx context.Context, in *SignalRequest, opts ...grpc.CallOption) (*SignalResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(SignalResponse)
+	err := c.cc.Invoke(ctx, Hub_Signal_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
 func (c *hubClient) WatchCancels(ctx context.Context, opts ...grpc.CallOption) (grpc.BidiStreamingClient[WatchCancelsRequest, WatchCancelsResponse], error) {
 	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
 	stream, err := c.cc.NewStream(ctx, &Hub_ServiceDesc.Streams[1], Hub_WatchCancels_FullMethodName, cOpts...)
@@ -98,7 +112,10 @@ type HubServer interface {
 	Attach(grpc.BidiStreamingServer[AttachRequest, AttachResponse]) error
 	// Cancel offers a cancel key to the hub's own clients and to the other gateways.
 	Cancel(context.Context, *CancelRequest) (*CancelResponse, error)
-	// WatchCancels brings a gateway the keys that others did not know.
+	// Signal does the same for pg_cancel_backend and pg_terminate_backend. The
+	// caller has checked that its client may send the signal.
+	Signal(context.Context, *SignalRequest) (*SignalResponse, error)
+	// WatchCancels brings a gateway the keys and signals that others did not know.
 	WatchCancels(grpc.BidiStreamingServer[WatchCancelsRequest, WatchCancelsResponse]) error
 	mustEmbedUnimplementedHubServer()
 }
@@ -115,6 +132,9 @@ func (UnimplementedHubServer) Attach(grpc.BidiStreamingServer[AttachRequest, Att
 }
 func (UnimplementedHubServer) Cancel(context.Context, *CancelRequest) (*CancelResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method Cancel not implemented")
+}
+func (UnimplementedHubServer) Signal(context.Context, *SignalRequest) (*SignalResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method Signal not implemented")
 }
 func (UnimplementedHubServer) WatchCancels(grpc.BidiStreamingServer[WatchCancelsRequest, WatchCancelsResponse]) error {
 	return status.Error(codes.Unimplemented, "method WatchCancels not implemented")
@@ -165,6 +185,24 @@ func _Hub_Cancel_Handler(srv interface{}, ctx context.Context, dec func(interfac
 	return interceptor(ctx, in, info, handler)
 }
 
+func _Hub_Signal_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(SignalRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(HubServer).Signal(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: Hub_Signal_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(HubServer).Signal(ctx, req.(*SignalRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
 func _Hub_WatchCancels_Handler(srv interface{}, stream grpc.ServerStream) error {
 	return srv.(HubServer).WatchCancels(&grpc.GenericServerStream[WatchCancelsRequest, WatchCancelsResponse]{ServerStream: stream})
 }
@@ -182,6 +220,10 @@ var Hub_ServiceDesc = grpc.ServiceDesc{
 		{
 			MethodName: "Cancel",
 			Handler:    _Hub_Cancel_Handler,
+		},
+		{
+			MethodName: "Signal",
+			Handler:    _Hub_Signal_Handler,
 		},
 	},
 	Streams: []grpc.StreamDesc{

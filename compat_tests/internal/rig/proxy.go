@@ -13,8 +13,10 @@ import (
 
 	"github.com/pgherald/pgherald/fanout"
 	"github.com/pgherald/pgherald/internal/auth"
+	"github.com/pgherald/pgherald/internal/testkit/pgtest"
 	"github.com/pgherald/pgherald/internal/upstream"
 	"github.com/pgherald/pgherald/proxy"
+	"github.com/pgherald/pgherald/wire"
 )
 
 // Proxy trusts every role, on a free loopback port.
@@ -25,13 +27,20 @@ type Proxy struct {
 	Stop   func() // also happens when the test ends
 	// HubLink is a gateway's path to its hub.
 	HubLink *Link
+	// Uplink is a gateway's client of its hub.
+	Uplink  *fanout.Uplink
 	log     logBuffer
+	hubAddr string
 }
 
 // Layout says how a proxy gets its notifications.
 type Layout struct {
 	// Gateway has them come from a hub; with HubLink, by a path that can be spoilt.
 	Gateway, HubLink bool
+	// Hub makes the proxy a hub, which has clients of its own.
+	Hub bool
+	// HubOf, if set, makes it a gateway of the hub that this other proxy is or uses. It must be stopped first.
+	HubOf *Proxy
 	// ListenDSN, if set, is where they are listened for.
 	ListenDSN string
 	Fanout    fanout.Options
@@ -71,20 +80,45 @@ func (l Layout) Start(t testing.TB, dsn string, settings proxy.Settings) *Proxy 
 	l.Fanout.Log = log
 	p.Router = fanout.New(fanout.Postgres(source.ConnectService), l.Fanout)
 	stops := []func(){authenticator.Close, background(t, p.Router.Run)}
-	if l.Gateway {
-		socket, hub := listen(), fanout.NewHub(p.Router, fanout.HubOptions{Cluster: source.Cluster})
-		addr := socket.Addr().String()
+	options := proxy.Options{Upstream: postgres, Auth: authenticator, Log: log}
+	// These are first called when p.Server is set.
+	cancel := func(ctx context.Context, key []byte) bool { return p.Cancel(ctx, key) }
+	signal := func(ctx context.Context, id uint32, signal wire.Signal) (string, bool) {
+		return p.Signal(ctx, id, signal)
+	}
+	var parts []func(context.Context) error
+	if l.HubOf != nil {
+		p.hubAddr = l.HubOf.hubAddr
+	} else if l.Gateway || l.Hub {
+		hubOptions := fanout.HubOptions{Cluster: source.Cluster}
+		if l.Hub {
+			hubOptions.Cancel, hubOptions.Signal = cancel, signal
+		}
+		socket, hub := listen(), fanout.NewHub(p.Router, hubOptions)
+		p.hubAddr = socket.Addr().String()
+		options.ForwardCancel = func(ctx context.Context, key []byte) { hub.ForwardCancel(ctx, key) }
+		options.ForwardSignal = hub.ForwardSignal
+		parts = append(parts, func(ctx context.Context) error { return hub.Run(ctx, socket) })
+	}
+	if l.Gateway || l.HubOf != nil {
+		addr := p.hubAddr
 		if l.HubLink {
 			p.HubLink = NewLink(t, addr)
 			addr = p.HubLink.Addr
 		}
-		uplink, err := fanout.NewUplink(fanout.UplinkOptions{Hubs: []string{addr}, Cluster: postgres.Cluster, Log: log})
+		p.Uplink, err = fanout.NewUplink(fanout.UplinkOptions{Hubs: []string{addr}, Cluster: postgres.Cluster, Signal: signal, Log: log})
 		must(err)
-		p.Router = fanout.New(uplink.Source(), l.Fanout)
-		stops = append(stops, background(t, func(ctx context.Context) error { return hub.Run(ctx, socket) }), background(t, p.Router.Run))
+		p.Router = fanout.New(p.Uplink.Source(), l.Fanout)
+		options.ForwardCancel = func(ctx context.Context, key []byte) { p.Uplink.ForwardCancel(ctx, key) }
+		options.ForwardSignal = p.Uplink.ForwardSignal
+		parts = append(parts, p.Router.Run, func(ctx context.Context) error { return p.Uplink.Run(ctx, cancel) })
 	}
-	p.Server, err = proxy.New(proxy.Options{Upstream: postgres, Auth: authenticator, Notifications: p.Router, Log: log}, settings)
+	options.Notifications = p.Router
+	p.Server, err = proxy.New(options, settings)
 	must(err)
+	for _, part := range parts {
+		stops = append(stops, background(t, part))
+	}
 	listener := listen()
 	p.Addr = listener.Addr().String()
 	stops = append(stops, background(t, func(ctx context.Context) error { return p.Run(ctx, listener) }))
@@ -102,6 +136,10 @@ func (l Layout) Start(t testing.TB, dsn string, settings proxy.Settings) *Proxy 
 		}
 		p.Stop()
 	})
+	// A gateway with a ListenDSN may be meant to refuse its hub.
+	if p.Uplink != nil && l.ListenDSN == "" {
+		pgtest.Eventually(t, "the gateway hears its hub", p.Uplink.Reachable)
+	}
 	return p
 }
 

@@ -1,0 +1,53 @@
+package proxy
+
+import (
+	"context"
+
+	"github.com/pgherald/pgherald/wire"
+)
+
+// Signal acts on the pooled client of this server that was told processID at login, and
+// returns the role that it logged in as. The caller decides who may send a signal.
+func (s *Server) Signal(ctx context.Context, processID uint32, signal wire.Signal) (role string, found bool) {
+	s.mu.Lock()
+	c := s.clients[processID]
+	s.mu.Unlock()
+	if c == nil || !c.answersTo(processID) {
+		return "", false
+	}
+	switch signal {
+	case wire.SignalNone:
+	case wire.SignalCancel:
+		ctx, stop := context.WithTimeout(ctx, cancelTimeout)
+		defer stop()
+		c.cancel(ctx)
+	case wire.SignalTerminate:
+		c.close(killed, errKilled)
+	default:
+		return "", false
+	}
+	return c.user, true
+}
+
+// SignalAnywhere is Signal for a client of this server, of its hub, or of another gateway of that hub.
+func (s *Server) SignalAnywhere(ctx context.Context, processID uint32, signal wire.Signal) (role string, found bool) {
+	return s.signalAnywhere(ctx, processID, signal)
+}
+
+// signalAnywhere blocks, and takes the lock of the client that it finds: a session calls it from a goroutine.
+func (s *Server) signalAnywhere(ctx context.Context, processID uint32, signal wire.Signal) (role string, found bool) {
+	if processID < firstSlot {
+		return "", false
+	}
+	role, found = s.Signal(ctx, processID, signal)
+	if found || s.options.ForwardSignal == nil {
+		return role, found
+	}
+	return s.options.ForwardSignal(ctx, processID, signal)
+}
+
+// answersTo is false for the slot of a client in session mode, which was told its backend's id.
+func (c *client) answersTo(processID uint32) (answers bool) {
+	c.do(func() { answers = c.stage == serving && c.key.processID == processID })
+	return answers
+}
