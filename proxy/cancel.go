@@ -17,7 +17,7 @@ const (
 
 // key is a client's BackendKeyData.
 type key struct {
-	// processID is what the client is told: its slot, or in session mode its backend's own.
+	// processID is what the client is told: its slot, or its backend's own if it keeps that for good.
 	processID uint32
 	// slot is its place in the server's tables. It is too large for a real
 	// process, and still positive as an int4.
@@ -60,13 +60,13 @@ func (s *Server) Cancel(ctx context.Context, request []byte) bool {
 	defer stop()
 	processID, secret := binary.BigEndian.Uint32(request), request[4:]
 	s.mu.Lock()
-	c, t := s.clients[processID], s.tunnels[processID]
+	c := s.clients[processID]
 	s.mu.Unlock()
-	if t != nil && t.key.hasSecret(secret) {
-		_ = t.backend.Cancel(ctx) // a cancel request has no reply to carry an error
-		return true
-	}
 	if c == nil {
+		if t := s.tunnelOf(processID, secret); t != nil {
+			_ = t.backend.Cancel(ctx) // a cancel request has no reply to carry an error
+			return true
+		}
 		c = s.ownerOf(processID, secret)
 	}
 	if c == nil || !c.key.hasSecret(secret) {
@@ -74,6 +74,18 @@ func (s *Server) Cancel(ctx context.Context, request []byte) bool {
 	}
 	c.cancel(ctx)
 	return true
+}
+
+// tunnelOf finds a client with a connection of its own. Backends of two servers can share a process id.
+func (s *Server) tunnelOf(processID uint32, secret []byte) *tunnel {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	for _, t := range s.tunnels {
+		if t.key.processID == processID && t.key.hasSecret(secret) {
+			return t
+		}
+	}
+	return nil
 }
 
 // ownerOf finds a client in session mode, which knows itself by its backend's process id.

@@ -188,7 +188,7 @@ func (l *login) run(ctx context.Context) (reason session.Reason, err error) {
 	case console:
 		s.options.Console(s.accepting, l.conn, l.user)
 	case !pooled:
-		err = l.tunnel(ctx, proof.Secret)
+		return l.tunnel(ctx, proof.Secret)
 	default:
 		err = l.becomeClient(s.join(&l.identity, proof))
 	}

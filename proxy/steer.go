@@ -79,7 +79,7 @@ func (s *Server) kill(chosen func(who *identity, slot uint32) bool) (found bool)
 	}
 	for _, t := range tunnels {
 		if chosen(&t.identity, t.key.slot) {
-			t.hangUp()
+			t.abort(killed, errKilled)
 			found = true
 		}
 	}
