@@ -23,7 +23,8 @@ func TestASignalReachesAClientAnywhereOnTheHub(t *testing.T) {
 		t.Helper()
 		pgtest.Eventually(t, "the query starts or ends", func() bool {
 			var got int
-			err := observer.QueryRow(t.Context(), "SELECT count(*) FROM pg_stat_activity WHERE query = $1 AND wait_event = 'PgSleep'", query).Scan(&got)
+			const sleepers = "SELECT count(*) FROM pg_stat_activity WHERE query = $1 AND wait_event = 'PgSleep'"
+			err := observer.QueryRow(t.Context(), sleepers, query).Scan(&got)
 			return err == nil && got == want
 		})
 	}

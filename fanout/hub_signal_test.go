@@ -29,11 +29,14 @@ func TestASignalReachesItsClientOnce(t *testing.T) {
 	}
 	r := startRouter(t, make(feed).source, Options{})
 	hubs := []*testHub{
-		startHub(t, r, HubOptions{}), startHub(t, r, HubOptions{Signal: owner(firstHub)}), startHub(t, r, HubOptions{Signal: owner(secondHub)}),
+		startHub(t, r, HubOptions{}),
+		startHub(t, r, HubOptions{Signal: owner(firstHub)}),
+		startHub(t, r, HubOptions{Signal: owner(secondHub)}),
 	}
 	forwarders := map[uint32]SignalFunc{firstHub: hubs[1].ForwardSignal}
 	var u *Uplink
-	for id, handler := range map[uint32]SignalFunc{firstGateway: owner(firstGateway), secondGateway: owner(secondGateway), deafGateway: nil} {
+	handlers := map[uint32]SignalFunc{firstGateway: owner(firstGateway), secondGateway: owner(secondGateway), deafGateway: nil}
+	for id, handler := range handlers {
 		uplink := newUplink(t, UplinkOptions{Signal: handler}, hubs...)
 		background(t, func(ctx context.Context) error {
 			return uplink.Run(ctx, func(context.Context, []byte) bool { return true })

@@ -262,7 +262,8 @@ func (u *Uplink) watch(ctx context.Context, hub int, cancel func(context.Context
 			continue
 		}
 		offers.TryGo(func() error {
-			role, found := "", false
+			var role string
+			var found bool
 			if request := offer.GetSignal(); request != nil {
 				role, found = u.options.Signal.answer(streamCtx, request)
 			} else {

@@ -62,8 +62,9 @@ func (l *login) tunnel(ctx context.Context, secret upstream.Secret) (session.Rea
 	if t.replication {
 		parameters = append(parameters, wire.Setting{Name: "replication", Value: l.startup.Replication})
 	}
+	account := upstream.Login{Database: l.database, User: l.user, Secret: secret, Parameters: parameters}
 	var err error
-	t.backend, err = s.options.Upstream.Connect(ctx, upstream.Login{Database: l.database, User: l.user, Secret: secret, Parameters: parameters})
+	t.backend, err = s.options.Upstream.Connect(ctx, account)
 	if err != nil {
 		if refusal, ok := errors.AsType[refusalAfterGreeting](err); ok {
 			reported, notices := refusal.Greeting()

@@ -43,7 +43,8 @@ func FuzzAMessageStreamPassesEveryByteHoweverItIsCut(f *testing.F) {
 			output = append(output, stream.take(func(kind byte, _ []byte) { kinds = append(kinds, kind) })...)
 		}
 		if !bytes.Equal(output, input[:end]) || !bytes.Equal(kinds, wantKinds) || stream.betweenMessages() != whole {
-			t.Fatalf("passed %d bytes of %d, saw %q of %q, between messages: %t", len(output), end, kinds, wantKinds, stream.betweenMessages())
+			t.Fatalf("passed %d bytes of %d, saw %q of %q, between messages: %t",
+				len(output), end, kinds, wantKinds, stream.betweenMessages())
 		}
 	})
 }
