@@ -82,21 +82,29 @@ func (c *channelsList) Run(ctx context.Context, parent *channelsCommand) error {
 }
 
 type channelsTail struct {
-	Channel string `arg:"" help:"Its exact name."`
-	After   *int64 `xor:"start" placeholder:"N" help:"Start after this position; 0 is the beginning. Default: only new messages."`
-	Oldest  bool   `xor:"start" help:"Start with the oldest message that is kept."`
-	Count   int    `placeholder:"N" min:"0" help:"Stop after this many messages."`
+	Channel string  `arg:"" help:"Its exact name."`
+	Cursor  *string `xor:"start" placeholder:"TEXT" help:"Resume from this cursor. The first and the last go to standard error, and --json has each message's."`
+	After   *int64  `xor:"start" placeholder:"N" help:"Start after this position; 0 is the beginning. Default: only new messages."`
+	Oldest  bool    `xor:"start" help:"Start with the oldest message that is kept."`
+	Count   int     `placeholder:"N" min:"0" help:"Stop after this many messages."`
 }
 
 func (c *channelsTail) Run(ctx context.Context, parent *channelsCommand, log *slog.Logger) error {
-	after := channels.Latest
+	start := channels.Start{Position: channels.Latest, OnStart: func(first string) error {
+		_, err := fmt.Fprintln(os.Stderr, "cursor:", first)
+		return err
+	}}
 	switch {
+	case c.Cursor != nil && *c.Cursor == "":
+		return errors.New("--cursor is empty")
+	case c.Cursor != nil:
+		start.Cursor = *c.Cursor
 	case c.Oldest:
-		after = channels.Oldest
+		start.Position = channels.Oldest
 	case c.After != nil && *c.After < 0:
 		return fmt.Errorf("--after must be 0 or more, got %d", *c.After)
 	case c.After != nil:
-		after = *c.After
+		start.Position = *c.After
 	}
 	pool, err := parent.openPool(ctx)
 	if err != nil {
@@ -107,8 +115,13 @@ func (c *channelsTail) Run(ctx context.Context, parent *channelsCommand, log *sl
 	client.Logger = log
 	encoder := json.NewEncoder(os.Stdout)
 	encoder.SetEscapeHTML(false)
-	printed := 0
-	for message, err := range client.Subscribe(ctx, c.Channel, after) {
+	printed, cursor := 0, ""
+	defer func() {
+		if printed > 0 {
+			fmt.Fprintln(os.Stderr, "cursor:", cursor)
+		}
+	}()
+	for message, err := range client.Follow(ctx, c.Channel, start) {
 		switch {
 		case ctx.Err() != nil:
 			return nil
@@ -117,12 +130,16 @@ func (c *channelsTail) Run(ctx context.Context, parent *channelsCommand, log *sl
 		case err != nil:
 			return err
 		case parent.JSON:
-			err = encoder.Encode(map[string]any{"position": message.Position, "payload": message.Payload})
+			err = encoder.Encode(map[string]any{"position": message.Position, "payload": message.Payload, "cursor": message.Cursor})
 		default:
 			_, err = fmt.Println(message.Position, jobsCell(message.Payload))
 		}
-		if printed++; err != nil || printed == c.Count {
+		if err != nil {
 			return err
+		}
+		printed, cursor = printed+1, message.Cursor
+		if printed == c.Count {
+			return nil
 		}
 	}
 	return nil

@@ -32,7 +32,7 @@ const queryTimeout = 30 * time.Second
 // The errors that no retry cures.
 var (
 	ErrPruned = errors.New("retention has removed messages after this position")
-	ErrAhead  = errors.New("the channel has not reached this position")
+	ErrAhead  = errors.New("the database has gone back, through a restore or a failover")
 )
 
 // DB is a connection or a pool.

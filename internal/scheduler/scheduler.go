@@ -184,7 +184,9 @@ func (c *session) takeOver(ctx context.Context) error {
 	if !c.standIn {
 		c.gate = shutting
 		// A leader that hangs or is cut off must lose its locks, or enqueuers would stay silent.
-		err := c.exec(ctx, `SET idle_session_timeout = '10s'; SET idle_in_transaction_session_timeout = '10s'; LISTEN pgherald_scheduler; LISTEN `+stagedChannel)
+		// pgherald.leader lets subscribers believe this session's notifications; see the schema's cursors.sql.
+		err := c.exec(ctx, `SET idle_session_timeout = '10s'; SET idle_in_transaction_session_timeout = '10s';
+			SET pgherald.leader = on; LISTEN pgherald_scheduler; LISTEN `+stagedChannel)
 		if err != nil {
 			return err
 		}

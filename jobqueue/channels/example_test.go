@@ -10,7 +10,7 @@ import (
 	"github.com/pgherald/pgherald/jobqueue/channels"
 )
 
-func ExampleClient_Subscribe() {
+func ExampleClient_Follow() {
 	ctx := context.Background()
 	pool, err := pgxpool.New(ctx, "postgres://app@127.0.0.1:6432/app")
 	if err != nil {
@@ -18,12 +18,12 @@ func ExampleClient_Subscribe() {
 	}
 	defer pool.Close()
 
-	var position int64 // to resume after a restart, store it with the messages' effects
-	for message, err := range channels.New(pool).Subscribe(ctx, "orders", position) {
+	var cursor string // to resume after a restart, store it with the messages' effects
+	for message, err := range channels.New(pool).Follow(ctx, "orders", channels.Start{Cursor: cursor}) {
 		if err != nil {
 			log.Print(err)
 			return
 		}
-		fmt.Println(message.Position, message.Payload)
+		fmt.Println(message.Payload, message.Cursor)
 	}
 }

@@ -160,7 +160,7 @@ func (f *fixture) subscribe(client *channels.Client, channel string, after int64
 func (s subscription) yields(position int64, payload string) {
 	s.Helper()
 	got, err, _ := s.next()
-	if err != nil || got != (channels.Message{Position: position, Payload: payload}) {
+	if err != nil || got.Position != position || got.Payload != payload {
 		s.Fatalf("got %d %.80q and %v, want %d %.80q", got.Position, got.Payload, err, position, payload)
 	}
 }

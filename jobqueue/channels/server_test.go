@@ -84,8 +84,14 @@ func TestTheSubcommandPublishesListsAndTails(t *testing.T) {
 
 	tail := cmdtest.Launch(t, "channels", "tail", "a", "--oldest", "--json", "--upstream", f.dsn)
 	run("channels", "publish", "a", "<3>")
-	tail.AwaitLog(`{"payload":"<3>","position":3}`)
+	tail.AwaitLog(`{"cursor":"` + f.cursorAt("a", 3) + `","payload":"<3>","position":3}`)
 	f.OK(tail.Stop())
+
+	first := f.cursorAt("a", 3)
+	cmdtest.Launch(t, "channels", "tail", "a", "--upstream", f.dsn).AwaitLog("cursor: " + first)
+	run("channels", "publish", "a", "four")
+	f.contains(run("channels", "tail", "a", "--cursor", first, "--count", "1"), "4 four", "cursor: "+f.cursorAt("a", 4))
+	f.contains(run("channels", "tail", "b", "--cursor", first), "cursor must be one that was given for channel 'b'", "failed")
 }
 
 type stream struct {

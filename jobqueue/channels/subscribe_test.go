@@ -28,7 +28,7 @@ func TestSubscribeCrossesGapsLargePayloadsAndReconnects(t *testing.T) {
 	s.yields(3, "3")
 
 	large := strings.Repeat("é", 1<<19)
-	f.Exec("NOTIFY a, 'no position'; NOTIFY a, '2 seen'; NOTIFY a, '99'; NOTIFY a, '-4 x'; NOTIFY a")
+	f.Exec("NOTIFY a, 'no position'; NOTIFY a, '2 seen'; NOTIFY a, '4 items left'; NOTIFY a, '99'; NOTIFY a, '-4 x'; NOTIFY a")
 	f.Exec("SELECT pgherald.publish('a', $1) FROM generate_series(4, 9)", large)
 	f.Exec("SELECT pgherald.publish('a', ''), pgherald.publish('a', ' 7 ')")
 	f.sequence()
@@ -102,6 +102,8 @@ func TestAThousandSubscribersThatKeepUpReadNoHistory(t *testing.T) {
 	f := newFixture(t)
 	const subscribers, messages = 1000, 20
 	serve := cmdtest.Serve(t, f.dsn, "--pool-size", "4")
+	f.Exec(publishSeries, 1, 1) // a channel's first message is always read from history
+	f.cursorAt("a", 1)
 	config, err := pgxpool.ParseConfig(serve.DSN(f.database))
 	f.OK(err)
 	var log queryLog
@@ -113,7 +115,7 @@ func TestAThousandSubscribersThatKeepUpReadNoHistory(t *testing.T) {
 	var all sync.WaitGroup
 	for range subscribers {
 		all.Go(func() {
-			want := int64(1)
+			want := int64(2)
 			for m, err := range client.Subscribe(f.ctx, "a", channels.Latest) {
 				if err != nil || m.Position != want || m.Payload != strconv.FormatInt(want, 10) {
 					t.Errorf("got %+v and %v, want %d", m, err, want)
@@ -126,14 +128,14 @@ func TestAThousandSubscribersThatKeepUpReadNoHistory(t *testing.T) {
 		})
 	}
 	pgtest.Eventually(t, "all have their start", func() bool {
-		return log.count("last_position") == subscribers && pool.Stat().AcquiredConns() == 0
+		return log.count("_read_page") == subscribers && pool.Stat().AcquiredConns() == 0
 	})
 	before := log.count("")
-	for n := 1; n <= messages; n++ {
+	for n := 2; n <= messages; n++ {
 		f.Exec(publishSeries, n, n)
 	}
 	all.Wait()
-	if asked, read := log.count("")-before, log.count("history($1"); asked != 0 || read != 0 {
-		t.Fatalf("%d queries while keeping up, and %d reads of history", asked, read)
+	if asked := log.count("") - before; asked != 0 {
+		t.Fatalf("%d queries while keeping up", asked)
 	}
 }

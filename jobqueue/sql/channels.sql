@@ -113,8 +113,14 @@ DECLARE
     backlog    CONSTANT int := 5; -- batches, beyond which other channels overtake
     places     tid[]; -- staged rows are never updated, so they stay where they are
     message    record;
+    present    bigint; -- epoch
 BEGIN
     PERFORM pg_advisory_xact_lock(1885825124, 6);
+    -- An epoch or a position that subscribers have seen must survive a crash.
+    IF current_setting('synchronous_commit') = 'off' THEN
+        SET LOCAL synchronous_commit = on;
+    END IF;
+    present := pgherald._enter_epoch();
     SELECT array_agg(ctid) FILTER (WHERE bytes <= most_bytes), count(*) = most_rows OR max(bytes) > most_bytes INTO places, more
     FROM (SELECT ctid, sum(octet_length(payload)) OVER (ORDER BY id ROWS UNBOUNDED PRECEDING) AS bytes
           FROM pgherald._staged ORDER BY id LIMIT most_rows) oldest;
@@ -128,10 +134,6 @@ BEGIN
             FROM (SELECT octet_length(payload) AS size FROM pgherald._staged ORDER BY id LIMIT backlog * most_rows + 1) oldest) THEN
             places := ARRAY(SELECT unnest(places) UNION SELECT unnest(pgherald._overtakers(most_rows, most_bytes)));
         END IF;
-    END IF;
-    -- A position that listeners have seen must survive a crash, or it would be given again.
-    IF current_setting('synchronous_commit') = 'off' THEN
-        SET LOCAL synchronous_commit = on;
     END IF;
 
     FOR message IN
@@ -150,15 +152,20 @@ BEGIN
                   UNION ALL SELECT NULL, channel, NULL, last_pos, published_at FROM advanced) kept
             WINDOW backwards AS (PARTITION BY channel ORDER BY id DESC NULLS FIRST ROWS UNBOUNDED PRECEDING)
         ), stored AS (
-            INSERT INTO pgherald._published SELECT pos, published_at, channel, payload FROM numbered WHERE id IS NOT NULL ORDER BY id
+            INSERT INTO pgherald._published SELECT pos, published_at, channel, payload, present FROM numbered WHERE id IS NOT NULL ORDER BY id
         )
-        SELECT id, channel, CASE WHEN length(pos::text) + 1 + octet_length(payload) > 7999 THEN pos::text ELSE pos || ' ' || payload END AS payload
+        SELECT id, channel, false AS misleads,
+               CASE WHEN length(pos::text) + 1 + octet_length(payload) > 7999 THEN pos::text ELSE pos || ' ' || payload END AS payload
         FROM numbered WHERE id IS NOT NULL
         UNION ALL
         -- Postgres would keep the first of a transaction's identical notifications, and end "on, off, on" as "off".
-        SELECT max(id), channel, payload FROM taken WHERE NOT keep GROUP BY channel, payload
+        SELECT max(id), channel, payload ~ '^[0-9]+ ', payload FROM taken WHERE NOT keep GROUP BY channel, payload
         ORDER BY id
     LOOP
+        IF message.misleads THEN
+            UPDATE pgherald._channels SET mixed = true WHERE channel = message.channel AND NOT mixed;
+            PERFORM pg_notify('pgherald_epoch', '') WHERE FOUND;
+        END IF;
         PERFORM pg_notify(message.channel, message.payload);
     END LOOP;
     delivered := cardinality(places);
@@ -183,8 +190,11 @@ BEGIN
         PERFORM pg_advisory_xact_lock(1885825124, 6);
         total := total + expired.n;
         pruned := (SELECT pruned_pos FROM pgherald._channels WHERE channel = expired.channel);
+        CONTINUE WHEN expired.pos <= pruned;
+        UPDATE pgherald._channels SET pruned_pos = expired.pos,
+            pruned_epoch = (SELECT epoch FROM pgherald._published WHERE channel = expired.channel AND pos = expired.pos)
+        WHERE channel = expired.channel;
         DELETE FROM pgherald._published WHERE channel = expired.channel AND pos > pruned AND pos <= expired.pos;
-        UPDATE pgherald._channels SET pruned_pos = greatest(pruned, expired.pos) WHERE channel = expired.channel;
     END LOOP;
     RETURN total = batch;
 END $$;

@@ -30,6 +30,7 @@ var scenarios = map[string]func(*scene){
 	"killed connection":   (*scene).killedConnection,
 	"shutdown in mid-job": (*scene).shutdown,
 	"resuming a channel":  (*scene).resume,
+	"cursors":             (*scene).cursors,
 	"enqueue":             (*scene).enqueue,
 	"odd jobs":            (*scene).oddJobs,
 }
@@ -225,7 +226,7 @@ func (s *scene) resume() {
 		}
 	}
 	allHave("message 2 ")
-	s.Exec(`NOTIFY "A ""b", 'no position'; NOTIFY "A ""b", '2 seen'; NOTIFY "A ""b", '99'`)
+	s.Exec(`NOTIFY "A ""b", 'no position'; NOTIFY "A ""b", '2 seen'; NOTIFY "A ""b", '3 items left'; NOTIFY "A ""b", '99'`)
 	publish("repeat('x', 1048576), '', '4 x'")
 	allHave("message 5 ")
 	tails[0].Signal(syscall.SIGSTOP)
@@ -248,6 +249,27 @@ func (s *scene) resume() {
 	for after, want := range map[string]string{"5": "pruned", "9": "ahead", "oldest": "message 7 kept"} {
 		s.start("tail", s.proxied, after).AwaitLog(want)
 	}
+}
+
+func (s *scene) cursors() {
+	publish := func(position, payload string) (cursor string) {
+		s.Exec(`SELECT pgherald.publish('A "b', $1)`, payload)
+		s.Await(position, `SELECT pgherald.last_position('A "b')`)
+		return s.Text(`SELECT pgherald.cursor(ARRAY['A "b'])`)
+	}
+	first := publish("1", "kept")
+	tail := s.start("tail", s.proxied, "latest")
+	tail.AwaitLog("cursor " + first)
+	second := publish("2", "undone")
+	tail.AwaitLog("cursor " + second + "\nmessage 2 undone")
+
+	// As a restore does, under a subscriber that stays connected. The channel passes its position at once.
+	s.Exec(`SELECT pg_advisory_xact_lock(1885825124, 6); UPDATE pgherald._epochs SET epoch = epoch;
+		DELETE FROM pgherald._published WHERE pos = 2; UPDATE pgherald._channels SET last_pos = 1;
+		SELECT pgherald.publish('A "b', p) FROM unnest('{new,newer}'::text[]) p`)
+	tail.AwaitLog("ahead")
+	s.start("tail", s.direct, second).AwaitLog("ahead")
+	s.start("tail", s.direct, first).AwaitLog("message 2 new")
 }
 
 func (s *scene) enqueue() {

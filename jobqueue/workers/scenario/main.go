@@ -119,16 +119,25 @@ func enqueue(ctx context.Context, pool *pgxpool.Pool, _ string) error {
 	return nil
 }
 
-func tail(ctx context.Context, pool *pgxpool.Pool, start string) (err error) {
-	after := channels.Oldest
-	if start != "oldest" {
-		if after, err = strconv.ParseInt(start, 10, 64); err != nil {
-			return err
-		}
+func tail(ctx context.Context, pool *pgxpool.Pool, after string) error {
+	start := channels.Start{OnStart: func(cursor string) error {
+		_, err := fmt.Println("cursor", cursor)
+		return err
+	}}
+	switch position, err := strconv.ParseInt(after, 10, 64); {
+	case err == nil:
+		start.Position = position
+	case after == "oldest":
+		start.Position = channels.Oldest
+	case after == "latest":
+		start.Position = channels.Latest
+	default:
+		start.Cursor = after
 	}
-	for message, err := range channels.New(pool).Subscribe(ctx, `A "b`, after) {
+	for message, err := range channels.New(pool).Follow(ctx, `A "b`, start) {
 		switch {
 		case err == nil:
+			fmt.Println("cursor", message.Cursor)
 			fmt.Printf("message %d %.10s %d\n", message.Position, message.Payload, len(message.Payload))
 		case errors.Is(err, channels.ErrPruned):
 			fmt.Println("pruned")

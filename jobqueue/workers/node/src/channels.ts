@@ -5,6 +5,8 @@ export interface Message {
   /** Counts from 1 in each channel, without holes. */
   position: number;
   payload: string;
+  /** Resumes after this message. */
+  cursor: string;
 }
 
 /** Retention has removed messages that the subscriber has not had. */
@@ -12,7 +14,7 @@ export class PrunedError extends Error {
   override name = "PrunedError";
 }
 
-/** The position is beyond the channel's last, as after a restore from a backup. */
+/** The subscriber has had messages that the database has not: it was restored, or failed over. */
 export class AheadError extends Error {
   override name = "AheadError";
 }
@@ -27,104 +29,143 @@ export async function publish(db: Queryable, channel: string, payload: string): 
   await db.query("SELECT pgherald.publish($1, $2)", [channel, payload]);
 }
 
-// Beyond this many notifications the oldest are dropped, which shows as a gap that history fills.
+export interface SubscribeOptions {
+  /** Gets the first cursor, before any message. */
+  onStart?: (cursor: string) => void | Promise<void>;
+  signal?: AbortSignal;
+  logger?: Logger;
+}
+
+// Beyond this many notifications, history serves.
 const MAX_WAITING = 4096;
 // Not supported, bad data, login refused, no such database, no such schema, no such function or no right to it.
 const LASTING = /^(0A|22|28|3D|3F|42)/;
-// The right to read history is checked now, and not at the first gap: Postgres does that even for a call that is never made.
-const LAST =
-  "SELECT pgherald.last_position($1)::text AS last, (SELECT pos FROM pgherald.history($1) WHERE (SELECT false))";
-const PAGE = `SELECT pos::text AS position, payload FROM (
-    SELECT pos, payload, sum(octet_length(payload)) OVER (ORDER BY pos ROWS UNBOUNDED PRECEDING) AS bytes
-    FROM pgherald.history($1, $2)) sized
-  WHERE bytes <= 4194304 ORDER BY pos`;
+// Notified when the epoch or the sequencer has changed.
+const EPOCH_CHANNEL = "pgherald_epoch";
+const NAMED_STARTS = new Map([
+  ["latest", -1],
+  ["oldest", -2],
+]);
+// The first row has no payload.
+const PAGE = "SELECT stem, sequencer, after::text, last::text, payload FROM pgherald._read_page($1, $2, $3)";
+
+/** Where a subscription stands. It has a cursor from the first read on. */
+interface Place {
+  cursor: string | null;
+  position: number;
+}
 
 /**
- * Yields each message after the given position, once and in order; 0 is the channel's beginning. It outlasts any
- * outage, and ends when the signal is aborted. It throws PrunedError, AheadError, or a refusal such as a missing grant.
+ * Yields each message after a cursor, a position, "latest" or "oldest", once and in order. It outlasts any outage, and
+ * ends when the signal is aborted. It throws PrunedError, AheadError, or a refusal such as a missing grant.
  */
 export async function* subscribe(
   pool: pg.Pool,
   channel: string,
-  after: number | "latest" | "oldest",
-  { signal = new AbortController().signal, logger = console }: { signal?: AbortSignal; logger?: Logger } = {},
+  after: string | number,
+  { onStart, signal = new AbortController().signal, logger = console }: SubscribeOptions = {},
 ): AsyncGenerator<Message, void> {
-  if (after !== "latest" && after !== "oldest" && !(Number.isSafeInteger(after) && after >= 0)) {
-    throw new RangeError(`after must be a position, "latest" or "oldest", got ${after}`);
+  if (typeof after !== "string" && !(Number.isSafeInteger(after) && after >= 0)) {
+    throw new RangeError(`after must be a cursor, a position, "latest" or "oldest", got ${after}`);
   }
   if (channel === "" || Buffer.byteLength(channel) > 63 || channel.includes("\0")) {
     throw new RangeError("channel must be 1 to 63 bytes long, none of them zero");
   }
-  const cursor = { after };
+  const position = typeof after === "number" ? after : NAMED_STARTS.get(after);
+  const place: Place = position === undefined ? { cursor: String(after), position: 0 } : { cursor: null, position };
+  let started = false;
+  for await (const event of followThroughOutages(pool, channel, place, signal, logger)) {
+    if (signal.aborted) return;
+    if (typeof event !== "string") yield event;
+    else if (!started) await onStart?.(event);
+    started = true;
+  }
+}
+
+async function* followThroughOutages(
+  pool: pg.Pool,
+  channel: string,
+  place: Place,
+  signal: AbortSignal,
+  logger: Logger,
+): AsyncGenerator<Message | string, void> {
   const backoff = new Backoff();
   while (!signal.aborted) {
     try {
-      for await (const message of follow(pool, channel, cursor, signal)) {
-        if (signal.aborted) return;
-        cursor.after = message.position;
-        yield message;
-      }
+      yield* follow(pool, channel, place, signal);
     } catch (error) {
       if (sqlState(error) === "PH003") throw new PrunedError((error as Error).message, { cause: error });
-      if (error instanceof AheadError || LASTING.test(sqlState(error))) throw error;
+      if (sqlState(error) === "PH004") throw new AheadError((error as Error).message, { cause: error });
+      if (LASTING.test(sqlState(error))) throw error;
       logger.warn(`pgherald: the subscriber of ${channel} will reconnect: ${error}`);
       await backoff.sleep(signal);
     }
   }
 }
 
-/** Works on one connection until that fails. The caller moves the cursor at each message. */
+/** Works on one connection until that fails. Before each page of history it yields the cursor that it has checked. */
 async function* follow(
   pool: pg.Pool,
   channel: string,
-  cursor: { after: number | "latest" | "oldest" },
+  place: Place,
   signal: AbortSignal,
-): AsyncGenerator<Message, void> {
+): AsyncGenerator<Message | string, void> {
   const bell = new Bell();
   const session = new Session(pool, bell);
-  const waiting: string[] = [];
-  let mayHaveLost = true;
-  session.client.on("notification", ({ payload = "" }) => {
-    if (/^\d+( |$)/.test(payload) && waiting.push(payload) > MAX_WAITING) waiting.shift();
+  const waiting: pg.Notification[] = [];
+  let mustRead = true;
+  let stem = ""; // of the cursors
+  let sequencer = 0; // the only process whose notifications are believed
+  session.client.on("notification", (notification) => {
+    if (notification.channel === EPOCH_CHANNEL || waiting.length === MAX_WAITING) mustRead = true;
+    else waiting.push(notification);
     bell.ring();
   });
   // With on_loss = "warn", pgherald tells of a loss by a warning.
   session.client.on("notice", () => {
-    mayHaveLost = true;
+    mustRead = true;
     bell.ring();
   });
-  const position = (): number => (typeof cursor.after === "number" ? cursor.after : 0);
 
-  async function* readUntil(goal: number): AsyncGenerator<Message, void> {
-    while (position() < goal) {
-      const { rows } = await session.client.query(PAGE, [channel, cursor.after === "oldest" ? null : cursor.after]);
-      if (rows.length === 0) return;
-      for (const row of rows) yield { position: Number(row.position), payload: row.payload };
-    }
+  function moveTo(position: number): string {
+    place.position = position;
+    place.cursor = stem + position;
+    return place.cursor;
+  }
+
+  function advance(payload: string): Message {
+    const position = place.position + 1;
+    return { position, payload, cursor: moveTo(position) };
+  }
+
+  async function* read(): AsyncGenerator<Message | string, void> {
+    mustRead = false;
+    waiting.length = 0; // the read covers them
+    const [head, ...rows] = (await session.client.query(PAGE, [channel, place.cursor, place.position])).rows;
+    ({ stem, sequencer } = head);
+    yield moveTo(Number(head.after));
+    for (const row of rows) yield advance(row.payload);
+    mustRead ||= place.position < Number(head.last);
   }
 
   signal.addEventListener("abort", bell.ring);
   try {
-    await session.open([channel]);
+    await session.open([EPOCH_CHANNEL, channel]);
     while (!signal.aborted) {
       session.throwIfFailed();
-      if (mayHaveLost) {
-        mayHaveLost = false;
-        const last = Number((await session.client.query(LAST, [channel])).rows[0].last);
-        if (position() > last) throw new AheadError(`the channel ${channel} is at ${last}, not ${position()}`);
-        if (cursor.after !== "latest") yield* readUntil(last);
-        if (typeof cursor.after !== "number") cursor.after = last;
+      if (mustRead) {
+        yield* read();
+        continue;
       }
       const notification = waiting.shift();
       if (notification === undefined) {
         await bell.wait();
         continue;
       }
-      const announced = Number.parseInt(notification, 10);
-      const space = notification.indexOf(" ");
-      if (space > 0 && announced === position() + 1)
-        yield { position: announced, payload: notification.slice(space + 1) };
-      else yield* readUntil(announced);
+      const [, announced = 0, payload] = /^(\d+)(?: (.*))?$/s.exec(notification.payload ?? "") ?? [];
+      const isNext = Number(announced) === place.position + 1;
+      if (notification.processId === sequencer && isNext && payload !== undefined) yield advance(payload);
+      else mustRead = Number(announced) > place.position;
     }
   } finally {
     signal.removeEventListener("abort", bell.ring);

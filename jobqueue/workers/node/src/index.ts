@@ -1,4 +1,12 @@
-export { AheadError, type Message, notify, PrunedError, publish, subscribe } from "./channels.js";
+export {
+  AheadError,
+  type Message,
+  notify,
+  PrunedError,
+  publish,
+  type SubscribeOptions,
+  subscribe,
+} from "./channels.js";
 export type { Logger, Queryable } from "./connection.js";
 export { enqueue, enqueueMany, type JobSpec } from "./enqueue.js";
 export { GiveUp, type Job, Release } from "./job.js";

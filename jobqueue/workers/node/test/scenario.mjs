@@ -47,9 +47,10 @@ const commands = {
 
   async tail() {
     try {
-      const after = argument === "oldest" ? argument : Number(argument);
-      for await (const { position, payload } of subscribe(pool, 'A "b', after, { signal: stop.signal })) {
-        console.log(`message ${position} ${payload.slice(0, 10)} ${payload.length}`);
+      const after = /^\d+$/.test(argument) ? Number(argument) : argument;
+      const options = { signal: stop.signal, onStart: (cursor) => console.log(`cursor ${cursor}`) };
+      for await (const { position, payload, cursor } of subscribe(pool, 'A "b', after, options)) {
+        console.log(`cursor ${cursor}\nmessage ${position} ${payload.slice(0, 10)} ${payload.length}`);
       }
     } catch (error) {
       if (!(error instanceof PrunedError || error instanceof AheadError)) throw error;

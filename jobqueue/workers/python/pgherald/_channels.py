@@ -3,17 +3,23 @@
 import re
 import threading
 from collections import deque
-from collections.abc import Generator, Iterator
-from typing import Literal, NamedTuple
+from collections.abc import Callable, Generator, Iterator
+from typing import NamedTuple
 
 import psycopg
 
 from ._connection import Backoff, Connection, Listener, connect, log
 
 
-class Message(NamedTuple):
+class _Pair(NamedTuple):
     position: int  # counts from 1 in each channel, without holes
     payload: str
+
+
+class Message(_Pair):
+    """Unpacks as (position, payload)."""
+
+    cursor: str = ""  # resumes after this message
 
 
 class PrunedError(Exception):
@@ -21,103 +27,120 @@ class PrunedError(Exception):
 
 
 class AheadError(Exception):
-    """The position is beyond the channel's last, as after a restore from a backup."""
+    """The subscriber has had messages that the database has not: it was restored, or failed over."""
 
-
-Start = int | Literal["latest", "oldest"]
 
 _NOTIFICATION = re.compile(r"([0-9]{1,19})(?: (.*))?", re.DOTALL)
 # Not supported, bad data, no such schema, no such function or no right to it. A refused login has no code in libpq.
 _LASTING = ("0A", "22", "3F", "42")
-# The right to read history is checked now, not at the first gap: Postgres does that even for a call that is never made.
-_LAST = "SELECT pgherald.last_position(%s), (SELECT pos FROM pgherald.history('') WHERE (SELECT false))"
-_PAGE = """SELECT pos, payload FROM (
-        SELECT pos, payload, sum(octet_length(payload)) OVER (ORDER BY pos ROWS UNBOUNDED PRECEDING) AS bytes
-        FROM pgherald.history(%s, %s)) sized
-    WHERE bytes <= 4194304 ORDER BY pos"""
+_EPOCH_CHANNEL = "pgherald_epoch"  # notified when the epoch or the sequencer has changed
+_NAMED_STARTS = {"latest": -1, "oldest": -2}
+_MAX_WAITING = 4096  # beyond this many notifications, history serves
+# The first row has no payload.
+_PAGE = "SELECT stem, sequencer, after, last, payload FROM pgherald._read_page(%s, %s, %s)"
 
 
 def subscribe(
-    conninfo: str, channel: str, after: Start, *, stop: threading.Event | None = None
+    conninfo: str,
+    channel: str,
+    after: str | int,
+    *,
+    on_start: Callable[[str], object] | None = None,
+    stop: threading.Event | None = None,
 ) -> Generator[Message, None, None]:
-    """Yield each message after the given position, once and in order; 0 is the channel's beginning.
+    """Yield each message after a cursor, a position, "latest" or "oldest", once and in order.
 
-    Once connected it outlasts any outage, and ends within a second of stop being set. It raises
-    PrunedError, AheadError, or a refusal such as a missing grant.
+    on_start gets the first cursor, before any message. Once connected it outlasts any outage, and ends within
+    a second of stop being set. It raises PrunedError, AheadError, or a refusal such as a missing grant.
     """
-    if after not in ("latest", "oldest") and not (isinstance(after, int) and after >= 0):
-        raise ValueError(f"after must be a position, 'latest' or 'oldest', got {after!r}")
+    if not isinstance(after, str) and not (isinstance(after, int) and after >= 0):
+        raise ValueError(f"after must be a cursor, a position, 'latest' or 'oldest', got {after!r}")
     if not 1 <= len(channel.encode()) <= 63 or "\0" in channel:
         raise ValueError("channel must be 1 to 63 bytes long, none of them zero")
     stop = stop or threading.Event()
-    cursor, backoff, connected = _Cursor(channel, after), Backoff(), False
+    for event in _follow_through_outages(conninfo, _Place(channel, after), stop):
+        if stop.is_set():
+            return
+        if isinstance(event, Message):
+            yield event
+        elif on_start:
+            on_start(event)
+            on_start = None
+
+
+class _Place:
+    """Where a subscription stands, and what it has heard since it last read history."""
+
+    def __init__(self, channel: str, after: str | int) -> None:
+        self.channel = channel
+        self._cursor = after if isinstance(after, str) and after not in _NAMED_STARTS else None
+        self._position = _NAMED_STARTS.get(after, 0) if isinstance(after, str) else after
+        self._stem = ""  # of the cursors
+        self._sequencer = 0  # the only process whose notifications are believed
+        self._must_read = True
+        self._waiting: deque[tuple[re.Match[str], int]] = deque()
+
+    def follow(self, conn: Connection, stop: threading.Event) -> Iterator[Message | str]:
+        """Work on one connection until that fails. Before each page of history, yield the cursor that it checked."""
+        self._lost()
+        listener = Listener(conn, [_EPOCH_CHANNEL, self.channel], self._notified, self._lost)
+        while not stop.is_set():
+            if self._must_read:
+                yield from self._read(conn)
+            elif not self._waiting:
+                listener.wait(timeout=1)
+            else:
+                match, sender = self._waiting.popleft()
+                position, payload = int(match[1]), match[2]
+                if sender == self._sequencer and position == self._position + 1 and payload is not None:
+                    yield self._advance(payload)
+                else:
+                    self._must_read = position > self._position
+
+    def _notified(self, channel: str, payload: str, sender: int) -> None:
+        if channel == _EPOCH_CHANNEL or len(self._waiting) == _MAX_WAITING:
+            self._lost()
+        elif match := _NOTIFICATION.fullmatch(payload):
+            self._waiting.append((match, sender))
+
+    def _lost(self) -> None:
+        self._must_read = True
+
+    def _read(self, conn: Connection) -> Iterator[Message | str]:
+        self._must_read = False
+        self._waiting.clear()  # the read covers them
+        head, *rows = conn.execute(_PAGE, [self.channel, self._cursor, self._position]).fetchall()
+        self._stem, self._sequencer, after, last, _ = head
+        yield self._move_to(after)
+        for *_, payload in rows:
+            yield self._advance(payload)
+        if self._position < last:
+            self._must_read = True
+
+    def _move_to(self, position: int) -> str:
+        self._position = position
+        self._cursor = f"{self._stem}{position}"
+        return self._cursor
+
+    def _advance(self, payload: str) -> Message:
+        message = Message(self._position + 1, payload)
+        message.cursor = self._move_to(message.position)
+        return message
+
+
+def _follow_through_outages(conninfo: str, place: _Place, stop: threading.Event) -> Iterator[Message | str]:
+    backoff, connected = Backoff(), False
     while not stop.is_set():
         try:
             with connect(conninfo) as conn:
                 connected = True
-                for message in cursor.follow(conn, stop):
-                    if stop.is_set():
-                        return
-                    cursor.after = message.position
-                    yield message
+                yield from place.follow(conn, stop)
         except psycopg.Error as error:
             if error.sqlstate == "PH003":
                 raise PrunedError(error.diag.message_primary) from error
+            if error.sqlstate == "PH004":
+                raise AheadError(error.diag.message_primary) from error
             if not connected or (error.sqlstate or "").startswith(_LASTING):
                 raise
-            log.warning("the subscriber of %s will reconnect: %s", channel, error)
+            log.warning("the subscriber of %s will reconnect: %s", place.channel, error)
             stop.wait(backoff.next())
-
-
-class _Cursor:
-    """The caller of follow moves after at each message."""
-
-    def __init__(self, channel: str, after: Start) -> None:
-        self.channel, self.after = channel, after
-        self._may_have_lost = True
-        # When it is full the oldest are dropped, which shows as a gap that history fills.
-        self._waiting: deque[re.Match[str]] = deque(maxlen=4096)
-
-    @property
-    def _position(self) -> int:
-        return self.after if isinstance(self.after, int) else 0
-
-    def follow(self, conn: Connection, stop: threading.Event) -> Iterator[Message]:
-        self._waiting.clear()
-        self._lost()
-        listener = Listener(conn, [self.channel], self._notified, self._lost)
-        while not stop.is_set():
-            if self._may_have_lost:
-                self._may_have_lost = False
-                yield from self._catch_up(conn)
-            elif not self._waiting:
-                listener.wait(timeout=1)
-            else:
-                position, payload = self._waiting.popleft().groups()
-                if payload is not None and int(position) == self._position + 1:
-                    yield Message(int(position), payload)
-                else:
-                    yield from self._read_until(conn, int(position))
-
-    def _notified(self, _: str, payload: str) -> None:
-        if match := _NOTIFICATION.fullmatch(payload):
-            self._waiting.append(match)
-
-    def _lost(self) -> None:
-        self._may_have_lost = True
-
-    def _catch_up(self, conn: Connection) -> Iterator[Message]:
-        [(last, _)] = conn.execute(_LAST, [self.channel])
-        if self._position > last:
-            raise AheadError(f"the channel {self.channel} is at {last}, not {self._position}")
-        if self.after != "latest":
-            yield from self._read_until(conn, last)
-        if not isinstance(self.after, int):
-            self.after = last
-
-    def _read_until(self, conn: Connection, goal: int) -> Iterator[Message]:
-        while self._position < goal:
-            page = conn.execute(_PAGE, [self.channel, None if self.after == "oldest" else self.after]).fetchall()
-            if not page:
-                return
-            yield from map(Message._make, page)

@@ -37,16 +37,22 @@ def set_read_committed(conn: Connection) -> None:
 
 
 class Listener:
-    """Calls notified(channel, payload), and lost() at a warning, by which pgherald may tell of a loss.
+    """Calls notified(channel, payload, sender), and lost() at a warning, by which pgherald may tell of a loss.
 
     The calls happen during the connection's queries, and in wait.
     """
 
     def __init__(
-        self, conn: Connection, channels: Iterable[str], notified: Callable[[str, str], None], lost: Callable[[], None]
+        self,
+        conn: Connection,
+        channels: Iterable[str],
+        notified: Callable[[str, str, int], None],
+        lost: Callable[[], None],
     ) -> None:
         self._conn, self._notified = conn, notified
-        conn.add_notify_handler(lambda notification: notified(notification.channel, notification.payload))
+        conn.add_notify_handler(
+            lambda notification: notified(notification.channel, notification.payload, notification.pid)
+        )
         conn.add_notice_handler(lambda _: lost())
         for channel in channels:
             conn.execute(sql.SQL("LISTEN {}").format(sql.Identifier(channel)))
@@ -68,7 +74,8 @@ class Listener:
     def _dispatch(self) -> bool:
         encoding, found = self._conn.info.encoding, False
         while notification := self._conn.pgconn.notifies():
-            self._notified(notification.relname.decode(encoding), notification.extra.decode(encoding))
+            channel, payload = notification.relname.decode(encoding), notification.extra.decode(encoding)
+            self._notified(channel, payload, notification.be_pid)
             found = True
         return found
 

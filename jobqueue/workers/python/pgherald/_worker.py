@@ -215,7 +215,7 @@ class Worker:
                 self._ended.wait(backoff.next())
 
     def _claim(self, conn: Connection, rung: socket.socket) -> None:
-        def notified(channel: str, _: str) -> None:
+        def notified(channel: str, *_: object) -> None:
             self._may_have_jobs[channel.removeprefix("pgherald_jobs_")] = True
 
         def lost() -> None:

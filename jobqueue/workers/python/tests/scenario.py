@@ -64,7 +64,12 @@ def tail(dsn, after):
     stop = threading.Event()
     signal.signal(signal.SIGTERM, lambda *_: threading.Thread(target=stop.set).start())
     try:
-        for position, payload in pgherald.subscribe(dsn, 'A "b', after if after == "oldest" else int(after), stop=stop):
+        after = int(after) if after.isdigit() else after
+        for message in pgherald.subscribe(
+            dsn, 'A "b', after, on_start=lambda c: print("cursor", c, flush=True), stop=stop
+        ):
+            position, payload = message
+            print("cursor", message.cursor)
             print("message", position, payload[:10], len(payload), flush=True)
     except pgherald.PrunedError:
         print("pruned")
