@@ -1,15 +1,3 @@
-// Package catalog knows which functions and relations of a database have
-// effects on a session, and how sure that is.
-//
-// A function can do to a session whatever a statement can, and its call shows
-// none of it. So one Reader for each database reads the sources of functions,
-// on a service connection that no client's cancel, role or timeout can touch,
-// and the scanner looks out for the names of those that have an effect.
-//
-// The list is an optimisation, and safety does not rest on it: while a View is
-// not Complete, and after its Edition has changed, a backend is scrubbed before
-// another client gets it. Reads run one at a time, so a view never replaces a
-// newer one. A database that nobody queries is not read.
 package catalog
 
 import (
@@ -17,15 +5,11 @@ import (
 	"errors"
 	"log/slog"
 	"reflect"
-	"slices"
-	"strings"
 	"sync"
 	"sync/atomic"
 	"time"
 
 	"github.com/jackc/pgx/v5/pgconn"
-
-	"github.com/pgherald/pgherald/proxy/internal/sqlscan"
 )
 
 const (
@@ -38,47 +22,6 @@ const (
 	// idleReads is how many intervals without a query make the reader rest.
 	idleReads = 12
 )
-
-// State is how far a View can be trusted.
-type State uint8
-
-const (
-	// Unsure is a view that is unreadable, cut short, too old, or older than DDL that has passed.
-	Unsure State = iota
-	// Complete is one that is less than a second old.
-	Complete
-	// Resting is one that nobody has needed lately. Await brings it up to date.
-	Resting
-)
-
-// View is an immutable list of the names whose use has an effect.
-type View struct {
-	State     State
-	Functions sqlscan.Functions
-	// Edition changes with Functions. It is 0 until the first read has succeeded.
-	Edition uint64
-	// PrivatePlans is set if a plan may hold a value of the session that made it, and so must not serve another client.
-	PrivatePlans bool
-	// Untraceable is set if a name with an effect can run without being named: through an operator,
-	// a cast, a type or domain, an operator class or an event trigger on DDL. It changes the Edition.
-	Untraceable bool
-	// TypesVersion changes whenever a type that a PL/pgSQL function declares has changed. It is 0 until the first read.
-	TypesVersion uint64
-	// DeclaresTypes is set if a PL/pgSQL function declares %TYPE, %ROWTYPE, or a user's type or table.
-	DeclaresTypes bool
-	// PathMatters is set if search_path decides which type such a declaration means.
-	PathMatters bool
-	// SettingNames has up to 64 custom settings that functions and policies read, sorted and in lower case.
-	SettingNames []string
-	// extensions has the prefixes of the settings of the libraries that every backend loads.
-	extensions []string
-}
-
-// IsPlaceholder reports whether a setting is known to be one of the application's own, whose value nothing checks.
-func (v *View) IsPlaceholder(name string) bool {
-	prefix, _, custom := strings.Cut(name, ".")
-	return custom && v.Edition > 0 && !slices.Contains(v.extensions, prefix)
-}
 
 // Options say how a Reader gets at its database.
 type Options struct {
@@ -99,11 +42,14 @@ type Reader struct {
 	mu          sync.Mutex         // guards the rest
 	stop        context.CancelFunc // set while it runs
 	asked       uint64             // counts the demands for a read that has yet to begin
+	askedFull   uint64             // the latest of them for more than the types
 	invalidated uint64             // the latest of them that DDL has made
 	waiters     []waiter
 	failing     bool
 
-	sources sources // belongs to the goroutine that runs
+	// These belong to the goroutine that runs.
+	mirror   mirror
+	answered uint64 // the latest demand that a full read has met
 }
 
 type waiter struct {
@@ -149,7 +95,7 @@ func (r *Reader) Invalidate() {
 	defer r.mu.Unlock()
 	r.demote(Complete)
 	r.demand()
-	r.invalidated = r.asked
+	r.askedFull, r.invalidated = r.asked, r.asked
 }
 
 // Await calls done, on another goroutine, once the view is as new as this call and that of
@@ -157,6 +103,20 @@ func (r *Reader) Invalidate() {
 func (r *Reader) Await(done func()) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
+	r.wait(done)
+	r.askedFull = r.asked
+}
+
+// AwaitTypes is Await for a caller that needs only TypesVersion, DeclaresTypes and PathMatters to be as new as the call.
+// While no function has changed that takes one query, which all who wait share.
+func (r *Reader) AwaitTypes(done func()) {
+	r.used.Store(true)
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	r.wait(done)
+}
+
+func (r *Reader) wait(done func()) {
 	r.demand()
 	r.waiters = append(r.waiters, waiter{r.asked, time.AfterFunc(patience, func() {
 		r.mu.Lock()
@@ -165,9 +125,6 @@ func (r *Reader) Await(done func()) {
 		done()
 	}), done})
 }
-
-// AwaitTypes is Await for a caller that needs only TypesVersion, DeclaresTypes and PathMatters to be as new as the call.
-func (r *Reader) AwaitTypes(done func()) { r.Await(done) }
 
 // Rest closes the connection, if there is one, until the view is needed again.
 func (r *Reader) Rest() {
@@ -219,14 +176,12 @@ func (r *Reader) run(life context.Context) {
 }
 
 func (r *Reader) poll(ctx context.Context) {
-	defer r.sources.close()
+	defer r.mirror.conn.close()
 	for idle := 0; idle < idleReads; idle++ {
 		r.refresh(ctx)
-		select {
-		case <-ctx.Done():
+		r.pause(ctx)
+		if ctx.Err() != nil {
 			return
-		case <-r.wake:
-		case <-time.After(interval):
 		}
 		if r.used.Swap(false) {
 			idle = 0
@@ -234,32 +189,88 @@ func (r *Reader) poll(ctx context.Context) {
 	}
 }
 
-func (r *Reader) refresh(ctx context.Context) {
+// pause serves those who wait for the types alone, until a full read is due.
+func (r *Reader) pause(ctx context.Context) {
+	due := time.Now().Add(interval)
+	timer := time.NewTimer(interval)
+	defer timer.Stop()
+	for {
+		select {
+		case <-ctx.Done():
+			return
+		case <-timer.C:
+			return
+		case <-r.wake:
+		}
+		if time.Now().After(due) || !r.confirmTypes(ctx, due) {
+			return
+		}
+	}
+}
+
+// confirmTypes serves the waiters if they need only the types and those have not changed, and reports whether it did.
+func (r *Reader) confirmTypes(ctx context.Context, due time.Time) bool {
+	asked, needsFull := r.takeDemands()
+	if needsFull {
+		return false
+	}
+	finish := r.demoteAfter(time.Until(due) + overdue)
+	same := r.mirror.hasSameTypes(ctx)
+	finish()
+	if same {
+		r.serve(asked)
+	}
+	return same
+}
+
+// takeDemands returns the latest demand, which a read that begins now will meet, and whether that must be a full read.
+func (r *Reader) takeDemands() (asked uint64, needsFull bool) {
 	r.mu.Lock()
-	asked, reading := r.asked, true
+	defer r.mu.Unlock()
 	select {
 	case <-r.wake:
 	default:
 	}
-	r.mu.Unlock()
-	late := time.AfterFunc(overdue, func() {
+	return r.asked, r.askedFull > r.answered
+}
+
+func (r *Reader) refresh(ctx context.Context) {
+	asked, _ := r.takeDemands()
+	finish := r.demoteAfter(overdue)
+	found, err := r.mirror.read(ctx, r.options.Connect)
+	finish()
+	if ctx.Err() != nil {
+		return
+	}
+	r.answered = asked
+	r.publish(found, err, asked)
+	r.serve(asked)
+}
+
+// demoteAfter makes a complete view unsure unless finish is called in time.
+func (r *Reader) demoteAfter(limit time.Duration) (finish func()) {
+	finished := false
+	timer := time.AfterFunc(limit, func() {
 		r.mu.Lock()
 		defer r.mu.Unlock()
-		if reading {
+		if !finished {
 			r.demote(Complete)
 		}
 	})
-	defer late.Stop()
-	functions, err := r.sources.read(ctx, r.options.Connect)
+	return func() {
+		timer.Stop()
+		r.mu.Lock()
+		defer r.mu.Unlock()
+		finished = true
+	}
+}
 
+// serve ends the wait of those who began it no later than the given demand.
+func (r *Reader) serve(asked uint64) {
 	r.mu.Lock()
-	reading = false
 	var served []waiter
-	if ctx.Err() == nil {
-		r.publish(functions, err, asked)
-		for len(r.waiters) > 0 && r.waiters[0].asked <= asked {
-			served, r.waiters = append(served, r.waiters[0]), r.waiters[1:]
-		}
+	for len(r.waiters) > 0 && r.waiters[0].asked <= asked {
+		served, r.waiters = append(served, r.waiters[0]), r.waiters[1:]
 	}
 	r.mu.Unlock()
 	for _, w := range served {
@@ -269,14 +280,20 @@ func (r *Reader) refresh(ctx context.Context) {
 	}
 }
 
-func (r *Reader) publish(functions sqlscan.Functions, err error, asked uint64) {
-	view := *r.Peek()
-	if functions != nil && (view.Edition == 0 || !reflect.DeepEqual(functions, view.Functions)) {
-		view.Functions = functions
+func (r *Reader) publish(view View, err error, asked uint64) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	old := r.Peek()
+	view.Edition = old.Edition
+	switch {
+	case view.Functions == nil:
+		view.Functions = old.Functions
+	case old.Edition == 0, !reflect.DeepEqual(view.Functions, old.Functions):
 		view.Edition++
 	}
-	view.extensions, view.PrivatePlans = r.sources.extensions, r.sources.privatePlans
-	if view.State = Complete; err != nil || asked < r.invalidated {
+	view.Untraceable = view.Functions[unnamedCode] != nil
+	view.State = Complete
+	if err != nil || asked < r.invalidated {
 		view.State = Unsure
 	}
 	r.view.Store(&view)

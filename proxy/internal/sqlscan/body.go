@@ -1,51 +1,9 @@
 package sqlscan
 
-import (
-	"strings"
-
-	"github.com/pgherald/pgherald/proxy/internal/pgtext"
-)
+import "strings"
 
 // maxNesting reaches a string, run by EXECUTE, in a DO block that EXECUTE runs in a body.
 const maxNesting = 4
-
-// notSummarized are far too common in functions to be worth a place in the list.
-const notSummarized = DrawsSequences | Creates | Alters | SetsIdentity | CreatesIfMissing
-
-// Learn adds what a function's source may do to the session to what is known
-// of that name, and reports whether that was news.
-func (f Functions) Learn(function string, source []byte) bool {
-	return f.LearnUse(function, Called, source)
-}
-
-// beyondASCII stands for all names that are not ASCII, where a query may spell one with other bytes than the catalog does.
-const beyondASCII = "any name beyond ASCII"
-
-// LearnUse is Learn for a name that runs the source when it is used in that way.
-func (f Functions) LearnUse(name string, use Use, source []byte) bool {
-	news := !pgtext.IsASCII(name) && f.learn(beyondASCII, use, source)
-	return f.learn(name, use, source) || news
-}
-
-func (f Functions) learn(name string, use Use, source []byte) bool {
-	outer := Scanner{functions: f}
-	r := &outer.result
-	if known := f[name]; known != nil {
-		outer.absorb(known)
-		r.use = known.use
-	}
-	effects, names := r.Effects, len(r.Settings)+len(r.Executes)
-	found := outer.scanNested(source)
-	found.Effects &^= notSummarized
-	outer.absorb(found)
-	r.Waits, r.callees, r.indexes = false, nil, indexes{}
-	if r.Effects == effects && len(r.Settings)+len(r.Executes) == names && (r.use == 0 || r.use&use != 0) {
-		return false
-	}
-	r.use |= use
-	f[name] = r
-	return true
-}
 
 // holdsCode reports whether a string at this place may be run: the body of a DO block or of a new function, or any string in a body.
 func (s *Scanner) holdsCode() bool {
@@ -85,7 +43,7 @@ func (s *Scanner) scanCode(t *token) {
 }
 
 func (s *Scanner) scanNested(code []byte) *Result {
-	inner := Scanner{nesting: s.nesting + 1}
+	inner := Scanner{nesting: s.nesting + 1, mentions: s.mentions}
 	inner.Reset(Dialect{BackslashQuotes: s.dialect.BackslashQuotes, Converted: s.dialect.Converted}, s.functions)
 	inner.Write(code)
 	return inner.End()

@@ -123,7 +123,7 @@ func (s *Scanner) watchName(t *token) cue {
 		}
 		r.addExecuted(string(t.text))
 	}
-	if len(s.functions) > 0 {
+	if len(s.functions) > 0 || s.mentions != nil {
 		s.watchUse(t)
 	}
 	switch string(t.text) {
@@ -218,10 +218,14 @@ func (s *Scanner) watchName(t *token) cue {
 }
 
 func (s *Scanner) watchUse(t *token) {
-	known := s.functions[string(t.text)]
+	key := t.text
 	if (t.inexact || s.dialect.Converted) && !pgtext.IsASCII(t.text) {
-		known = s.functions[beyondASCII]
+		key = []byte(beyondASCII)
 	}
+	if s.mentions != nil && !s.mentions[string(key)] {
+		s.mentions[string(key)] = true
+	}
+	known := s.functions[string(key)]
 	if known == nil {
 		return
 	}

@@ -22,6 +22,8 @@ type Scanner struct {
 	functions Functions
 	nesting   int // 0 for a query, more inside a body and its strings
 	result    Result
+	mentions  map[string]bool // if not nil, it collects every name that is looked up in functions
+	tokenized *[]Token        // if not nil, it takes the tokens, and nothing else looks at them
 
 	statement
 	calls
@@ -102,6 +104,10 @@ func (s *Scanner) endStatement() {
 }
 
 func (s *Scanner) accept(t *token) {
+	if s.tokenized != nil {
+		*s.tokenized = append(*s.tokenized, Token{kind: t.kind, Text: string(t.text), Inexact: t.inexact})
+		return
+	}
 	if s.endsStatement(t) {
 		s.endStatement()
 		return
@@ -191,7 +197,7 @@ func (s *Scanner) literalLimit() int {
 	switch {
 	case s.holdsCode():
 		return maxBody
-	case len(s.setConfigs) > 0, s.verb == setVerb, s.signal.step == inTarget:
+	case len(s.setConfigs) > 0, s.verb == setVerb, s.signal.step == inTarget, s.tokenized != nil:
 		return maxLiteral
 	}
 	return 0
