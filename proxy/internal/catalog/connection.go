@@ -4,6 +4,7 @@ import (
 	"context"
 	"encoding/binary"
 	"errors"
+	"slices"
 	"strconv"
 	"strings"
 	"time"
@@ -50,6 +51,17 @@ type row [][]byte
 func (r row) text(column int) string { return string(r[column]) }
 func (r row) flag(column int) bool   { return len(r[column]) == 1 && r[column][0] == 1 }
 func (r row) id(column int) uint32   { return binary.BigEndian.Uint32(r[column]) }
+
+// ids reads an array of values of four bytes, none of them NULL. An array that is NULL is empty.
+func (r row) ids(column int) []uint32 {
+	const headerSize, lengthSize, elementSize = 20, 4, 8
+	elements := r[column][min(headerSize, len(r[column])):]
+	ids := make([]uint32, 0, len(elements)/elementSize)
+	for element := range slices.Chunk(elements, elementSize) {
+		ids = append(ids, binary.BigEndian.Uint32(element[lengthSize:]))
+	}
+	return ids
+}
 
 func (c *connection) query(ctx context.Context, sql string, each func(row), arguments ...string) error {
 	name, known := c.prepared[sql]

@@ -2,8 +2,6 @@ package catalog
 
 import (
 	"context"
-	"encoding/binary"
-	"slices"
 	"strconv"
 	"strings"
 
@@ -29,9 +27,15 @@ const (
 	classCount
 )
 
+// version changes whenever what is fetched of an object may have.
+type version struct {
+	row   uint32 // its xmin
+	names uint32 // see classQuery
+}
+
 // object is one row of a catalog that holds code.
 type object struct {
-	version uint64
+	version version
 	name    string
 	source  *sqlscan.Source // nil if it can have no effect
 	size    int
@@ -57,20 +61,24 @@ type objects struct {
 // read reports whether any object has changed, also if it fails.
 func (o *objects) read(ctx context.Context, conn *connection, library *sqlscan.Library) (changed bool, err error) {
 	var known, digests [classCount]string
-	var lists [classCount][]byte
+	var versions [classCount]map[uint32]version
 	for i, c := range o.classes {
 		known[i] = c.digest
 	}
 	err = conn.query(ctx, versionsSQL, func(r row) {
-		digests[r.id(0)], lists[r.id(0)] = r.text(1), slices.Clone(r[2])
+		class, ids, rows, names := r.id(0), r.ids(2), r.ids(3), r.ids(4)
+		digests[class], versions[class] = r.text(1), make(map[uint32]version, len(ids))
+		for i, id := range ids {
+			versions[class][id] = version{row: rows[i], names: names[i]}
+		}
 	}, known[:]...)
 	for i := 0; i < classCount && err == nil; i++ {
-		if digests[i] == known[i] {
+		if versions[i] == nil {
 			continue
 		}
 		changed = true
 		o.classes[i].digest = ""
-		err = o.update(ctx, conn, library, i, parseVersions(lists[i]))
+		err = o.update(ctx, conn, library, i, versions[i])
 		if err == nil {
 			o.classes[i].digest = digests[i]
 		}
@@ -78,17 +86,8 @@ func (o *objects) read(ctx context.Context, conn *connection, library *sqlscan.L
 	return changed, err
 }
 
-func parseVersions(list []byte) map[uint32]uint64 {
-	const idSize, entrySize = 4, 12
-	versions := make(map[uint32]uint64, len(list)/entrySize)
-	for entry := range slices.Chunk(list, entrySize) {
-		versions[binary.BigEndian.Uint32(entry)] = binary.BigEndian.Uint64(entry[idSize:])
-	}
-	return versions
-}
-
 // update makes a class agree with the versions. An object keeps its old source until the new one has arrived.
-func (o *objects) update(ctx context.Context, conn *connection, library *sqlscan.Library, class int, versions map[uint32]uint64) error {
+func (o *objects) update(ctx context.Context, conn *connection, library *sqlscan.Library, class int, versions map[uint32]version) error {
 	if o.classes[class].byID == nil {
 		o.classes[class].byID = map[uint32]*object{}
 	}
@@ -99,8 +98,8 @@ func (o *objects) update(ctx context.Context, conn *connection, library *sqlscan
 		}
 	}
 	var wanted []string
-	for id, version := range versions {
-		if old := byID[id]; old == nil || old.version != version {
+	for id, now := range versions {
+		if old := byID[id]; old == nil || old.version != now {
 			wanted = append(wanted, strconv.FormatUint(uint64(id), 10))
 		}
 	}

@@ -28,6 +28,9 @@ const (
 	usedNames = `(SELECT hashtext(string_agg(CASE refclassid WHEN 'pg_proc'::regclass THEN refobjid::regproc::text
 		WHEN 'pg_class'::regclass THEN refobjid::regclass::text END, ' ')) FROM pg_depend WHERE classid=o.tableoid AND objid=o.oid)`
 
+	// sqlLanguage is the id of that language. Testing for it first spares Postgres from unpacking the rows of other functions.
+	sqlLanguage = "14"
+
 	// wantedIDs starts a FROM list that looks up each id in the argument.
 	wantedIDs = ` FROM unnest($1::oid[]) wanted JOIN `
 )
@@ -43,14 +46,15 @@ var classQueries = [classCount]classQuery{
 	// A function of a row can be called as if it were a column. An aggregate's source is a call of each of its functions.
 	functionClass: {
 		rows:  `pg_proc o WHERE oid>=16384`,
-		names: `CASE WHEN prokind='a' OR prosqlbody IS NOT NULL THEN ` + usedNames + ` END`,
+		names: `CASE WHEN prokind='a' OR prolang=` + sqlLanguage + ` AND prosqlbody IS NOT NULL THEN ` + usedNames + ` END`,
 		fetch: `SELECT o.oid, proname, left(CASE
 				WHEN prokind='a' THEN (SELECT concat('SELECT ', string_agg(format('%s()', f), ', ')) FROM pg_aggregate,
 					unnest(ARRAY[aggtransfn, aggfinalfn, aggcombinefn, aggmtransfn, aggminvtransfn, aggmfinalfn]) f
 					WHERE aggfnoid=o.oid AND f::oid<>0)
 				WHEN prosqlbody IS NOT NULL THEN pg_get_function_sqlbody(o.oid)
 				WHEN lanname IN ('sql','plpgsql') THEN prosrc ELSE '' END, ` + fmt.Sprint(maxSource+1) + `),
-			CASE WHEN pronargs-pronargdefaults<=1 AND (SELECT typtype='c' FROM pg_type WHERE oid=proargtypes[0]) THEN 'named' ELSE 'called' END,
+			CASE WHEN pronargs-pronargdefaults<=1 AND (SELECT typtype='c' FROM pg_type WHERE oid=proargtypes[0])
+				THEN 'named' ELSE 'called' END,
 			CASE prokind WHEN 'a' THEN 'aggregate' ELSE lanname END, provolatile='i', array_to_string(proconfig, E'\n'),
 			proargdefaults::text~':funcformat [03]|SQLVALUEFUNCTION'` + wantedIDs + `pg_proc o ON o.oid=wanted
 			JOIN pg_language l ON l.oid=prolang`,
@@ -80,7 +84,8 @@ var classQueries = [classCount]classQuery{
 	castClass: {
 		rows:  `pg_cast o WHERE oid>=16384 AND castfunc<>0`,
 		names: `hashtext(castfunc::regproc::text)`,
-		fetch: `SELECT o.oid, 'cast'::text, format('SELECT %s()', castfunc::regproc), 'called'::text` + wantedIDs + `pg_cast o ON o.oid=wanted`,
+		fetch: `SELECT o.oid, 'cast'::text, format('SELECT %s()', castfunc::regproc), 'called'::text` +
+			wantedIDs + `pg_cast o ON o.oid=wanted`,
 	},
 	domainCheckClass: {
 		rows:  `pg_constraint o WHERE contypid>=16384 AND contype='c'`,
@@ -89,18 +94,18 @@ var classQueries = [classCount]classQuery{
 	},
 }
 
-// listSQL is a FROM item with a list, in which each object has its id and a version of eight bytes, and the digest of that list.
+// listSQL is a FROM item with arrays of the ids, row versions and hashes of names of all objects, and a digest of those.
 func (q classQuery) listSQL() string {
-	return `(SELECT list, encode(sha256(list), 'hex') AS digest FROM (
-		SELECT coalesce(string_agg(oidsend(oid)||xidsend(xmin)||int4send(coalesce(` + q.names + `, 0)), ''), '') AS list
+	return `(SELECT *, concat('#', hash_array_extended(ids, 0), hash_array_extended(versions, 0), hash_array_extended(names, 0)) AS digest
+		FROM (SELECT array_agg(oid) AS ids, array_agg(xmin) AS versions, array_agg(coalesce(` + q.names + `, 0)) AS names
 		FROM ` + q.rows + `) l OFFSET 0) d`
 }
 
-// versionsSQL takes a digest for each class. It returns the class, its digest now and, if that is another, its list.
+// versionsSQL takes a digest for each class. For those that have another now it returns the class, that digest and the arrays.
 var versionsSQL = func() string {
 	var parts []string
 	for class, q := range classQueries {
-		parts = append(parts, fmt.Sprintf(`SELECT %d, digest, CASE WHEN digest<>$%d THEN list END FROM %s`, class, class+1, q.listSQL()))
+		parts = append(parts, fmt.Sprintf(`SELECT %d, digest, ids, versions, names FROM %s WHERE digest<>$%d`, class, q.listSQL(), class+1))
 	}
 	return strings.Join(parts, " UNION ALL ")
 }()
@@ -109,7 +114,8 @@ var versionsSQL = func() string {
 // The versions of their rows show even a change that was undone before the next read. CREATE INDEX, ANALYZE and TRUNCATE leave them alone.
 const shapesSQL = `SELECT position::int, s.* FROM unnest($1::name[], $2::name[]) WITH ORDINALITY d(schema, name, position), LATERAL (
 	SELECT count(*)::int, coalesce(sum(hashtextextended(concat_ws(' ', t.oid, t.xmin, nspname, (
-		SELECT hash_array_extended(array_agg(xmin ORDER BY attnum), 0) FROM pg_attribute WHERE attrelid=typrelid AND attnum>0)), 0)), 0)::text
+		SELECT hash_array_extended(array_agg(xmin ORDER BY attnum), 0)
+		FROM pg_attribute WHERE attrelid=typrelid AND attnum>0)), 0)), 0)::text
 	FROM (SELECT oid, xmin, typrelid, typnamespace FROM pg_type WHERE typname=d.name AND d.schema=''
 		UNION ALL SELECT oid, xmin, typrelid, typnamespace FROM pg_type
 		WHERE typname=d.name AND typnamespace=(SELECT oid FROM pg_namespace WHERE nspname=d.schema)) t,

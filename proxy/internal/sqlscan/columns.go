@@ -33,13 +33,14 @@ type selectList struct {
 	numeric  bool // the last token is a number, or the point in one
 }
 
+// watchColumns sees the tokens of a query, but outside a list only the words that are in no parentheses.
 func (s *Scanner) watchColumns(t *token) {
 	c := &s.columns
 	switch {
 	case c.place == inList:
 		s.watchList(t)
 	case c.place == outsideList:
-		if s.parens == 0 && t.kind == word && s.previous != dotSymbol && s.previous != asWord {
+		if s.previous != dotSymbol && s.previous != asWord {
 			c.watchClause(t)
 		}
 	case c.place == afterSelect && (t.is(word, "distinct") || t.is(word, "all")):
@@ -87,7 +88,8 @@ func (s *Scanner) watchList(t *token) {
 			list.joined = true
 		case "within": // WITHIN GROUP, unless it is the name of a column
 			list.joined = s.previous == closeParen
-		case "from", "into", "where", "group", "having", "window", "order", "limit", "offset", "fetch", "for", "union", "intersect", "except":
+		case "from", "into", "where", "group", "having", "window", "order", "limit", "offset",
+			"fetch", "for", "union", "intersect", "except":
 			c.endList()
 			c.watchClause(t)
 			return
@@ -155,7 +157,7 @@ func (s *Scanner) endColumns() {
 	if c.place == inList {
 		c.endList()
 	}
-	if c.left|c.right != 0 {
+	if c.place != noQuery && c.left|c.right != 0 {
 		s.found(Statement{Kind: ProcessID, Exact: true, Left: c.left, Right: c.right})
 	}
 }

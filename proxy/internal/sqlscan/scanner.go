@@ -85,7 +85,7 @@ func (s *Scanner) beginStatement() {
 	s.head, s.headText = s.head[:0], s.headText[:0]
 	s.resetCalls()
 	s.sole, s.relative = sole{}, false
-	s.columns, s.signal = columns{}, signal{}
+	s.columns.place, s.signal.step = noQuery, noSignal
 	s.before, s.waited = s.result.Effects, s.result.Waits
 }
 
@@ -132,7 +132,7 @@ func (s *Scanner) accept(t *token) {
 	if t.kind == literal && s.holdsCode() {
 		s.scanCode(t)
 	}
-	if s.columns.place != noQuery {
+	if s.columns.place > outsideList || s.columns.place == outsideList && s.parens == 0 && t.kind == word {
 		s.watchColumns(t)
 	}
 	if s.signal.step != noSignal {
@@ -149,9 +149,9 @@ func (s *Scanner) acceptVerb(text []byte) {
 	}
 	switch r := &s.result; string(text) {
 	case "select":
-		s.columns.place, s.signal.step = outsideList, beforeSelect
+		s.columns, s.signal = columns{place: outsideList}, signal{step: beforeSelect}
 	case "with":
-		s.columns.place = outsideList
+		s.columns = columns{place: outsideList}
 	case "begin", "start":
 		r.Begins = true
 		r.Configures++

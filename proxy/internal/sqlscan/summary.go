@@ -62,7 +62,8 @@ func (f Functions) merge(key string, summary *Result) bool {
 }
 
 func (r *Result) covers(other *Result) bool {
-	return other.Effects&^r.Effects == 0 && other.use&^r.use == 0 && hasAll(r.Settings, other.Settings) && hasAll(r.Executes, other.Executes)
+	return other.Effects&^r.Effects == 0 && other.use&^r.use == 0 &&
+		hasAll(r.Settings, other.Settings) && hasAll(r.Executes, other.Executes)
 }
 
 func hasAll(sorted, names []string) bool {
