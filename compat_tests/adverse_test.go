@@ -8,6 +8,7 @@ import (
 	"regexp"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"testing"
 
 	"github.com/pgherald/pgherald/compat_tests/internal/conversation"
@@ -27,6 +28,9 @@ const unaskedState = `SELECT name FROM pg_settings WHERE source = 'session' AND 
 	UNION ALL SELECT 'lock' FROM pg_locks WHERE locktype = 'advisory' AND pid = pg_backend_pid()
 	UNION ALL SELECT name FROM pg_cursors`
 
+// unaskedSequence raises a notice if lastval has a value.
+const unaskedSequence = `DO $$BEGIN RAISE NOTICE '%', lastval(); EXCEPTION WHEN object_not_in_prerequisite_state THEN NULL; END$$`
+
 // intruder returns a function that takes the backend that was last given back, looks for what another client has left
 // on it, and keeps it until the next call. So each transaction of a conversation gets a backend that has changed hands.
 func intruder(t *testing.T, addr, database string) func() error {
@@ -36,8 +40,8 @@ func intruder(t *testing.T, addr, database string) func() error {
 		// A new client with a name of its own has no backend that the pool would prefer for it.
 		count++
 		next := connect(t, addr, database, "application_name", fmt.Sprint("intruder ", count))
-		seen := next.Query("BEGIN; " + unaskedState + "; COMMIT; BEGIN")
-		if seen.Err() != nil || len(seen.Only("DA")) > 0 {
+		seen := next.Query("BEGIN; " + unaskedState + "; " + unaskedSequence + "; COMMIT; BEGIN")
+		if seen.Err() != nil || len(seen.Only("DAN")) > 0 {
 			return fmt.Errorf("the intruder got %v", seen)
 		}
 		if last.Client != nil {
@@ -60,6 +64,8 @@ type saboteur struct {
 	mu      sync.Mutex
 	random  *rand.Rand
 	allowed int
+	// struck counts its strikes at read-backs, and at guards.
+	struck *[2]atomic.Int32
 }
 
 func (s *saboteur) allow(count int) {
@@ -77,15 +83,31 @@ func (s *saboteur) filter(frame []byte) []byte {
 	if !isQuery && !isParse || s.allowed == 0 || s.random.IntN(5) > 0 {
 		return frame
 	}
-	if s.allowed--; isQuery {
+	s.allowed--
+	if isQuery {
+		s.struck[0].Add(1)
 		return wire.Append(nil, 'Q', failure, "\x00")
 	}
+	s.struck[1].Add(1)
 	return wire.Append(nil, 'P', "\x00", failure, "\x00\x00\x00")
 }
 
-// startAdverse runs a proxy with an intruder and a saboteur.
-func startAdverse(t *testing.T, stage *conversation.Stage) string {
-	settings, enemy := poolOfFour(), &saboteur{random: rand.New(rand.NewPCG(*firstSeed, 1))}
+// adversity runs proxies with an intruder and a saboteur.
+type adversity struct{ struck [2]atomic.Int32 }
+
+// newAdversity fails the test unless the saboteur has recognised both kinds of statement.
+func newAdversity(t *testing.T) *adversity {
+	a := &adversity{}
+	t.Cleanup(func() {
+		if readBacks, guards := a.struck[0].Load(), a.struck[1].Load(); readBacks == 0 || guards == 0 {
+			t.Errorf("the saboteur has struck at %d read-backs and %d guards", readBacks, guards)
+		}
+	})
+	return a
+}
+
+func (a *adversity) start(t *testing.T, stage *conversation.Stage) string {
+	settings, enemy := poolOfFour(), &saboteur{random: rand.New(rand.NewPCG(*firstSeed, 1)), struck: &a.struck}
 	settings.Pool.Size += 2
 	addr := rig.Start(t, dsn(rig.NewRelay(t, postgres(t), enemy.filter, nil), "postgres"), settings).Addr
 	intrude := intruder(t, addr, stage.Database)
@@ -99,14 +121,14 @@ func startAdverse(t *testing.T, stage *conversation.Stage) string {
 
 func TestCasesUnderAdversity(t *testing.T) {
 	t.Parallel()
-	playCases(t, startAdverse, strings.Split(*adverseCases, ",")...)
+	playCases(t, newAdversity(t).start, strings.Split(*adverseCases, ",")...)
 }
 
 func TestRandomConversationsUnderAdversity(t *testing.T) {
 	t.Parallel()
 	stage := conversation.Stage{Postgres: postgres(t), Database: pgtest.Database(t, pgtest.Shared(t)), Patience: *patience}
 	pgtest.Exec(t, dsn(stage.Postgres, stage.Database), conversation.RandomSchema)
-	addr := startAdverse(t, &stage)
+	addr := newAdversity(t).start(t, &stage)
 	for seed := *firstSeed + *runs; seed < *firstSeed+*runs+*runs/4; seed++ {
 		c := conversation.Random(seed, strings.Split(*topics, ","))
 		if err := playBoth(stage, c, addr); err != nil {
@@ -120,8 +142,10 @@ func TestAListenIsNeverLostSilently(t *testing.T) {
 	t.Parallel()
 	for _, own := range []string{"pg_catalog.pg_listening_channels()", ";NOTIFY pgherald_", "UNLISTEN *"} {
 		t.Run(own, func(t *testing.T) {
+			var struck atomic.Bool
 			s := newSceneVia(t, rig.NewRelay(t, postgres(t), func(frame []byte) []byte {
 				if frame[0] == 'Q' && bytes.Contains(frame, []byte(own)) {
+					struck.Store(true)
 					return wire.Append(nil, 'Q', "SELECT 1/0\x00")
 				}
 				return frame
@@ -135,6 +159,9 @@ func TestAListenIsNeverLostSilently(t *testing.T) {
 			}
 			if seen := s.connect().run("NOTIFY x").Only("A"); len(seen) > 0 {
 				t.Errorf("another client got %v", seen)
+			}
+			if !struck.Load() {
+				t.Error("the proxy has sent no such statement")
 			}
 		})
 	}

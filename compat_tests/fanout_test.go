@@ -19,7 +19,7 @@ import (
 )
 
 var (
-	gatewayCases = flag.String("gateway-cases", "testdata/listen.cases,testdata/bursts.cases", "the files of cases to play through a gateway")
+	gatewayCases = flag.String("gateway-cases", "testdata/listen.cases,testdata/bursts.cases,testdata/signals.cases", "the files of cases to play through a gateway")
 	markerCases  = flag.String("marker-cases", "testdata/listen.cases", "the files of cases to play with the marker as the barrier")
 	manyChannels = flag.Int("thousands", 4, "how many thousand channels the shared connection must bring back")
 )

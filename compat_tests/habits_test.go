@@ -42,7 +42,7 @@ func TestHabitsThatAreKnownNeedNoBackendAndNoReadBack(t *testing.T) {
 	t.Parallel()
 	s := newScene(t, poolOf(1))
 	c, holder := s.connect(), s.connect()
-	s.awaitIsolation(c, "standard")
+	c.run("SELECT 1")
 	answered := []string{"SET statement_timeout = 5000", "SET app.tenant = 7", "RESET ROLE", "RESET statement_timeout", "SET TIME ZONE 'Asia/Tokyo'",
 		"SELECT pg_advisory_unlock_all(); CLOSE ALL; UNLISTEN *; RESET ALL", "DISCARD ALL"}
 	followed := []string{"SET ROLE other", "SELECT set_config('app.tenant', 'x' || 1, false)", "SELECT pg_try_advisory_lock(1)", "SELECT pg_advisory_unlock(1)", "RESET ROLE"}

@@ -1,9 +1,14 @@
 package compat_test
 
 import (
+	"bytes"
 	"fmt"
+	"slices"
 	"strings"
+	"sync/atomic"
 	"testing"
+
+	"github.com/jackc/pgproto3/v2"
 
 	"github.com/pgherald/pgherald/compat_tests/internal/conversation"
 	"github.com/pgherald/pgherald/compat_tests/internal/rawclient"
@@ -13,13 +18,16 @@ import (
 	"github.com/pgherald/pgherald/proxy"
 )
 
-func TestCasesUnderStrictIsolation(t *testing.T) {
+func TestCasesUnderStandardIsolation(t *testing.T) {
 	t.Parallel()
 	playCases(t, func(t *testing.T, stage *conversation.Stage) string {
-		settings := poolOfFour()
-		settings.Pool.Isolation = "strict"
-		return rig.Start(t, dsn(stage.Postgres, "postgres"), settings).Addr
-	}, "testdata/statements.cases", "testdata/session.cases")
+		return rig.Start(t, dsn(stage.Postgres, "postgres"), standard(poolOfFour())).Addr
+	}, "testdata/statements.cases", "testdata/session.cases", "testdata/functions.cases", "testdata/answers.cases", "testdata/residue.cases")
+}
+
+func standard(settings proxy.Settings) proxy.Settings {
+	settings.Pool.Isolation = "standard"
+	return settings
 }
 
 // hiddenEffects makes hide() run text that no scanner can see.
@@ -43,21 +51,111 @@ func (s scene) awaitIsolation(c client, want string) {
 	})
 }
 
-func TestStrictIsolationHoldsAgainstComputedSQL(t *testing.T) {
+func TestBothIsolationsHoldAgainstComputedSQL(t *testing.T) {
 	t.Parallel()
-	s := newScene(t, proxy.Settings{Pool: proxy.PoolSettings{Size: 1}, Roles: map[string]proxy.PoolSettings{"postgres": {Isolation: "strict"}}})
-	s.direct.run(hiddenEffects)
+	for _, isolation := range []string{"strict", "standard"} {
+		s := newScene(t, proxy.Settings{Pool: proxy.PoolSettings{Size: 1}, Roles: map[string]proxy.PoolSettings{"postgres": {Isolation: isolation}}})
+		s.direct.run(hiddenEffects + "; DELETE FROM script WHERE line ~ 'TEMP|lock|CURSOR|PREPARE'") // which would pin the backend
+		first, next := s.connect(), s.connect()
+		s.awaitIsolation(first, isolation)
+		first.run("SELECT hide()")
+		next.expectNothingUnasked()
+	}
+}
+
+// A client that loses its state is no fault here: only one that finds another's.
+func TestIsolationRestsOnNeitherScannerNorCatalog(t *testing.T) {
+	t.Parallel()
+	stage := conversation.Stage{Postgres: postgres(t), Database: pgtest.Database(t, pgtest.Shared(t)), Patience: *patience}
+	pgtest.Exec(t, dsn(stage.Postgres, stage.Database), conversation.RandomSchema+"; CREATE SEQUENCE drawn; GRANT ALL ON drawn TO public")
+	settings := poolOfFour()
+	settings.Pool.Size += 2
+	addr := rig.Layout{Blind: true}.Start(t, dsn(stage.Postgres, "postgres"), settings).Addr
+	stage.BeforeStep = intruder(t, addr, stage.Database)
+	// A statement is cached on every other backend, so that both kinds of scrub are tried.
+	cases := []conversation.Case{{Lines: []string{
+		"a: SELECT nextval('drawn')", "a: SET app.tenant = 7; SET ROLE other", "a parse s: SELECT 1", "a sync", "a: SELECT nextval('drawn')",
+		"a: CREATE TEMP TABLE t(); SELECT pg_advisory_lock(1); DECLARE c CURSOR WITH HOLD FOR SELECT 1; SET app.tenant = 7; SET ROLE other", "a: SELECT 1",
+	}}}
+	for seed := *firstSeed; seed < *firstSeed+*runs/4; seed++ {
+		cases = append(cases, conversation.Random(seed, []string{"savepoints", "errors", "settings", "roles", "pins", "extended", "statements", "answers"}))
+	}
+	for _, c := range cases {
+		if err := stage.Rehearse(c, addr); err != nil {
+			t.Fatalf("\n%s\n%v", c, err)
+		}
+	}
+}
+
+func TestAScrubKeepsPreparedStatements(t *testing.T) {
+	t.Parallel()
+	var parses atomic.Int32
+	s := newSceneVia(t, rig.NewRelay(t, postgres(t), func(frame []byte) []byte {
+		if frame[0] == 'P' && bytes.Contains(frame, []byte("'kept'")) {
+			parses.Add(1)
+		}
+		return frame
+	}, nil), poolOf(1))
 	first, next := s.connect(), s.connect()
-	first.run("SELECT hide()")
-	next.expectNothingUnasked()
-	s.awaitIsolation(next, "strict")
+	first.Replies(&pgproto3.Parse{Name: "s", Query: "SELECT 'kept'"}, &pgproto3.Sync{})
+	for range 5 {
+		next.run("SELECT 1")
+		if reply := first.Replies(&pgproto3.Bind{PreparedStatement: "s"}, &pgproto3.Execute{}, &pgproto3.Sync{}); !slices.Equal(reply.Column(), []string{"kept"}) {
+			t.Fatalf("got %v", reply)
+		}
+	}
+	if parses.Load() != 1 {
+		t.Errorf("the statement was parsed %d times", parses.Load())
+	}
+}
+
+func TestAHarmlessExecuteCostsOneRoundTripAndNoScan(t *testing.T) {
+	t.Parallel()
+	var queries, scans atomic.Int32
+	s := newSceneVia(t, rig.NewRelay(t, postgres(t), func(frame []byte) []byte {
+		if frame[0] == 'Q' && bytes.Contains(frame, []byte("SHOW statement_timeout")) {
+			queries.Add(1)
+		}
+		if bytes.Contains(frame, []byte("pg_show_all_settings")) {
+			scans.Add(1)
+		}
+		return frame
+	}, nil), poolOf(1))
+	s.direct.run(`CREATE TABLE t(i int); CREATE TABLE audit(i int);
+		CREATE FUNCTION note() RETURNS trigger LANGUAGE plpgsql AS $$BEGIN EXECUTE format('INSERT INTO %I VALUES (1)', TG_ARGV[0]); RETURN NEW; END$$;
+		CREATE TRIGGER note AFTER INSERT ON t FOR EACH ROW EXECUTE FUNCTION note('audit')`)
+	c := s.connect("application_name", "shop", "options", "-c work_mem=9MB -c app.tenant=7 -c statement_timeout=50s")
+	c.run("SET search_path = public, x; SET TimeZone = 'Asia/Tokyo'")
+	queries.Store(0)
+	scans.Store(0)
+	c.run("INSERT INTO t VALUES (1)")
+	if queries.Load() != 1 || scans.Load() != 0 {
+		t.Errorf("%d read-backs and %d scans", queries.Load(), scans.Load())
+	}
+}
+
+func TestTenantsWhoseFunctionsNeedNoImprintShareBackends(t *testing.T) {
+	t.Parallel()
+	s := newScene(t, poolOf(4))
+	s.direct.run(`DO $$BEGIN FOR i IN 1..200 LOOP EXECUTE format('CREATE SCHEMA t%s CREATE TABLE person(n int)', i); END LOOP; END$$;
+		CREATE FUNCTION people() RETURNS bigint LANGUAGE plpgsql AS $$DECLARE n bigint; BEGIN SELECT count(*) INTO n FROM person; RETURN n; END$$`)
+	backends := map[string]bool{}
+	for tenant := range 200 {
+		c := s.connect()
+		c.run(fmt.Sprintf("SET search_path = t%d, public", tenant+1))
+		backends[c.value("SELECT pg_backend_pid() + people()")] = true
+		c.Close()
+	}
+	if len(backends) != 1 {
+		t.Errorf("200 tenants in turn have used %d backends", len(backends))
+	}
 }
 
 func TestAnotherClientsTimeoutNeverHitsTheGuard(t *testing.T) {
 	t.Parallel()
-	s := newScene(t, proxy.Settings{Pool: proxy.PoolSettings{Size: 1, Isolation: "strict"}})
+	s := newScene(t, proxy.Settings{Pool: proxy.PoolSettings{Size: 1}})
 	s.direct.run(`CREATE TABLE once(i int PRIMARY KEY);
-		CREATE FUNCTION hide() RETURNS void LANGUAGE plpgsql AS $$BEGIN EXECUTE 'CREATE TE' || 'MP TABLE t()'; EXECUTE 'S' || 'ET statement_timeout = 1'; END$$`)
+		CREATE FUNCTION hide() RETURNS void LANGUAGE plpgsql AS $$BEGIN EXECUTE 'S' || 'ET statement_timeout = 1'; END$$`)
 	first, next := s.connect(), s.connect()
 	for i := range 40 {
 		first.run("SELECT hide()")
@@ -68,7 +166,7 @@ func TestAnotherClientsTimeoutNeverHitsTheGuard(t *testing.T) {
 
 func TestAPoolIsStrictWhileItsCatalogCannotBeRead(t *testing.T) {
 	t.Parallel()
-	s := newScene(t, poolOf(1))
+	s := newScene(t, standard(poolOf(1)))
 	s.direct.run(hiddenEffects + `; CREATE FUNCTION become() RETURNS text LANGUAGE sql AS $$SELECT set_config('app.tenant', '7', false)$$`)
 	first, next := s.connect(), s.connect()
 	first.run("SELECT 1 FROM pg_class, pg_locks, pg_settings, pg_cursors LIMIT 1")
@@ -76,6 +174,8 @@ func TestAPoolIsStrictWhileItsCatalogCannotBeRead(t *testing.T) {
 	keeper.run("BEGIN; LOCK pg_catalog.pg_policy")
 	s.awaitIsolation(first, "unsure")
 	first.run("SELECT become(), hide()")
+	first.Close()
+	first = s.connect()
 	next.expectNothingUnasked()
 	pgtest.Eventually(t, "the cause is logged", func() bool { return strings.Contains(s.Log(), "lock timeout") })
 
@@ -106,7 +206,7 @@ func TestACancelDoesNotCutTheCatalogShort(t *testing.T) {
 
 func TestBackendsAreScrubbedWhenAFunctionTurnsOutToHaveAnEffect(t *testing.T) {
 	t.Parallel()
-	s := newScene(t, poolOf(1))
+	s := newScene(t, standard(poolOf(1)))
 	first, next := s.connect(), s.connect()
 	s.awaitIsolation(first, "standard")
 	s.direct.run(`CREATE FUNCTION become() RETURNS text LANGUAGE sql AS $$SELECT set_config('app.tenant', '7', false)$$`)

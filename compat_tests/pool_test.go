@@ -79,17 +79,12 @@ func TestListenersShareOneConnection(t *testing.T) {
 
 func TestHiddenListenIsLogged(t *testing.T) {
 	t.Parallel()
-	s := newScene(t, poolOf(1))
-	s.direct.run(`CREATE FUNCTION subscribe() RETURNS trigger LANGUAGE plpgsql AS $$BEGIN EXECUTE 'LIS' || 'TEN hidden'; RETURN NULL; END$$;
-		CREATE TABLE t(); CREATE TRIGGER subscribe AFTER INSERT ON t EXECUTE FUNCTION subscribe()`)
-	s.connect().run("INSERT INTO t DEFAULT VALUES")
-	other := s.connect()
-	pgtest.Eventually(t, "the LISTEN is logged", func() bool {
-		if heard := other.run("NOTIFY hidden, 'private'").Only("A"); len(heard) > 0 {
-			t.Fatalf("a client that never listened got %v", heard)
-		}
-		return strings.Contains(s.Log(), "LISTEN")
-	})
+	s := newSceneIn(t, rig.Layout{Blind: true}, postgres(t), poolOf(1))
+	s.connect().run("LISTEN hidden; NOTIFY hidden, 'private'")
+	pgtest.Eventually(t, "the LISTEN is logged", func() bool { return strings.Contains(s.Log(), "LISTEN") })
+	if heard := s.connect().run("NOTIFY hidden, 'private'").Only("A"); len(heard) > 0 {
+		t.Fatalf("a client that never listened got %v", heard)
+	}
 	if strings.Contains(s.Log(), "private") {
 		t.Errorf("a payload is in the log:\n%s", s.Log())
 	}
@@ -142,10 +137,10 @@ func TestBackendsOfADatabaseAreCapped(t *testing.T) {
 	s.direct.until("SELECT count(*)"+proxyBackends, "2")
 }
 
-// Clients with equal settings pay no round trip of the proxy's own.
+// Under the standard isolation, clients with equal settings pay no statement of the proxy's own.
 func TestEqualSettingsCostNoExtraStatement(t *testing.T) {
 	t.Parallel()
-	s := newScene(t, poolOf(1))
+	s := newScene(t, standard(poolOf(1)))
 	clients := []client{s.connect("application_name", "same"), s.connect("application_name", "same")}
 	for _, c := range clients {
 		c.run("SET log_statement = 'all'; SET work_mem = '5MB'")
@@ -195,7 +190,7 @@ func TestCasesInSessionMode(t *testing.T) {
 	t.Parallel()
 	playCases(t, func(t *testing.T, stage *conversation.Stage) string {
 		return rig.Start(t, dsn(stage.Postgres, "postgres"), proxy.Settings{Pool: proxy.PoolSettings{Mode: "session"}}).Addr
-	}, "testdata/listen.cases", "testdata/session.cases", "testdata/session_mode/*.cases")
+	}, "testdata/listen.cases", "testdata/session.cases", "testdata/residue.cases", "testdata/session_mode/*.cases")
 }
 
 func TestSessionModeKeepsTheBackendUntilTheClientLeaves(t *testing.T) {

@@ -10,6 +10,7 @@ import (
 	"github.com/pgherald/pgherald/proxy/internal/netloop"
 	"github.com/pgherald/pgherald/proxy/internal/pool"
 	"github.com/pgherald/pgherald/proxy/internal/session"
+	sessionbackend "github.com/pgherald/pgherald/proxy/internal/session/backend"
 	"github.com/pgherald/pgherald/wire"
 )
 
@@ -52,12 +53,14 @@ func (p *rolePool) Open(ctx context.Context, place *pool.Backend, _ pool.Owner) 
 	if b.conn, err = d.server.options.Upstream.Connect(ctx, login); err != nil {
 		return nil, err
 	}
-	if err = p.noteDefaults(ctx, b.conn); err != nil {
+	searchPath, err := p.noteDefaults(ctx, b.conn)
+	if err != nil {
 		_ = b.conn.Close()
 		return nil, wire.Errorf("08006", "pgherald cannot open a backend: %v", err)
 	}
-	b.state, b.tls = session.NewBackend(session.Login{
-		ProcessID: b.conn.ProcessID, Parameters: b.conn.Parameters, Notices: b.conn.Notices, Triggered: p.identity.Load().LoginTrigger,
+	b.state, b.tls = session.NewBackend(sessionbackend.Login{
+		ProcessID: b.conn.ProcessID, Parameters: b.conn.Parameters, Notices: b.conn.Notices,
+		SearchPath: searchPath, Triggered: p.identity.Load().LoginTrigger,
 	}), tlsVersion(b.conn.Conn)
 	if b.socket, err = d.server.sockets.Adopt(b.conn.Conn, b); err != nil {
 		_ = b.conn.Close()
@@ -70,7 +73,7 @@ func (p *rolePool) Open(ctx context.Context, place *pool.Backend, _ pool.Owner) 
 
 // release gives the backend back to its pool.
 func (b *backend) release(fate session.Fate, g *pool.Grants) {
-	b.statements.Store(int32(b.state.Statements()))
+	b.statements.Store(int32(b.state.Cache.Len()))
 	if b.fate = fate; fate == session.Reuse && !b.dead.Load() {
 		b.pool.Release(b.place, b.state.Tag(), g)
 	} else {

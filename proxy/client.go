@@ -9,6 +9,7 @@ import (
 	"github.com/pgherald/pgherald/proxy/internal/netloop"
 	"github.com/pgherald/pgherald/proxy/internal/pool"
 	"github.com/pgherald/pgherald/proxy/internal/session"
+	sessionbackend "github.com/pgherald/pgherald/proxy/internal/session/backend"
 	"github.com/pgherald/pgherald/wire"
 )
 
@@ -46,6 +47,8 @@ type client struct {
 	idleLimit    time.Duration
 
 	place pool.Client
+	// profile is what it asks of a backend. It does not change while the pool may read it.
+	profile *sessionbackend.Client
 
 	mu                sync.Mutex // guards the rest, but for key.slot and key.secret, which never change
 	key               key

@@ -53,7 +53,7 @@ type Settings struct {
 type PoolSettings struct {
 	// Mode is "transaction" (the default) or "session".
 	Mode string
-	// Isolation is "standard" (the default) or "strict", which scrubs a backend each time that it changes client.
+	// Isolation is "strict" (the default), which scrubs a backend each time that it changes client, or "standard".
 	Isolation string
 	// Size bounds the pool's backends. Default 20.
 	Size int

@@ -30,11 +30,11 @@ func (p *rolePool) noteLogin(identity auth.Identity) {
 
 // noteDefaults asks a new backend which defaults it has got. They may have been
 // changed since the last login, and be changed back before the next.
-func (p *rolePool) noteDefaults(ctx context.Context, conn *upstream.Conn) error {
+func (p *rolePool) noteDefaults(ctx context.Context, conn *upstream.Conn) (searchPath string, err error) {
 	defer context.AfterFunc(ctx, func() { _ = conn.Close() })()
 	found := auth.Identity{Seen: time.Now()}
 	frontend := pgproto3.NewFrontend(conn, conn)
-	frontend.Send(&pgproto3.Query{String: auth.SessionDefaultsSQL})
+	frontend.Send(&pgproto3.Query{String: "SHOW search_path; " + auth.SessionDefaultsSQL})
 	for err := frontend.Flush(); ; {
 		var message pgproto3.BackendMessage
 		if err == nil {
@@ -42,9 +42,11 @@ func (p *rolePool) noteDefaults(ctx context.Context, conn *upstream.Conn) error 
 		}
 		switch message := message.(type) {
 		case nil:
-			return err
+			return "", err
 		case *pgproto3.DataRow:
-			if len(message.Values) == 2 {
+			if len(message.Values) == 1 {
+				searchPath = string(message.Values[0])
+			} else if len(message.Values) == 2 {
 				found.Defaults, found.LoginTrigger = string(message.Values[0]), string(message.Values[1]) == "true"
 			}
 		case *pgproto3.ParameterStatus:
@@ -54,7 +56,7 @@ func (p *rolePool) noteDefaults(ctx context.Context, conn *upstream.Conn) error 
 			if old := p.identity.Load(); found.Defaults != "" && (found.Defaults != old.Defaults || found.LoginTrigger != old.LoginTrigger) {
 				p.noteLogin(found)
 			}
-			return nil
+			return searchPath, nil
 		}
 	}
 }

@@ -7,6 +7,7 @@ import (
 	"github.com/pgherald/pgherald/proxy/internal/pool"
 	"github.com/pgherald/pgherald/proxy/internal/session"
 	"github.com/pgherald/pgherald/proxy/internal/session/channels"
+	"github.com/pgherald/pgherald/wire"
 )
 
 // host is a client as its session sees it. The client's lock is held in every method.
@@ -14,8 +15,13 @@ type host client
 
 func (h *host) Acquire(want session.Want) *session.Backend {
 	c := (*client)(h)
+	wanted := pool.Want{Fresh: want.Fresh}
+	h.profile = want.Client
+	if want.Client != nil {
+		wanted.Last, wanted.Tag, wanted.Filter = want.Client.Last != nil, want.Client.Settings, h
+	}
 	for {
-		place := h.pool.Acquire(&h.place, pool.Want{Fresh: want.Fresh, Last: want.Last, Tag: want.Tag}, &h.grants)
+		place := h.pool.Acquire(&h.place, wanted, &h.grants)
 		if place == nil {
 			return nil
 		}
@@ -24,6 +30,9 @@ func (h *host) Acquire(want session.Want) *session.Backend {
 		}
 	}
 }
+
+// Accepts runs under the pool's lock, and without the client's while that waits.
+func (h *host) Accepts(conn pool.Conn) bool { return conn.(*backend).state.Suits(h.profile) }
 
 // Granted ends a wait that Acquire began.
 func (c *client) Granted(place *pool.Backend, err error) {
@@ -111,6 +120,19 @@ func (h *host) Disconnect(reason session.Reason, err error) {
 func (h *host) AwaitCatalog() {
 	c := (*client)(h)
 	h.pool.database.catalog.Await(func() { c.do(c.session.CatalogRead) })
+}
+
+func (h *host) AwaitTypes() {
+	c := (*client)(h)
+	h.pool.database.catalog.AwaitTypes(func() { c.do(c.session.CatalogRead) })
+}
+
+func (h *host) Signal(processID uint32, signal wire.Signal) {
+	c := (*client)(h)
+	h.server.background.Go(func() {
+		role, found := c.server.SignalAnywhere(c.server.life, processID, signal)
+		c.do(func() { c.session.Signalled(role, found) })
+	})
 }
 
 func (h *host) WakeAfter(delay time.Duration) {

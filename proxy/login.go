@@ -15,6 +15,7 @@ import (
 	"github.com/pgherald/pgherald/internal/auth"
 	"github.com/pgherald/pgherald/proxy/internal/netloop"
 	"github.com/pgherald/pgherald/proxy/internal/session"
+	sessionclient "github.com/pgherald/pgherald/proxy/internal/session/client"
 	"github.com/pgherald/pgherald/proxy/internal/session/settings"
 	"github.com/pgherald/pgherald/wire"
 )
@@ -243,9 +244,9 @@ func (l *login) becomeClient(p *rolePool) (err error) {
 	l.adopted, c.place.Owner = true, c
 	poolSettings := l.settings.of(l.alias, l.user)
 	c.keepsBackend, c.idleLimit = poolSettings.Mode == sessionMode, poolSettings.IdleInTransactionTimeout
-	config := session.Config{
-		Limits: session.Limits{Channels: l.settings.MaxChannels, Statements: l.settings.MaxStatements, StatementCache: l.settings.StatementCache},
-		Pool:   &p.shared, User: l.user, KeepBackend: c.keepsBackend, WarnOnLoss: l.settings.WarnOnLoss,
+	config := sessionclient.Config{
+		Limits: sessionclient.Limits{Channels: l.settings.MaxChannels, Statements: l.settings.MaxStatements, StatementCache: l.settings.StatementCache},
+		Pool:   &p.shared, User: l.user, KeepBackend: c.keepsBackend, WarnOnLoss: l.settings.WarnOnLoss, Blind: s.options.Blind,
 		Catalog: p.database.catalog, Texts: &s.texts, CacheUnnamed: l.settings.CacheUnnamedStatements, LoginTrigger: p.identity.Load().LoginTrigger,
 	}
 	for _, setting := range l.startup.Settings {

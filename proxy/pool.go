@@ -13,7 +13,7 @@ import (
 	"github.com/pgherald/pgherald/internal/auth"
 	"github.com/pgherald/pgherald/internal/upstream"
 	"github.com/pgherald/pgherald/proxy/internal/pool"
-	"github.com/pgherald/pgherald/proxy/internal/session"
+	sessionclient "github.com/pgherald/pgherald/proxy/internal/session/client"
 	"github.com/pgherald/pgherald/wire"
 )
 
@@ -22,7 +22,7 @@ type rolePool struct {
 	*pool.Pool
 	poolKey
 	database  *database
-	shared    session.Shared
+	shared    sessionclient.Shared
 	identity  atomic.Pointer[auth.Identity] // of the latest login
 	noting    sync.Mutex                    // held to replace identity
 	lastFault atomic.Pointer[time.Time]     // when a failure to open a backend was last logged

@@ -29,7 +29,6 @@ const (
 	tooManyClients    session.Reason = "too_many_clients"
 	idleInTransaction session.Reason = "idle_in_transaction_timeout"
 	idleSession       session.Reason = "idle_session_timeout"
-	killed            session.Reason = "killed"
 	internalError     session.Reason = "internal_error"
 )
 
@@ -54,6 +53,8 @@ type Options struct {
 	ForwardSignal fanout.SignalFunc
 	// DatabaseUsed is told when a database gets its first pool. It must not block.
 	DatabaseUsed func(database string)
+	// Blind switches the SQL scanner and the catalog off, for the tests which show that isolation rests on neither.
+	Blind bool
 }
 
 // Server is the pooler. Its methods are safe for concurrent use.

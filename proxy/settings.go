@@ -44,7 +44,7 @@ func (s Settings) withDefaults() (*Settings, error) {
 	if s.RequireTLS && s.TLS == nil {
 		return nil, fmt.Errorf("TLS is required but has no certificate")
 	}
-	s.Pool = s.Pool.over(PoolSettings{Mode: transactionMode, Isolation: standardIsolation, Size: 20, ReserveTimeout: 5 * time.Second, WaitTimeout: 30 * time.Second, IdleTimeout: 5 * time.Minute, Lifetime: time.Hour})
+	s.Pool = s.Pool.over(PoolSettings{Mode: transactionMode, Isolation: strictIsolation, Size: 20, ReserveTimeout: 5 * time.Second, WaitTimeout: 30 * time.Second, IdleTimeout: 5 * time.Minute, Lifetime: time.Hour})
 	s.MaxClients = cmp.Or(s.MaxClients, 20_000)
 	s.MaxChannels = cmp.Or(s.MaxChannels, 10_000)
 	s.MaxStatements = cmp.Or(s.MaxStatements, 10_000)

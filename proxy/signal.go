@@ -3,6 +3,7 @@ package proxy
 import (
 	"context"
 
+	"github.com/pgherald/pgherald/proxy/internal/session"
 	"github.com/pgherald/pgherald/wire"
 )
 
@@ -22,7 +23,7 @@ func (s *Server) Signal(ctx context.Context, processID uint32, signal wire.Signa
 		defer stop()
 		c.cancel(ctx)
 	case wire.SignalTerminate:
-		c.close(killed, errKilled)
+		c.close(session.Killed, session.ErrKilled)
 	default:
 		return "", false
 	}
@@ -30,12 +31,8 @@ func (s *Server) Signal(ctx context.Context, processID uint32, signal wire.Signa
 }
 
 // SignalAnywhere is Signal for a client of this server, of its hub, or of another gateway of that hub.
+// It blocks, and takes the lock of the client that it finds.
 func (s *Server) SignalAnywhere(ctx context.Context, processID uint32, signal wire.Signal) (role string, found bool) {
-	return s.signalAnywhere(ctx, processID, signal)
-}
-
-// signalAnywhere blocks, and takes the lock of the client that it finds: a session calls it from a goroutine.
-func (s *Server) signalAnywhere(ctx context.Context, processID uint32, signal wire.Signal) (role string, found bool) {
 	if processID < firstSlot {
 		return "", false
 	}

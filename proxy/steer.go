@@ -6,10 +6,7 @@ import (
 	"slices"
 
 	"github.com/pgherald/pgherald/proxy/internal/session"
-	"github.com/pgherald/pgherald/wire"
 )
-
-var errKilled = wire.Errorf("57P01", "terminating connection due to administrator command")
 
 // Pause makes the clients of a database, or of all if it is empty, wait instead
 // of getting a backend. It returns once its pooled backends are all closed.
@@ -73,13 +70,13 @@ func (s *Server) kill(chosen func(who *identity, slot uint32) bool) (found bool)
 	s.mu.Unlock()
 	for _, c := range clients {
 		if chosen(&c.identity, c.key.slot) {
-			c.close(killed, errKilled)
+			c.close(session.Killed, session.ErrKilled)
 			found = true
 		}
 	}
 	for _, t := range tunnels {
 		if chosen(&t.identity, t.key.slot) {
-			t.abort(killed, errKilled)
+			t.abort(session.Killed, session.ErrKilled)
 			found = true
 		}
 	}

@@ -36,7 +36,7 @@ type serveCommand struct {
 	ClientTLSSslmode  string        `group:"Security" reload:"" default:"allow" enum:"allow,require,verify-ca,verify-full" help:"Whether TCP clients must use TLS, or have a certificate too: ${enum}."`
 
 	PoolMode               string        `group:"Pools" reload:"" default:"transaction" enum:"transaction,session" help:"How long a client keeps a backend: ${enum}."`
-	Isolation              string        `group:"Pools" reload:"" default:"standard" enum:"standard,strict" help:"Whether a backend is scrubbed only when in doubt, or whenever it changes client: ${enum}."`
+	Isolation              string        `group:"Pools" reload:"" default:"strict" enum:"strict,standard" help:"Whether a backend is scrubbed whenever it changes client, or only after code that may be harmful: ${enum}."`
 	PoolSize               int           `group:"Pools" reload:"" default:"20" min:"1" help:"The most backends of one database and role."`
 	MinPoolSize            int           `group:"Pools" reload:"" default:"0" min:"0" help:"The backends kept open in a pool that has clients."`
 	ReservePoolSize        int           `group:"Pools" reload:"" default:"0" min:"0" help:"The backends that a pool may add when a client has waited for --reserve-pool-timeout."`
@@ -76,7 +76,7 @@ type serveCommand struct {
 // poolOverride has pointers, because 0 is a value that overrides.
 type poolOverride struct {
 	PoolMode               *string        `toml:"pool_mode" enum:"transaction,session"`
-	Isolation              *string        `toml:"isolation" enum:"standard,strict"`
+	Isolation              *string        `toml:"isolation" enum:"strict,standard"`
 	PoolSize               *int           `toml:"pool_size" min:"1"`
 	MinPoolSize            *int           `toml:"min_pool_size" min:"0"`
 	ReservePoolSize        *int           `toml:"reserve_pool_size" min:"0"`

@@ -18,7 +18,7 @@ type Stage struct {
 	Postgres string // its address
 	Database string
 	Patience time.Duration // for a reply that is due
-	// BeforeStep, if set, runs ahead of each step of a client while a case is compared.
+	// BeforeStep, if set, runs ahead of each step of a client while a case is played on another server than Postgres.
 	BeforeStep func() error
 }
 
@@ -32,6 +32,14 @@ func (s Stage) Record(c Case) (*Recording, error) {
 // first reply that departs from the recording.
 func (s Stage) Compare(c Case, addr string, want *Recording) error {
 	return (&play{Stage: s, addr: addr, recording: want, comparing: true}).run(c)
+}
+
+// Rehearse plays a case on the server at addr with BeforeStep, whatever its replies are.
+func (s Stage) Rehearse(c Case, addr string) error {
+	c.Lines = slices.DeleteFunc(slices.Clone(c.Lines), func(line string) bool {
+		return strings.HasPrefix(line, "overlap:") || strings.HasPrefix(line, "until:")
+	})
+	return (&play{Stage: s, addr: addr, recording: &Recording{}}).run(c)
 }
 
 type play struct {
@@ -84,7 +92,7 @@ func (p *play) step(s step) error {
 	case "overlap":
 		return p.watchOverlap(strings.Fields(s.text))
 	}
-	if p.comparing && p.BeforeStep != nil {
+	if p.addr != p.Postgres && p.BeforeStep != nil {
 		if err := p.BeforeStep(); err != nil {
 			return err
 		}
@@ -161,6 +169,9 @@ func (p *play) act(name string, s step) error {
 		return nil
 	}
 	s.text = strings.ReplaceAll(s.text, "<<pid>>", strconv.Itoa(int(int32(client.ProcessID()))))
+	for other, named := range p.clients {
+		s.text = strings.ReplaceAll(s.text, "<<pid:"+other+">>", strconv.Itoa(int(int32(named.ProcessID()))))
+	}
 	messages, then, err := s.messages()
 	if err != nil {
 		return err

@@ -44,6 +44,8 @@ type Layout struct {
 	// ListenDSN, if set, is where they are listened for.
 	ListenDSN string
 	Fanout    fanout.Options
+	// Blind switches the scanner and the catalog off.
+	Blind bool
 }
 
 // Start runs a proxy in front of the server at dsn. A test that fails shows its log.
@@ -80,7 +82,7 @@ func (l Layout) Start(t testing.TB, dsn string, settings proxy.Settings) *Proxy 
 	l.Fanout.Log = log
 	p.Router = fanout.New(fanout.Postgres(source.ConnectService), l.Fanout)
 	stops := []func(){authenticator.Close, background(t, p.Router.Run)}
-	options := proxy.Options{Upstream: postgres, Auth: authenticator, Log: log}
+	options := proxy.Options{Blind: l.Blind, Upstream: postgres, Auth: authenticator, Log: log}
 	// These are first called when p.Server is set.
 	cancel := func(ctx context.Context, key []byte) bool { return p.Cancel(ctx, key) }
 	signal := func(ctx context.Context, id uint32, signal wire.Signal) (string, bool) {

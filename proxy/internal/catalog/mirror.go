@@ -57,6 +57,7 @@ func (m *mirror) read(ctx context.Context, connect func(context.Context) (*pgcon
 	view := View{
 		PrivatePlans: m.privatePlans, SettingNames: m.settingNames, extensions: m.builtins.extensions,
 		TypesVersion: m.types.version, DeclaresTypes: len(m.types.declared) > 0, PathMatters: m.types.pathMatters,
+		HasCode: len(m.objects.classes[functionClass].byID) > 0,
 	}
 	if err == nil || errors.Is(err, errCutShort) {
 		view.Functions = m.library.Functions()

@@ -8,6 +8,8 @@
 // prefers it. Nobody is overtaken more often than there were clients before it,
 // plus one, so no wait is more than twice that of first come, first served.
 //
+// A client that accepts none of the idle backends gets a new one, in place of the longest idle if the pool is full.
+//
 // Pools share limits: those of a database, those of a role, and the budget of
 // the process. A pool that is held up by one has the longest idle backend under
 // that limit closed. If none is idle for long enough, a larger pool gives up a busy

@@ -99,25 +99,27 @@ func (p *Pool) Acquire(c *Client, want Want, g *Grants) *Backend {
 	p.set.mu.Lock()
 	defer p.set.mu.Unlock()
 	c.want = want
-	if len(p.idle) > 0 && !want.Fresh {
-		return p.assign(p.takeIdle(p.preferredBy(c)), c, now)
+	if i := p.preferredBy(c); i >= 0 {
+		return p.assign(p.takeIdle(i), c, now)
 	}
-	if p.waiters.push(c, now); p.timer == nil {
+	p.waiters.push(c, now)
+	if p.timer == nil {
 		p.timer = time.AfterFunc(p.nextDeadline(now), p.wake)
 	}
 	p.dispatch(now, g)
 	return nil
 }
 
-// preferredBy returns an index into p.idle.
+// preferredBy returns an index into p.idle, or -1 if the client accepts none.
 func (p *Pool) preferredBy(c *Client) int {
-	chosen, tagged := len(p.idle)-1, false
-	for i := chosen; i >= 0 && (c.want.Last || c.want.Tag != nil && !tagged); i-- {
-		if c.hadLast(p.idle[i]) {
+	chosen, tagged := -1, false
+	for i, b := range slices.Backward(p.idle) {
+		switch {
+		case chosen >= 0 && !c.hadLast(b) && (tagged || !c.wantsTagOf(b)), !c.accepts(b):
+		case c.hadLast(b):
 			return i
-		}
-		if !tagged && c.wantsTagOf(p.idle[i]) {
-			chosen, tagged = i, true
+		default:
+			chosen, tagged = i, c.wantsTagOf(b)
 		}
 	}
 	return chosen
@@ -220,17 +222,16 @@ func (p *Pool) update(change func()) {
 // dispatch gives idle backends to waiters, and opens backends for the rest.
 func (p *Pool) dispatch(now time.Time, g *Grants) {
 	for len(p.idle) > 0 && p.waiters.length > 0 {
-		b := p.takeIdle(len(p.idle) - 1)
-		switch c := p.waiters.popFor(b); {
-		case !c.want.Fresh:
-			p.grant(b, c, now, g)
+		c := p.waiters.popFor(p.idle[len(p.idle)-1])
+		switch i := p.preferredBy(c); {
+		case i >= 0:
+			p.grant(p.takeIdle(i), c, now, g)
 		case p.open < p.settings.Size && p.fullLimit() == nil:
-			// Postgres may refuse the new one, and connected clients then still need b.
-			p.idle = append(p.idle, b)
+			// Postgres may refuse the new one, and connected clients then still need the others.
 			p.count(1, 0)
 			p.startOpening(nil, c)
 		default:
-			p.replace(b, c)
+			p.replace(p.takeIdle(0), c)
 		}
 	}
 	p.grow(now)

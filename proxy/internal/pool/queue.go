@@ -18,7 +18,12 @@ type Want struct {
 	Tag any
 	// Fresh demands a backend that is opened for this client, in place of an old one if need be.
 	Fresh bool
+	// Filter, unless nil, demands a backend that it accepts, or else a fresh one.
+	Filter Filter
 }
+
+// Filter judges backends that nobody uses. It runs under the set's lock, and must accept one that is new.
+type Filter interface{ Accepts(Conn) bool }
 
 // Owner is told the end of a wait, with no lock held. It gets a backend or an error.
 type Owner interface{ Granted(*Backend, error) }
@@ -34,6 +39,10 @@ type Client struct {
 	since          time.Time
 	overtakes      int // that it will still put up with
 	previous, next *Client
+}
+
+func (c *Client) accepts(b *Backend) bool {
+	return !c.want.Fresh && (c.want.Filter == nil || c.want.Filter.Accepts(b.Conn))
 }
 
 func (c *Client) hadLast(b *Backend) bool { return c.want.Last && c.last == b.number }
@@ -80,7 +89,7 @@ func (q *queue) remove(c *Client) bool {
 func (q *queue) popFor(b *Backend) *Client {
 	chosen := q.first
 	for c, seen := q.first, 0; c != nil && seen < window; c, seen = c.next, seen+1 {
-		if c.hadLast(b) || c.wantsTagOf(b) {
+		if (c.hadLast(b) || c.wantsTagOf(b)) && c.accepts(b) {
 			chosen = c
 			break
 		}

@@ -5,34 +5,37 @@
 //
 // # Parts
 //
-// The session knows the phases, and the order in which its parts act. Each part
-// is a package with private state that knows neither the session nor another:
+// A session is four values, each in a package that alone writes its fields:
+//
+//   - client: what outlives a transaction, and what each statement and command tag means to it;
+//   - txn: the transaction;
+//   - input: the client's bytes;
+//   - backend: what a backend keeps, and what it needs before its next client.
+//
+// None of them can send or wait. They are built from parts that know neither them nor each other:
 //
 //   - pipeline: what was sent to a backend, and which reply is owed to whom;
 //   - settings: a client's settings as a value, and how a transaction changed them;
 //   - prepared: a client's statements and portals, and the cache of a backend;
 //   - channels: LISTEN's transaction, and the queue of notifications;
 //   - pins: why a client keeps its backend;
-//   - sqlscan: what a text may do;
+//   - procid: the client's process id;
 //   - rewrite: the few changes to a query's text, and how to hide them.
 //
-// A part's state changes when Postgres's reply confirms it, or with an undo that
-// the pipeline runs if the message is refused or skipped.
+// State changes when Postgres's reply confirms it, or with an undo that the
+// pipeline runs if the message is refused or skipped.
 //
-// # Layers
-//
-// What joins the parts is six types, of which each can call only those below it:
+// This package has the steps. Each of its types can call only those below it:
 //
 //	Session             events, replies, and the phases: start, settle, leave
 //	forwarder           a client's message, from its first step until it is sent or answered
 //	notifier, preparer  the steps for notifications, and those for prepared statements
 //	relay               bytes to either side, waiting and failing, the lease of a backend
-//	ledger              the parts, and what each statement and command tag means to them
 //
 // # A query
 //
-// A client's message waits until the session has a backend. A guard gives that
-// the client's settings, and the message follows in the same write, undecoded
+// A client's message waits for a backend that suits it. A guard scrubs that and gives
+// it the client's settings, and the message follows in the same write, undecoded
 // but for names. The scanner says what it may do, and command tags confirm it.
 //
 // At a ReadyForQuery outside a transaction the session settles: it reads back
@@ -66,7 +69,8 @@
 //   - barrier: a place in the feed that every notification committed before it was asked for precedes;
 //   - gap: a stretch of the feed in which notifications are missing;
 //   - guard: statements ahead of a client's message, with no Sync, so that Postgres skips the message if one fails;
+//   - imprint: what a backend keeps until its process ends;
 //   - pin: a reason for which a client keeps its backend between transactions;
 //   - read-back: a hidden query for what a transaction has left on its backend;
-//   - scrub: DISCARD ALL, for a backend that may hold something of another client's.
+//   - scrub: the statements that clear what another client may have left on a backend.
 package session

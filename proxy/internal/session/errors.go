@@ -1,7 +1,6 @@
 package session
 
 import (
-	"bytes"
 	"errors"
 
 	"github.com/jackc/pgx/v5/pgconn"
@@ -9,9 +8,6 @@ import (
 
 	"github.com/pgherald/pgherald/wire"
 )
-
-// hasField reports whether an ErrorResponse has a field, other than its first, with this letter and value.
-func hasField(frame []byte, field string) bool { return bytes.Contains(frame, []byte(end+field+end)) }
 
 func decodeError(body []byte) *pgconn.PgError {
 	var response pgproto3.ErrorResponse
@@ -36,6 +32,9 @@ func messageOf(err error) string {
 }
 
 var errCanceled = wire.Errorf("57014", "canceling statement due to user request")
+
+// ErrKilled is the error of pg_terminate_backend.
+var ErrKilled = wire.Errorf("57P01", "terminating connection due to administrator command")
 
 func errSettings(err error) error {
 	return wire.Errorf(errorCode(err), "the session's settings can no longer be applied: %s", messageOf(err))

@@ -3,10 +3,9 @@ package session
 import (
 	"time"
 
-	"github.com/pgherald/pgherald/proxy/internal/catalog"
+	"github.com/pgherald/pgherald/proxy/internal/session/backend"
 	"github.com/pgherald/pgherald/proxy/internal/session/channels"
-	"github.com/pgherald/pgherald/proxy/internal/session/prepared"
-	"github.com/pgherald/pgherald/proxy/internal/session/settings"
+	"github.com/pgherald/pgherald/wire"
 )
 
 // Host carries out a session's actions. No method blocks, and none calls back into the session.
@@ -25,6 +24,10 @@ type Host interface {
 	Subscribe() channels.Feed
 	// AwaitCatalog has CatalogRead follow, once the catalog is up to date or that has taken too long.
 	AwaitCatalog()
+	// AwaitTypes is AwaitCatalog for the types that functions declare.
+	AwaitTypes()
+	// Signal has Signalled follow, once the client with that process id has been signalled or cannot be found.
+	Signal(processID uint32, signal wire.Signal)
 	// WakeAfter has Wake follow after a while, in place of any that is still to come.
 	WakeAfter(time.Duration)
 	// Flush writes Session.Out and reports whether the client has taken all of it.
@@ -43,9 +46,8 @@ type Host interface {
 type Want struct {
 	// Fresh demands one that is opened for this client.
 	Fresh bool
-	// Last prefers the one that the client had last, and Tag one whose Backend.Tag is the same.
-	Last bool
-	Tag  any
+	// Client demands one that suits it, and prefers its last or else one with its settings. It does not change during the wait.
+	Client *backend.Client
 }
 
 // Fate is what becomes of a released backend.
@@ -81,30 +83,5 @@ const (
 	BackendLost       Reason = "backend_lost"
 	StateLost         Reason = "session_state_lost"
 	NotificationsLost Reason = "notifications_lost"
+	Killed            Reason = "killed"
 )
-
-// Limits bound one session.
-type Limits struct {
-	Channels       int
-	Statements     int
-	StatementCache int // of each backend
-}
-
-// Config describes a client that has been authenticated.
-type Config struct {
-	Limits
-	Pool    *Shared
-	Catalog *catalog.Reader
-	Texts   *prepared.Texts
-	User    string
-	// Settings are those of the start-up packet, in order.
-	Settings []settings.Pair
-	// KeepBackend selects session pooling.
-	KeepBackend bool
-	// LoginTrigger is set if the database has a login event trigger, which only a fresh backend runs.
-	LoginTrigger bool
-	// CacheUnnamed lets unnamed statements that repeat run as cached ones.
-	CacheUnnamed bool
-	// WarnOnLoss applies unless the client sets pgherald.on_loss.
-	WarnOnLoss bool
-}

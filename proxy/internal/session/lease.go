@@ -4,8 +4,6 @@ import (
 	"cmp"
 	"math"
 
-	"github.com/pgherald/pgherald/proxy/internal/catalog"
-	"github.com/pgherald/pgherald/proxy/internal/session/pins"
 	"github.com/pgherald/pgherald/proxy/internal/session/pipeline"
 	"github.com/pgherald/pgherald/proxy/internal/session/settings"
 	"github.com/pgherald/pgherald/wire"
@@ -25,66 +23,41 @@ func (s *relay) acquire(want Want) outcome {
 
 func (s *relay) attach(b *Backend) {
 	s.backend = b
-	s.inbox.Outdate()
-	if s.last != (lease{b, b.leases}) {
-		s.statements.Unnamed.SetOnBackend(false)
-		if b.foreign = b.foreign || b.leases > 0; b.foreign {
-			b.sequences = earlierClient
-		} else {
-			b.alterations = s.config.Catalog.Alterations()
-		}
-	}
 	b.leases++
+	s.client.Attach(&b.State)
+	s.inbox.Outdate()
 }
 
 // guard sends what gives the backend this client's state and no other's, in the same write as the client's
 // messages. If it fails, Postgres skips those up to their first Sync or Query, and they are played again.
 func (s *relay) guard() {
-	b, scrub, statements := s.backend, "", []string(nil)
-	if b.foreign {
-		for _, name := range b.cache.Names() {
-			b.Close(name, nil)
-			b.cache.SetNamed(name, nil)
-		}
-		view, alterations := s.scanner.view, s.config.Catalog.Alterations()
-		switch {
-		case b.edition == ranNothing:
-		case s.config.Pool.Strict.Load() || view.State != catalog.Complete || view.Edition != b.edition:
-			scrub = pins.Scrub
-			b.scrubbed()
-			b.edition = ranNothing
-		case alterations != b.alterations || view.PrivatePlans:
-			statements = append(statements, "DISCARD PLANS")
-		}
-		b.foreign, b.alterations = false, alterations
+	handover := s.client.TakeOver()
+	for _, name := range handover.Close {
+		s.backend.Close(name, nil)
 	}
-	if b.sequences == earlierClient && s.config.Pool.readsSequences.Load() {
-		statements, b.sequences = append(statements, discardSequences), thisClient
-	}
-	if wanted := s.settings.Current(); b.settings != wanted {
+	if handover.SettingsDiffer {
 		s.Counts.SettingsApplied++
-		statements, b.settings = append(statements, settings.Difference(b.settings, wanted)...), wanted
 	}
-	if scrub != "" || len(statements) > 0 {
-		s.in.guards++
-		s.statements.Unnamed.SetOnBackend(false)
-		b.Guard(scrub, statements, pipeline.Then(s.in.confirm))
+	if len(handover.Steps) > 0 {
+		s.in.Guard()
+		s.backend.Guard(handover.Steps)
 	}
 }
 
 // guardFailed gives up a backend that has run none of the client's messages, and tries them on another.
 func (s *relay) guardFailed(err error) {
-	b := s.backend
+	b, code := s.backend, errorCode(err)
 	b.Skip(s.skipped)
-	if b.cancels > 0 && errorCode(err) == "57014" && s.phase == relaying {
-		s.in.refusal = errCanceled
+	if b.cancels > 0 && code == "57014" && s.phase == relaying {
+		s.in.Refuse(errCanceled)
 	}
-	// The cause may be what an earlier client has left, such as a timeout.
-	interrupted := errorCode(err)[:2] == "57" || errorCode(err) == "25P04"
-	retry := (s.phase == starting || s.Pinned() == "") && (s.in.refusal != nil || s.tx.retries < maxRetries && (interrupted || b.leases > 1 && s.phase != starting))
+	// The cause may be what an earlier client has left: a timeout, or statements that computed SQL has dropped or made.
+	leftOver := code[:2] == "57" || code == "25P04" || code == "26000" || code == "22P02" || b.leases > 1 && s.phase != starting
+	retry := (s.phase == starting || s.Pinned() == "") && (s.in.Refusal() != nil || s.tx.MayRetry() && leftOver)
 	s.release(Discard)
 	s.rewind()
-	switch s.tx.retries++; {
+	s.tx.Retry()
+	switch {
 	case retry:
 	case s.phase == starting:
 		s.disconnect(LoginFailed, err)
@@ -95,27 +68,28 @@ func (s *relay) guardFailed(err error) {
 
 // rewind makes the messages that Postgres has skipped the next to be read.
 func (s *relay) rewind() {
-	s.in.rewind()
-	s.tx.begun, s.tx.batch = false, noBatch
-	s.statements.Unnamed.EndBatch()
+	s.in.Rewind()
+	s.tx.Rewind()
+	s.client.Statements.Unnamed.EndBatch()
 }
 
-// restoreSettings is the step that brings back those of the start-up packet, behind DISCARD ALL or a hidden RESET.
+// restoreSettings is the step that brings back those of the start-up packet, after DISCARD ALL or a hidden RESET.
 func (s *relay) restoreSettings(n note) outcome {
-	b, wanted := s.backend, s.settings.Current()
-	if b.settings == wanted {
+	b, wanted := s.backend, s.client.Settings.Current()
+	if b.Settings() == wanted {
 		return done
 	}
 	if o := s.drain(); o != done {
 		return o
 	}
-	statements := settings.Difference(b.settings, wanted)
-	if b.settings = wanted; len(statements) == 0 {
+	statements := settings.Difference(b.Settings(), wanted)
+	b.HasSettings(wanted)
+	if len(statements) == 0 {
 		return done
 	}
 	// What dropped them has committed, and so must these, or the rest of the batch could undo them.
 	b.Inline(statements, n, &pipeline.Hooks{Failure: func(err error) {
-		b.mustClose = true
+		b.Spoil()
 		s.disconnect(StateLost, errSettings(err))
 	}}, func() {})
 	b.Sync()
@@ -124,28 +98,23 @@ func (s *relay) restoreSettings(n note) outcome {
 
 func (s *relay) release(fate Fate) {
 	b := s.backend
-	if fate == Reuse && (b.mustClose || b.unread.Len() > 0 || b.reply.remaining > 0 || b.Out.Len() > 0) {
+	if fate == Reuse && (b.Spoiled() || b.unread.Len() > 0 || b.reply.remaining > 0 || b.Out.Len() > 0) {
 		fate = Discard
 	}
-	if s.in.rest.remaining > 0 && s.in.rest.forward {
-		fate, s.in.rest.forward = Abort, false // even a Terminate would be read as part of the message
+	if s.in.Streaming() && s.in.Forwarding() {
+		fate = Abort // even a Terminate would be read as part of the message
+		s.in.Forward(false)
 	}
 	if s.inbox != nil && (s.waiting != forFeed || fate == Reuse) { // or else FeedPassed does
 		s.inbox.SetOwn(0, 0)
 	}
-	if s.config.Catalog.Peek().State == catalog.Unsure && b.edition != ranNothing {
-		b.edition = 0
-	}
-	b.keptTurns, b.turns = 0, 0
-	s.backend, s.last, s.in.guards = nil, lease{b, b.leases}, 0
-	if b.foreign {
-		s.last = lease{}
-	}
+	s.client.Detach()
+	s.backend = nil
 	s.host.Release(fate)
 }
 
 func (s *relay) canChangeBackend() bool {
-	return (s.phase == starting || s.phase == relaying && !s.tx.begun && s.Pinned() == "") && s.tx.retries < maxRetries
+	return (s.phase == starting || s.phase == relaying && !s.tx.Begun() && s.Pinned() == "") && s.tx.MayRetry()
 }
 
 // handleFatal passes on all that a dying backend has to say, if the client is to die with it.
@@ -154,11 +123,12 @@ func (s *relay) handleFatal(frame []byte) {
 	switch {
 	case s.canChangeBackend() || s.phase >= leaving:
 		s.loseBackend(err)
-	case s.in.guards > 0:
+	case s.in.Guarded():
 		s.guardFailed(err)
 	default:
 		s.pass(frame)
-		b.fatal, b.reply, s.tx.begun = err, stream{math.MaxInt, true}, true
+		b.fatal, b.reply = err, stream{math.MaxInt, true}
+		s.tx.Begin()
 		s.await(forEnd)
 	}
 }
@@ -179,26 +149,22 @@ func (s *relay) handleUnaskedNotice(frame []byte) {
 // loseBackend moves on to another backend if nothing of the client's was on this one.
 func (s *relay) loseBackend(err error) {
 	if s.canChangeBackend() {
-		s.tx.retries++
-		s.tx.begun = false
+		s.tx.Retry()
+		s.tx.Detach()
 	} else {
 		s.disconnect(BackendLost, cmp.Or(s.backend.fatal, err))
 	}
+	s.in.Unguard()
 	s.release(Discard)
 }
 
 // giveBack releases the backend after a transaction, at once or in a moment.
 func (s *relay) giveBack() {
-	b := s.backend
-	if b.keptTurns == 0 || !s.config.Pool.readsSequences.Load() || b.mustClose || s.ending != nil || b.turns >= 4*fairShare && s.host.Contended() {
-		s.release(Reuse)
-		return
+	if !s.backend.Spoiled() && s.ending == nil {
+		if moment := s.client.KeepsForSequences(s.host); moment > 0 {
+			s.host.WakeAfter(moment)
+			return
+		}
 	}
-	b.keptTurns--
-	b.turns++
-	if s.sequences&hasRead != 0 {
-		s.host.WakeAfter(keptForReader)
-	} else {
-		s.host.WakeAfter(keptForOthers)
-	}
+	s.release(Reuse)
 }

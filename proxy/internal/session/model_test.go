@@ -265,7 +265,7 @@ func TestARefusedBindIsNotRemembered(t *testing.T) {
 		s.Out.Reset()
 		s.backend.Out.Reset()
 	}
-	if count := s.statements.Portals(); count > 0 || s.phase != relaying {
+	if count := s.client.Statements.Portals(); count > 0 || s.phase != relaying {
 		t.Errorf("%d portals are remembered in phase %d", count, s.phase)
 	}
 }

@@ -7,7 +7,7 @@ import (
 )
 
 func TestNoPartImportsAnotherOrTheSession(t *testing.T) {
-	for _, part := range []string{"channels", "pins", "pipeline", "prepared", "rewrite", "settings"} {
+	for _, part := range []string{"channels", "input", "pins", "pipeline", "prepared", "procid", "rewrite", "settings", "txn"} {
 		found, err := build.ImportDir(part, 0)
 		if err != nil {
 			t.Fatal(err)

@@ -6,30 +6,38 @@ import (
 	"github.com/pgherald/pgherald/proxy/internal/bytepool"
 	"github.com/pgherald/pgherald/proxy/internal/pgtext"
 	"github.com/pgherald/pgherald/proxy/internal/session/channels"
+	"github.com/pgherald/pgherald/proxy/internal/session/client"
+	"github.com/pgherald/pgherald/proxy/internal/session/input"
 	"github.com/pgherald/pgherald/proxy/internal/session/pipeline"
 	"github.com/pgherald/pgherald/proxy/internal/session/settings"
+	"github.com/pgherald/pgherald/proxy/internal/session/txn"
 	"github.com/pgherald/pgherald/proxy/internal/sqlscan"
 	"github.com/pgherald/pgherald/wire"
 )
 
-// relay adds the client's connection and the lease of its backend: all that a step needs to send, to wait or to fail.
+// end terminates a string in a message.
+const end = "\x00"
+
+// relay is all that a step needs to send, to wait or to fail: the client, its transaction, and both connections.
 type relay struct {
-	ledger
 	// Out holds the bytes for the client. The host writes and resets it after each call.
 	Out bytepool.Queue
 	// Counts go up; the host may reset them.
 	Counts Counts
 
-	host      Host
-	processID uint32
-	phase     phase
-	waiting   outcome // forBackend or above, or else done
+	host   Host
+	config client.Config
+
+	client  client.Client
+	tx      txn.Transaction
+	in      input.Input
+	backend *Backend        // nil between transactions, unless something pins it
+	inbox   *channels.Inbox // nil while the client listens on nothing
+
+	phase   phase
+	waiting outcome // forBackend or above, or else done
 	// ending, once set, closes the client as soon as no transaction is open and nothing pins it.
 	ending *ending
-
-	in    input
-	last  lease           // of the previous backend
-	inbox *channels.Inbox // nil while the client listens on nothing
 }
 
 type phase uint8
@@ -47,7 +55,7 @@ type outcome uint8
 
 const (
 	done outcome = iota
-	// failed means that the client is closed, or that its message is to be answered with input.refusal.
+	// failed means that the client is closed, or that its message is to be answered with a refusal.
 	failed
 	forReplies
 	forSocket
@@ -55,11 +63,9 @@ const (
 	forBackend
 	forFeed
 	forCatalog
-	forEnd // of the backend's connection, behind its FATAL
+	forSignal
+	forEnd // of the backend's connection, after its FATAL
 )
-
-// maxRetries bounds how many backends, or read-backs, in a row may fail before the client is told.
-const maxRetries = 3
 
 // Counts are what a session has done.
 type Counts struct {
@@ -79,11 +85,23 @@ func (s *relay) await(event outcome) outcome {
 	return event
 }
 
+// resume ends a wait, and reports whether it was for that event.
+func (s *relay) resume(event outcome) bool {
+	if s.waiting != event {
+		return false
+	}
+	s.waiting = done
+	return true
+}
+
+// Pinned says why the session keeps its backend between transactions, if it does.
+func (s *relay) Pinned() string { return s.client.Pinned() }
+
 func (s *relay) mustEnd() bool { return s.ending != nil && s.Pinned() == "" }
 
 // fail makes err the answer to the message at hand.
 func (s *relay) fail(err error) outcome {
-	s.in.refusal = err
+	s.in.Refuse(err)
 	return failed
 }
 
@@ -99,7 +117,7 @@ func (s *relay) sendError(severity string, err error) {
 
 func (s *relay) sendReady() {
 	tail := s.Out.Tail()
-	*tail = append(*tail, 'Z', 0, 0, 0, 5, s.tx.status)
+	*tail = append(*tail, 'Z', 0, 0, 0, 5, s.tx.Status())
 }
 
 // pass sends bytes to the client, if there still is one.
@@ -117,21 +135,13 @@ func (s *relay) passReply(frame []byte) {
 
 // report tells the client of the parameters that differ from what it knows.
 func (s *relay) report(parameters settings.Set) {
-	if s.settings.Knows(parameters) {
+	if s.client.Settings.Knows(parameters) {
 		return
 	}
-	for name, value := range s.settings.Report(parameters) {
+	for name, value := range s.client.Settings.Report(parameters) {
 		s.send('S', name, end, value, end)
-		switch c := &s.scanner; name {
-		case "standard_conforming_strings":
-			c.dialect.BackslashQuotes = value == "off"
-		case "client_encoding":
-			c.dialect.Encoding, c.encodings.Client = value, value
-		case "server_encoding":
-			c.encodings.Server = value
-		}
+		s.client.Told(name, value)
 	}
-	s.scanner.dialect.Converted = s.scanner.encodings.Client != s.scanner.encodings.Server
 }
 
 // Withholds reports whether Out had better wait for the ReadyForQuery that is soon to follow, so that the client wakes once.
@@ -142,10 +152,10 @@ func (s *relay) Withholds() bool {
 // drain is the step that waits for every reply, and spares the waiting message its other steps meanwhile.
 func (s *relay) drain() outcome {
 	if s.backend == nil || s.backend.drain() == done {
-		s.in.hold = holdNone
+		s.tx.SetHold(txn.HoldNone)
 		return done
 	}
-	s.in.hold = holdAll
+	s.tx.SetHold(txn.HoldAll)
 	return forReplies
 }
 
@@ -157,15 +167,43 @@ func (s *relay) drainEarlierBatches() outcome {
 	return s.drain()
 }
 
-func (s *relay) forward(m *message, r request) outcome {
-	s.backend.Out.Append(m.frame)
-	return s.forwarded(m.kind, r)
+// outsideTransaction reports whether the backend, once drained, is between transactions.
+func (s *relay) outsideTransaction() bool { return s.tx.Status() == txn.Idle && !s.backend.InBatch() }
+
+// ask runs statements of the proxy's own as one simple query.
+func (s *relay) ask(statements []string, answered func(rows [][]string, err error)) outcome {
+	s.backend.Ask(statements, answered)
+	s.client.Statements.Unnamed.SetOnBackend(false)
+	return s.drain()
+}
+
+// runFor runs statements that the message m needs, in the client's transaction
+// if there is one. If they fail, so does m. The backend must be drained.
+func (s *relay) runFor(m *input.Message, statements []string, succeeded func(rows [][]string)) outcome {
+	if s.outsideTransaction() {
+		return s.ask(statements, func(rows [][]string, err error) {
+			if err != nil {
+				s.in.Refuse(err)
+			} else {
+				succeeded(rows)
+			}
+		})
+	}
+	var rows [][]string
+	s.backend.Inline(statements, noteFor(m), pipeline.Collecting(&rows), func() { succeeded(rows) })
+	s.tx.Begin()
+	return s.drain()
+}
+
+func (s *relay) forward(m *input.Message, r request) outcome {
+	s.backend.Out.Append(m.Frame)
+	return s.forwarded(m.Kind, r)
 }
 
 // forwardBind forwards a Bind with another statement's name.
-func (s *relay) forwardBind(m *message, portal []byte, serverName string, rest []byte, r request) outcome {
+func (s *relay) forwardBind(m *input.Message, portal []byte, serverName string, rest []byte, r request) outcome {
 	tail := s.backend.Out.Tail()
-	size := 4 + len(portal) + 1 + len(serverName) + 1 + len(rest) + m.size - len(m.frame)
+	size := 4 + len(portal) + 1 + len(serverName) + 1 + len(rest) + m.Size - len(m.Frame)
 	*tail = binary.BigEndian.AppendUint32(append(*tail, 'B'), uint32(size))
 	*tail = append(append(*tail, portal...), 0)
 	*tail = append(append(*tail, serverName...), 0)
@@ -177,57 +215,65 @@ func (s *relay) forwardBind(m *message, portal []byte, serverName string, rest [
 func (s *relay) forwarded(kind byte, r request) outcome {
 	r.Kind = kind
 	s.backend.Expect(r)
+	s.backend.heard = false
 	s.inbox.Outdate()
-	s.tx.begun, s.in.rest.forward, s.backend.heard = true, true, false
-	switch {
-	case r.IsBoundary():
-		s.statements.Unnamed.EndBatch()
-		s.tx.batch = noBatch
-		s.tx.batches++
-	case kind == 'E':
-		s.tx.batch = batchExecuted
-	default:
-		s.tx.batch = max(s.tx.batch, batchOpen)
+	s.in.Forward(true)
+	s.tx.Sent(kind)
+	if r.IsBoundary() {
+		s.client.Statements.Unnamed.EndBatch()
 	}
 	return done
 }
 
+// skipped follows a request that an error has voided.
+func (s *relay) skipped(r *request) {
+	if r.Note.unnamed != 0 {
+		s.client.Statements.Unnamed.Skipped(r.Note.unnamed - 1)
+	}
+}
+
+// count precedes a query or an Execute.
 func (s *relay) count(found *sqlscan.Result) {
-	if s.Counts.Queries++; found != nil {
+	s.Counts.Queries++
+	if found != nil {
 		s.Counts.Notifies += uint32(found.Notifies)
 	}
-	s.tx.mixed = s.tx.mixed || found == nil || !onlySets(found)
+	s.tx.Runs(found)
 }
 
 // endBatch answers with ReadyForQuery, as a Sync does.
 func (s *relay) endBatch() outcome {
-	s.in.skip = skipNone
-	if s.backend == nil || !s.tx.begun {
-		s.tx.batch, s.phase = noBatch, settling
+	if s.backend == nil || !s.tx.Begun() {
+		s.tx.Synced()
+		s.phase = settling
 		return done
 	}
 	s.backend.Send('S')
 	s.forwarded('S', request{})
-	if s.in.rest.forward = false; s.in.hold != holdNone {
-		s.in.hold = holdAll
+	s.in.Forward(false)
+	if s.tx.Hold() != txn.HoldNone {
+		s.tx.SetHold(txn.HoldAll)
 	}
 	return done
 }
 
 // refuse answers m with its refusal, which aborts the transaction like any other error.
-func (s *relay) refuse(m *message) outcome {
-	if s.in.guards > 0 && s.drain() != done {
+func (s *relay) refuse(m *input.Message) outcome {
+	if s.in.Guarded() && s.drain() != done {
 		return forReplies
 	}
-	if s.tx.begun {
-		s.backend.Send('P', pgtext.Hidden, "refusal", end, "pgherald refused a statement", end, end, end)
-		s.forwarded('P', request{Hooks: &pipeline.Hooks{Substitute: s.in.refusal}})
-		s.in.rest.forward = false
-	} else {
-		s.sendError("ERROR", s.in.refusal)
-		s.tx.batch, s.in.skip = batchOpen, skipUntilSync
+	switch err := s.in.Refusal(); {
+	case s.tx.Moving():
+		return s.disconnect(StateLost, err) // there is no transaction that could abort
+	case s.tx.Begun():
+		s.backend.SendParse(pgtext.Hidden+"refusal", "pgherald refused a statement", "")
+		s.forwarded('P', request{Hooks: &pipeline.Hooks{Substitute: err}})
+		s.in.Forward(false)
+	default:
+		s.sendError("ERROR", err)
+		s.tx.Refused()
 	}
-	if m.isQuery() {
+	if m.IsQuery() {
 		return s.endBatch()
 	}
 	return done
@@ -235,10 +281,14 @@ func (s *relay) refuse(m *message) outcome {
 
 // checkSettings follows a change of the client's settings.
 func (s *relay) checkSettings(before settings.Set) {
-	now := s.settings.Current()
-	if now.Len() > 2*settings.MaxChanges || len(now.Key()) > settings.MaxBytes {
-		s.disconnect(StateLost, wire.Errorf("54000", "too many settings: a client may have %d, of %d MiB in all", 2*settings.MaxChanges, settings.MaxBytes>>20))
-	} else if err := checkOnLoss(now); err != nil && now.Get(onLoss) != before.Get(onLoss) && s.phase != starting {
+	const most = 2 * settings.MaxChanges
+	now := s.client.Settings.Current()
+	if now == before && s.phase != starting {
+		return
+	}
+	if now.Len() > most || len(now.Key()) > settings.MaxBytes {
+		s.disconnect(StateLost, wire.Errorf("54000", "too many settings: a client may have %d, of %d MiB in all", most, settings.MaxBytes>>20))
+	} else if err := client.CheckOnLoss(now); err != nil && now.Get(client.OnLoss) != before.Get(client.OnLoss) && s.phase != starting {
 		s.sendError("WARNING", err)
 	}
 }
@@ -252,20 +302,25 @@ func (s *relay) disconnect(reason Reason, err error) outcome {
 	if b := s.backend; err != nil && (b == nil || b.reply.remaining == 0 || !b.reply.forward) {
 		s.sendError("FATAL", err)
 	}
-	if s.inbox != nil {
-		s.inbox.Close()
-		s.inbox = nil
-	}
+	s.closeInbox()
 	if s.waiting != forBackend || s.host.StopWaiting() {
 		s.waiting = done
 	}
 	s.phase = leaving
-	s.announceDDL()
+	s.client.AnnounceDDL()
 	s.host.Disconnect(reason, err)
 	return failed
 }
 
+func (s *relay) closeInbox() {
+	if s.inbox != nil {
+		s.inbox.Close()
+		s.inbox = nil
+	}
+}
+
 // mustSettle reports whether the next ReadyForQuery outside a transaction has work to do, for which the backend must be quiet.
 func (s *relay) mustSettle() bool {
-	return s.inbox != nil || s.mustReadBack() || s.tx.effects != 0 || s.tx.unanswered&changesStatements != 0 || s.backend.listens || s.backend.cancels > 0
+	return s.inbox != nil || s.client.MustReadBack() || s.tx.Effects() != 0 || s.tx.ChangesStatements() ||
+		s.backend.Listens() || s.backend.cancels > 0
 }

@@ -3,9 +3,10 @@ package session
 import (
 	"bytes"
 
-	"github.com/pgherald/pgherald/proxy/internal/session/pins"
+	"github.com/pgherald/pgherald/proxy/internal/session/input"
+	"github.com/pgherald/pgherald/proxy/internal/session/pipeline"
 	"github.com/pgherald/pgherald/proxy/internal/session/rewrite"
-	"github.com/pgherald/pgherald/proxy/internal/sqlscan"
+	"github.com/pgherald/pgherald/proxy/internal/session/txn"
 	"github.com/pgherald/pgherald/wire"
 )
 
@@ -47,10 +48,10 @@ func (s *Session) readReplies(b *Backend, data []byte) (used int) {
 			b.reply = stream{rowsSize(rest, size), true}
 			continue
 		}
-		if len(rest) < min(size, sqlWindow) {
+		if len(rest) < min(size, input.SQLWindow) {
 			break
 		}
-		frame := rest[:min(size, sqlWindow)]
+		frame := rest[:min(size, input.SQLWindow)]
 		b.reply = stream{remaining: size - len(frame)}
 		s.handleReply(kind, frame)
 		used += len(frame)
@@ -60,7 +61,7 @@ func (s *Session) readReplies(b *Backend, data []byte) (used int) {
 
 func (b *Backend) forwardsRows() bool {
 	pending := b.Pending()
-	return len(pending) > 0 && !pending[0].Hidden && (pending[0].Note.watch == nil || pending[0].Note.watch.ignoresRows())
+	return len(pending) > 0 && !pending[0].Hidden && (pending[0].Note.watch == nil || pending[0].Note.watch.IgnoresRows())
 }
 
 // rowsSize extends the size of the first row of data over the rows that follow it.
@@ -79,17 +80,22 @@ func (s *Session) handleReply(kind byte, frame []byte) {
 	b, body := s.backend, frame[wire.HeaderSize:]
 	switch pending := b.Pending(); {
 	case kind == 'A':
-		s.notifier.heardOnBackend(frame)
+		s.forwarder.notifier.heardOnBackend(frame)
 	case kind == 'S':
 		name, rest, _ := wire.CutString(body)
 		value, _, _ := wire.CutString(rest)
-		b.parameters = b.parameters.With(string(name), string(value))
+		b.Reported(string(name), string(value))
 	case kind == 'E':
 		s.handleError(frame)
 	case len(pending) == 0 && kind == 'N':
 		s.handleUnaskedNotice(frame)
 	case len(pending) == 0 || kind == 'Z' && (len(body) != 1 || !pending[0].IsBoundary()):
 		s.loseBackend(wire.Errorf("08P01", "Postgres sent an unexpected message of type %q", kind))
+	case pending[0].Kind == pipeline.Guard:
+		if pending[0].EndsWith(kind) {
+			b.Pop()
+			s.in.Confirm()
+		}
 	default:
 		s.handleAnswer(pending[0], kind, frame)
 	}
@@ -99,11 +105,11 @@ func (s *Session) handleReply(kind byte, frame []byte) {
 func (s *Session) handleAnswer(r request, kind byte, frame []byte) {
 	b, body := s.backend, frame[wire.HeaderSize:]
 	if r.Note.cached && kind == '2' {
-		s.preparer.boundCached(r.Note)
+		s.forwarder.preparer.boundCached(r.Note)
 	}
 	if shown := frame; !r.Hidden && kind != 'Z' {
 		if r.Note.watch != nil {
-			shown = s.follow(r.Note.watch, frame)
+			shown = s.client.Follow(r.Note.watch, frame)
 		}
 		if shown != nil {
 			s.passReply(shown)
@@ -111,13 +117,18 @@ func (s *Session) handleAnswer(r request, kind byte, frame []byte) {
 	}
 	switch {
 	case kind == 'C' && bytes.HasPrefix(body, []byte("INSERT")):
-		s.drew()
+		s.client.Inserted()
+		b.Wrote()
+	case kind == 'C' && (bytes.HasPrefix(body, []byte("UPDATE")) || bytes.HasPrefix(body, []byte("DELETE"))):
+		b.Wrote()
 	case kind == 'G' && r.Kind == 'E':
-		s.in.copy, s.in.hold = copying, holdButSync
+		s.in.SetCopy(input.Copying)
+		s.tx.SetHold(txn.HoldButSync)
 	case kind == 'G':
-		s.in.copy, s.in.hold = copying, holdAll
+		s.in.SetCopy(input.Copying)
+		s.tx.SetHold(txn.HoldAll)
 	case kind == '1' && r.Note.unnamed != 0:
-		s.statements.Unnamed.Answered(r.Note.statement, r.Note.unnamed-1)
+		s.client.Statements.Unnamed.Answered(r.Note.statement, r.Note.unnamed-1)
 	}
 	if r.EndsWith(kind) {
 		b.Pop()
@@ -131,25 +142,23 @@ func (s *Session) handleAnswer(r request, kind byte, frame []byte) {
 }
 
 func (s *Session) handleReady(request, status byte) {
-	b, tx := s.backend, &s.tx
+	b := s.backend
 	if request == 'Q' {
-		s.statements.Unnamed.Drop()
+		s.client.Statements.Unnamed.Drop()
 	}
-	s.inbox.Leave(s.channels.Ready(status == txIdle, tx.hadError))
-	tx.status, tx.hadError, tx.retries = status, false, 0
-	if b.Boundaries() == 0 && !b.InBatch() {
-		tx.unanswered = 0
-	}
-	if status == txIdle {
+	afterError := s.tx.Ready(status, b.Boundaries() == 0 && !b.InBatch())
+	s.inbox.Leave(s.client.Channels.Ready(status == txn.Idle, afterError))
+	if status == txn.Idle {
 		s.Counts.Transactions++
 	}
 	switch {
 	case s.phase != relaying:
-	case status == txIdle && len(b.Pending()) == 0 && tx.batch == noBatch:
-		s.phase, s.in.hold = settling, holdNone
-		s.statements.ClosePortals()
+	case status == txn.Idle && len(b.Pending()) == 0 && !s.tx.InBatch():
+		s.phase = settling
+		s.tx.SetHold(txn.HoldNone)
+		s.client.Statements.ClosePortals()
 	default:
-		s.report(b.parameters)
+		s.report(b.Parameters())
 		s.sendReady()
 	}
 }
@@ -157,16 +166,16 @@ func (s *Session) handleReady(request, status byte) {
 func (s *Session) handleError(frame []byte) {
 	b, body := s.backend, frame[wire.HeaderSize:]
 	switch {
-	case hasField(frame, "VFATAL") || hasField(frame, "VPANIC"):
+	case wire.HasField(frame, "VFATAL") || wire.HasField(frame, "VPANIC"):
 		s.handleFatal(frame)
 		return
 	case len(b.Pending()) == 0:
 		s.passReply(frame)
 		return
 	case b.Pending()[0].Note.cached:
-		s.preparer.cachedFailed(decodeError(body))
+		s.forwarder.preparer.cachedFailed(decodeError(body))
 		return
-	case s.in.guards > 0:
+	case s.in.Guarded():
 		s.guardFailed(decodeError(body))
 		return
 	}
@@ -177,49 +186,41 @@ func (s *Session) handleError(frame []byte) {
 		s.passError(&r, frame)
 	}
 	// If COPY fails before it reads anything, the Sync that followed it counts after all.
-	resync := s.in.copy == copyingSynced && decodeError(body).Code != "57014"
-	s.in.copy = notCopying
+	resync := s.in.Copy() == input.CopyingSynced && decodeError(body).Code != "57014"
+	s.in.SetCopy(input.NotCopying)
 	if r.IsBoundary() {
 		return
 	}
 	if r.Note.unnamed != 0 {
-		s.statements.Unnamed.Drop()
+		s.client.Statements.Unnamed.Drop()
 	}
-	if b.Skip(s.skipped); b.Boundaries() == 0 {
-		s.tx.begun, s.tx.batch, s.in.skip = true, max(s.tx.batch, batchOpen), skipUntilSync
-		if r.Note.forQuery {
-			s.in.skip = skipQuery
-		}
-		if resync && s.in.rest.remaining == 0 {
-			s.endBatch()
-		}
+	b.Skip(s.skipped)
+	if b.Boundaries() > 0 {
+		return
+	}
+	s.tx.Failed(r.Note.forQuery)
+	if resync && !s.in.Streaming() {
+		s.endBatch()
 	}
 }
 
 // passError gives the client the error of r, which aborts its transaction.
 func (s *Session) passError(r *request, frame []byte) {
-	switch hinted, whole := s.withSequenceHint(frame), s.backend.reply.remaining == 0; {
+	code := decodeError(frame[wire.HeaderSize:]).Code
+	switch hinted, whole := s.client.WithSequenceHint(frame), s.backend.reply.remaining == 0; {
 	case whole && hinted != nil:
 		s.pass(hinted)
 	case r.Hooks != nil && r.Hooks.Substitute != nil:
 		s.sendError("ERROR", r.Hooks.Substitute)
 	case whole && r.Note.watch != nil:
-		s.pass(r.Note.watch.edits.RestorePosition(frame))
+		s.pass(r.Note.watch.RestorePosition(frame))
 	case whole && r.Kind != 'P' && r.Note.statement != nil:
-		s.backend.mustClose = s.backend.mustClose || hasField(frame, "C26000") // a function has deallocated what the cache holds
+		if code == "26000" {
+			s.backend.Spoil() // a function has deallocated what the cache holds
+		}
 		s.pass(rewrite.RestoreName(frame, r.Note.statement.Name))
 	default:
 		s.passReply(frame)
 	}
-	s.tx.hadError = true
-	s.settings.MayUndo()
-	if hasField(frame, "C42804") && bytes.Contains(frame, []byte("\x00Rplpgsql_")) {
-		s.config.Catalog.Alter() // DDL that went past the proxy has left a stale plan
-	}
-	if w := r.Note.watch; w != nil && has(w.found, sqlscan.Lock, sqlscan.Unlock, sqlscan.UnlockAll) {
-		s.pins.MayCreate(pins.Lock) // the error may have come between a call and its row
-	}
-	if r.Kind == 'Q' && r.Note.watch != nil {
-		s.followError(r.Note.watch, decodeError(frame[wire.HeaderSize:]).Code)
-	}
+	s.client.Erred(r.Note.watch, frame, code)
 }

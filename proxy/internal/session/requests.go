@@ -1,7 +1,9 @@
 package session
 
 import (
-	"github.com/pgherald/pgherald/proxy/internal/catalog"
+	"github.com/pgherald/pgherald/proxy/internal/session/client"
+	"github.com/pgherald/pgherald/proxy/internal/session/input"
+	"github.com/pgherald/pgherald/proxy/internal/session/txn"
 	"github.com/pgherald/pgherald/proxy/internal/sqlscan"
 	"github.com/pgherald/pgherald/wire"
 )
@@ -11,6 +13,11 @@ type forwarder struct {
 	*relay
 	notifier notifier
 	preparer preparer
+	signal   signal
+	// placedOn is the backend that has been found to suit the message at hand, whose first steps have imprinted it since.
+	placedOn *Backend
+	// refreshed is set once the backend's catalog caches have been brought up to date for that message.
+	refreshed bool
 }
 
 // maxExpected bounds the messages in flight on one backend.
@@ -20,72 +27,82 @@ const maxExpected = 8192
 const fairShare = 16
 
 // mustWait reports whether m may not join the messages in flight.
-func (s *forwarder) mustWait(m *message) bool {
-	b, in := s.backend, &s.in
+func (s *forwarder) mustWait(m *input.Message) bool {
+	b, hold := s.backend, s.tx.Hold()
 	switch {
 	case b == nil:
 		return false
-	case in.hold == holdAll, in.hold == holdButSync && m.kind != 'S', len(b.Pending()) >= maxExpected:
+	case hold == txn.HoldAll, hold == txn.HoldButSync && m.Kind != 'S', len(b.Pending()) >= maxExpected:
 		return true
-	case in.guards > 0 && (b.Boundaries() > 0 || !m.whole() || in.sent.Len() > smallWindow):
+	case s.in.Guarded() && (b.Boundaries() > 0 || !m.Whole() || s.in.GuardedBytes() > input.SmallWindow):
 		return true
 	case b.Boundaries() == 0:
 		return false
 	}
-	return s.mustSettle() || s.tx.batch == noBatch && (s.mustEnd() || s.tx.batches >= fairShare && s.host.Contended())
+	return s.mustSettle() || !s.tx.InBatch() && (s.mustEnd() || s.tx.Batches() >= fairShare && s.host.Contended())
 }
 
 // handle deals with a message. If it is not done, it sees the message again after the next event.
-func (s *forwarder) handle(m *message) outcome {
-	if s.in.copy != notCopying {
+func (s *forwarder) handle(m *input.Message) outcome {
+	if s.in.Copy() != input.NotCopying {
 		return s.handleCopy(m)
 	}
-	if (m.kind == 'X' || s.mustWait(m)) && s.drain() != done {
+	if (m.Kind == 'X' || s.mustWait(m)) && s.drain() != done {
 		return forReplies
 	}
 	switch {
-	case m.kind == 'X':
+	case m.Kind == 'X':
 		return s.disconnect(ClientLeft, nil)
-	case m.kind == 'S':
+	case m.Kind == 'S':
 		return s.handleSync(m)
-	case s.in.skip == skipQuery:
+	case s.tx.QueryFailed():
 		return s.endBatch()
-	case s.in.skip == skipUntilSync, m.kind == 'd', m.kind == 'c', m.kind == 'f':
+	case s.tx.Skipping(), m.Kind == 'd', m.Kind == 'c', m.Kind == 'f':
 		return done
-	case m.kind == 'H' && m.size == wire.HeaderSize:
+	case m.Kind == 'H' && m.Empty():
 		if s.backend != nil {
 			s.backend.Flush()
 		}
 		return done
-	case s.in.refusal != nil:
+	case s.in.Refusal() != nil:
 		return s.refuse(m)
 	}
-	switch m.kind {
+	switch m.Kind {
 	case 'Q':
 		return s.handleQuery(m)
 	case 'P':
 		return s.handleParse(m)
 	case 'B':
 		return s.handleBind(m)
+	case 'F':
+		return s.handleFunctionCall(m)
 	case 'H':
 		return s.fail(wire.Errorf("08P01", "invalid message format"))
 	}
-	if o := s.begin(m, nil); o != done {
+	if o := s.begin(m, &ofEarlierMessage); o != done {
 		return o
 	}
-	switch m.kind {
+	switch m.Kind {
 	case 'D':
 		return s.handleDescribe(m)
 	case 'E':
 		return s.handleExecute(m)
-	case 'C':
-		return s.handleClose(m)
 	}
-	return s.handleFunctionCall(m)
+	return s.handleClose(m)
 }
 
-func (s *forwarder) handleSync(m *message) outcome {
-	if m.size == wire.HeaderSize || s.in.skip != skipNone || s.in.refusal != nil {
+// ofEarlierMessage stands for what a message does to a statement or portal, whose Parse or Bind has told the rest.
+var ofEarlierMessage = sqlscan.Result{Count: 1, Configures: 1}
+
+// consume follows a message that has been dealt with.
+func (s *forwarder) consume(m *input.Message) {
+	s.in.Consume(m)
+	s.placedOn, s.refreshed, s.signal = nil, false, signal{}
+	s.notifier.joined, s.preparer.uncached = false, false
+}
+
+func (s *forwarder) handleSync(m *input.Message) outcome {
+	if m.Empty() || s.tx.Skipping() || s.in.Refusal() != nil {
 		return s.endBatch()
 	}
 	if o := s.begin(m, nil); o != done {
@@ -96,73 +113,33 @@ func (s *forwarder) handleSync(m *message) outcome {
 
 // handleCopy drops Sync and Flush, which Postgres would ignore or not depending
 // on when the COPY fails; this way the number of replies is known.
-func (s *forwarder) handleCopy(m *message) outcome {
-	b, in := s.backend, &s.in
-	switch m.kind {
+func (s *forwarder) handleCopy(m *input.Message) outcome {
+	switch m.Kind {
 	case 'S':
-		in.copy = max(in.copy, copyingSynced)
+		s.in.SetCopy(max(s.in.Copy(), input.CopyingSynced))
 		return done
 	case 'H':
 		return done
 	case 'X':
 		return s.disconnect(ClientLeft, nil)
 	case 'd':
-		in.copy = copyingWithData
+		s.in.SetCopy(input.CopyingWithData)
 	case 'c', 'f':
-		in.copy = notCopying
-		b.EndCopy()
+		s.in.SetCopy(input.NotCopying)
+		s.backend.EndCopy()
 	default:
-		in.copy, b.mustClose = notCopying, true // Postgres ends the session
+		s.in.SetCopy(input.NotCopying)
+		s.backend.Spoil() // Postgres ends the session
 	}
-	b.Out.Append(m.frame)
-	in.rest.forward = true
+	s.backend.Out.Append(m.Frame)
+	s.in.Forward(true)
 	return done
-}
-
-// begin holds the steps that make a backend fit to run m. Found is what m may do, or nil if it has no text.
-func (s *forwarder) begin(m *message, found *sqlscan.Result) outcome {
-	if o := s.consultCatalog(); o != done {
-		return o
-	}
-	if s.tx.begun {
-		return s.restoreSettings(m.note())
-	}
-	if o := s.acquire(Want{Last: s.last != lease{}, Tag: s.settings.Current()}); o != done {
-		return o
-	}
-	wantsTempBuffers := found != nil && found.Effects.Has(sqlscan.SetsTempBuffers) || s.backend.settings != s.settings.Current() && s.settings.Traits().TempBuffers
-	if wantsTempBuffers && s.backend.usedTemp && s.Pinned() == "" {
-		s.release(Discard) // temp_buffers can no longer be set on it
-		return s.begin(m, found)
-	}
-	if m.kind != 'Q' && found != nil && has(found, sqlscan.Listen) {
-		s.notifier.openInbox() // a feed that is silent is better found out before the batch holds the backend
-	}
-	if s.inbox != nil && s.backend.heard && m.kind == 'Q' && found.Plain() && found.Count == 1 && !found.Begins && m.whole() {
-		// The barrier behind it brings all that this one would, and still ahead of its ReadyForQuery.
-		s.inbox.SetOwn(s.backend.processID, s.processID)
-	} else if o := s.notifier.catchUp(nil); o != done {
-		return o
-	}
-	s.guard()
-	if s.backend.edition = min(s.backend.edition, s.scanner.view.Edition); s.in.guards > 0 && !m.whole() {
-		return s.drain()
-	}
-	return done
-}
-
-// consultCatalog is the step that waits for a catalog that has been resting.
-func (s *forwarder) consultCatalog() outcome {
-	if s.config.Catalog.View(); s.scanner.view.State != catalog.Resting {
-		return done
-	}
-	s.host.AwaitCatalog()
-	return s.await(forCatalog)
 }
 
 // prepareFor holds the steps that a backend needs before it can run what was found.
-func (s *forwarder) prepareFor(m *message, found *sqlscan.Result) outcome {
-	if found.Effects == 0 && len(found.Executes) == 0 && !s.needsWatch(found) {
+func (s *forwarder) prepareFor(m *input.Message, found *sqlscan.Result) outcome {
+	const needNothing = sqlscan.SetsIdentity | sqlscan.SetsPath | sqlscan.RunsUnread
+	if found.Effects&^needNothing == 0 && len(found.Executes) == 0 && !s.client.NeedsWatch(found) {
 		return done
 	}
 	if o := s.drainEarlierBatches(); o != done {
@@ -171,29 +148,20 @@ func (s *forwarder) prepareFor(m *message, found *sqlscan.Result) outcome {
 	if o := s.preparer.materializeFor(m, found); o != done {
 		return o
 	}
-	if found.Effects.Has(sqlscan.ReadsSequences) {
-		if o := s.readSequences(m); o != done {
-			return o
-		}
+	if o := s.discardForeignSequences(m, found); o != done {
+		return o
+	}
+	if o := s.refreshCaches(m, found); o != done {
+		return o
 	}
 	if o := s.notifier.loadChannels(m, found.Effects); o != done {
 		return o
 	}
-	if s.hidesChannels(found) && (found.HiddenCall || len(found.Calls) == 0 || !m.whole() && m.kind == 'Q') {
-		return s.fail(errHiddenChannels)
+	if s.client.HidesChannels(found) && (found.HiddenCall || len(found.Calls) == 0 || !m.Whole() && m.Kind == 'Q') {
+		return s.fail(client.ErrHiddenChannels)
+	}
+	if found.Effects.Has(sqlscan.NeedsDatabaseAlone) {
+		s.host.Announce(DatabaseWanted)
 	}
 	return done
-}
-
-// readSequences is the step ahead of a statement that reads one. The pool's first has had no guard for that.
-func (s *forwarder) readSequences(m *message) outcome {
-	b := s.backend
-	s.sequences, b.keptTurns = s.sequences|hasRead, 0
-	if s.config.Pool.readsSequences.Store(true); b.sequences == thisClient || s.stillFailed() {
-		return done
-	}
-	if o := s.drain(); o != done || b.sequences == bothClients {
-		return o
-	}
-	return s.runFor(m, []string{discardSequences}, func() { b.sequences = thisClient })
 }

@@ -4,27 +4,26 @@ import (
 	"cmp"
 	"time"
 
-	"github.com/pgherald/pgherald/proxy/internal/session/prepared"
-	"github.com/pgherald/pgherald/proxy/internal/sqlscan"
+	"github.com/pgherald/pgherald/proxy/internal/session/client"
+	"github.com/pgherald/pgherald/proxy/internal/session/input"
+	"github.com/pgherald/pgherald/proxy/internal/session/txn"
 	"github.com/pgherald/pgherald/wire"
 )
 
 // Session is one client's session. Its own methods take the events and the replies, and run the phases.
 type Session struct {
 	relay
-	notifier  notifier
-	preparer  preparer
 	forwarder forwarder
+	// typesAwaited is set once the login has waited for the catalog.
+	typesAwaited bool
 }
 
 // New returns a session. Its first event is Advance.
-func New(host Host, config Config) *Session {
-	s := &Session{relay: relay{host: host, ledger: ledger{
-		config: config, announcer: host, tx: transaction{status: txIdle},
-		statements: prepared.NewClient[sqlscan.Result](config.Texts, config.Statements),
-	}}}
-	s.notifier, s.preparer = notifier{&s.relay}, preparer{&s.relay}
-	s.forwarder = forwarder{&s.relay, s.notifier, s.preparer}
+func New(host Host, config client.Config) *Session {
+	s := &Session{relay: relay{host: host, config: config}}
+	s.tx.End()
+	s.client = client.New(&s.config, &s.tx)
+	s.forwarder = forwarder{relay: &s.relay, notifier: notifier{relay: &s.relay}, preparer: preparer{relay: &s.relay}}
 	return s
 }
 
@@ -34,14 +33,11 @@ func (s *Session) Advance() { s.FromClient(nil) }
 
 // FromClient takes bytes from the client, and keeps those it cannot use yet.
 func (s *Session) FromClient(data []byte) {
-	if unread := &s.in.unread; s.phase < leaving && unread.Len() == 0 {
-		unread.Append(data[s.readRequests(data):])
-	} else if s.phase < leaving {
-		unread.Append(data)
-		unread.Discard(s.readRequests(unread.Bytes()))
+	if s.phase < leaving {
+		s.in.Read(data, s.readRequests)
 	}
 	if s.phase < leaving {
-		s.notifier.deliver()
+		s.forwarder.notifier.deliver()
 		s.checkEnd()
 	}
 	if s.phase == leaving && s.waiting == done {
@@ -62,7 +58,8 @@ func (s *Session) proceed() outcome {
 			if o := s.settle(); o != done {
 				return o
 			}
-			if s.phase = relaying; s.mustEnd() {
+			s.phase = relaying
+			if s.mustEnd() {
 				return s.disconnect(s.ending.reason, s.ending.err)
 			}
 		case relaying:
@@ -74,15 +71,70 @@ func (s *Session) proceed() outcome {
 	return s.waiting
 }
 
+// readRequests returns how many bytes it used.
+func (s *Session) readRequests(data []byte) (used int) {
+	s.client.FollowCatalog()
+	for s.phase < leaving {
+		rest := data[used:]
+		if s.in.Streaming() {
+			if len(rest) == 0 {
+				break
+			}
+			used += s.streamRequest(rest)
+			continue
+		}
+		o := s.proceed()
+		if len(rest) < wire.HeaderSize || s.phase >= leaving {
+			break
+		}
+		if err := wire.CheckClientHeader(wire.Header(rest)); err != nil {
+			if o != done || s.in.Copy() == input.NotCopying && s.drain() != done {
+				s.in.Block()
+			} else {
+				s.disconnect(ProtocolViolation, wire.Errorf("08P01", "%v", err))
+			}
+			break
+		}
+		m, enough := input.Cut(rest)
+		if !enough {
+			break
+		}
+		s.in.Forward(false)
+		if o == done {
+			o = s.forwarder.handle(&m)
+		}
+		if o == failed && s.phase == relaying {
+			o = s.forwarder.handle(&m) // which now refuses it
+		}
+		if o != done {
+			s.in.Block()
+			break
+		}
+		used += len(m.Frame)
+		s.forwarder.consume(&m)
+	}
+	return used
+}
+
+func (s *Session) streamRequest(data []byte) int {
+	data = s.in.Stream(data)
+	s.client.ScanRest(data, !s.in.Streaming())
+	if s.in.Forwarding() {
+		s.backend.Out.Append(data)
+	}
+	return len(data)
+}
+
 // ClientEnded reports that no more bytes will come. What was received whole still runs, as on Postgres.
 func (s *Session) ClientEnded() {
-	s.in.ended = true
+	s.in.End()
 	s.Advance()
 }
 
 // Attach gives the session the backend that it waits for. Nil makes it ask again.
 func (s *Session) Attach(b *Backend) {
-	if s.waiting = done; b != nil {
+	s.resume(forBackend)
+	if b != nil {
 		s.attach(b)
 	}
 	s.Advance()
@@ -91,34 +143,49 @@ func (s *Session) Attach(b *Backend) {
 // AcquireFailed ends the wait for a backend. The message that waited fails, or
 // the whole session if Postgres refuses the role or the database for good.
 func (s *Session) AcquireFailed(err error, permanent bool) {
-	s.waiting = done
+	s.resume(forBackend)
 	switch {
 	case s.phase == starting:
 		s.refuseLogin(err)
 	case permanent:
 		s.disconnect(BackendLost, err)
 	default:
-		s.in.refusal = err
+		s.in.Refuse(err)
 	}
 	s.Advance()
 }
 
-// CatalogRead ends a Host.AwaitCatalog.
+// CatalogRead ends a Host.AwaitCatalog or a Host.AwaitTypes.
 func (s *Session) CatalogRead() {
-	if s.waiting == forCatalog {
-		s.waiting = done
+	if s.resume(forCatalog) {
+		s.Advance()
+	}
+}
+
+// FeedPassed ends a Feed.Listen. It must be called at that place in the stream.
+func (s *Session) FeedPassed(err error) {
+	if s.resume(forFeed) {
+		s.forwarder.notifier.passed(err)
+		s.Advance()
+	}
+}
+
+// Signalled ends a Host.Signal. The role is that of the client's login.
+func (s *Session) Signalled(role string, found bool) {
+	if s.resume(forSignal) {
+		s.forwarder.signal.answered(role, found)
 		s.Advance()
 	}
 }
 
 // Wake follows Host.WakeAfter.
 func (s *Session) Wake() {
-	switch b := s.backend; {
-	case b == nil:
+	switch {
+	case s.backend == nil:
 	case s.waiting == forFeed:
-		s.notifier.yieldBackend()
-	case s.phase == relaying && !s.tx.begun && s.tx.batch == noBatch && len(b.Pending()) == 0 && b.cancels == 0 && s.Pinned() == "":
-		s.release(Reuse) // the moment after a write is over
+		s.forwarder.notifier.yieldBackend()
+	case s.phase == relaying && s.tx.Fresh() && s.backend.quiet() && s.Pinned() == "":
+		s.release(Reuse) // the moment after a transaction is over
 	}
 }
 
@@ -151,17 +218,17 @@ func (s *Session) CloseWhenIdle(reason Reason, err error) {
 func (s *Session) Cancel() *Backend {
 	b := s.backend
 	switch {
-	case s.phase != relaying:
+	case s.phase != relaying || s.tx.Moving():
 		return nil
-	case b != nil && (b.OwesClient() || s.in.rest.remaining > 0):
+	case b != nil && (b.OwesClient() || s.in.Streaming()):
 		b.cancels++
 		return b
-	case s.in.blocked:
+	case s.in.Blocked():
 		// Postgres has not seen the message yet, so the cancel is ours to carry out.
 		if s.waiting == forCatalog || s.waiting == forBackend && s.host.StopWaiting() {
-			s.waiting = done
+			s.resume(s.waiting)
 		}
-		s.in.refusal = errCanceled
+		s.in.Refuse(errCanceled)
 		// What was sent on its behalf may be waiting for a lock.
 		if b != nil && len(b.Pending()) > 0 {
 			b.cancels++
@@ -174,37 +241,40 @@ func (s *Session) Cancel() *Backend {
 
 // Cancelled ends what Cancel began. Unless Postgres confirmed the request, it may yet arrive.
 func (s *Session) Cancelled(b *Backend, confirmed bool) {
-	if b == s.backend {
-		b.cancels--
-		b.mustClose = b.mustClose || !confirmed
-		s.Advance()
+	if b != s.backend {
+		return
 	}
+	b.cancels--
+	if !confirmed {
+		b.Spoil()
+	}
+	s.Advance()
 }
 
 // Backend returns the session's backend, or nil. The host writes and resets its Out after each call.
 func (s *Session) Backend() *Backend { return s.backend }
 
 // Saturated reports whether the host should stop reading from the client.
-func (s *Session) Saturated() bool { return s.in.blocked && s.in.unread.Len() >= smallWindow }
+func (s *Session) Saturated() bool { return s.in.Blocked() && len(s.in.Unread()) >= input.SmallWindow }
 
 // IdleInTransaction reports whether the session holds a transaction open while it waits for the client.
 func (s *Session) IdleInTransaction() bool {
-	return s.phase == relaying && s.tx.status != txIdle && s.backend != nil && !s.backend.OwesClient() && !s.in.blocked
+	return s.phase == relaying && s.tx.Status() != txn.Idle && s.backend != nil && !s.backend.OwesClient() && !s.in.Blocked()
 }
 
 // IdleSessionTimeout returns the client's idle_session_timeout while it is idle outside a transaction, and otherwise 0.
 func (s *Session) IdleSessionTimeout() time.Duration {
-	if s.phase != relaying || s.tx.begun || s.in.blocked {
+	if s.phase != relaying || s.tx.Begun() || s.in.Blocked() {
 		return 0
 	}
-	return s.settings.Traits().IdleTimeout
+	return s.client.Settings.Traits().IdleTimeout
 }
 
 // MayHoldLocks reports whether a session that outlived its client would keep others
 // waiting beyond its transaction, or for a transaction that can only be rolled back.
 func (s *Session) MayHoldLocks() bool {
-	doomed := s.tx.status != txIdle && s.tx.unanswered&endsBlock == 0 && s.in.unread.Len() == 0
-	return doomed || s.Pinned() != "" || s.pins.Suspicious()
+	doomed := s.tx.Status() != txn.Idle && !s.tx.EndsBlock() && len(s.in.Unread()) == 0
+	return doomed || s.Pinned() != "" || s.client.Pins.Suspicious()
 }
 
 // Summary is a session as the admin console shows it.
@@ -216,70 +286,10 @@ type Summary struct {
 
 // Summary describes the session.
 func (s *Session) Summary() Summary {
-	summary := Summary{ApplicationName: s.settings.Parameter("application_name"), Busy: s.tx.begun, Channels: s.channels.Len(), Statements: s.statements.Len()}
+	c := &s.client
+	summary := Summary{ApplicationName: c.Settings.Parameter("application_name"), Busy: s.tx.Begun(), Channels: c.Channels.Len(), Statements: c.Statements.Len()}
 	if s.inbox != nil {
 		summary.Lag = s.inbox.Lag()
 	}
 	return summary
-}
-
-// readRequests returns how many bytes it used.
-func (s *Session) readRequests(data []byte) (used int) {
-	in := &s.in
-	in.blocked = false
-	s.followCatalog()
-	for s.phase < leaving {
-		rest := data[used:]
-		if in.rest.remaining > 0 {
-			if len(rest) == 0 {
-				break
-			}
-			used += s.streamRequest(rest)
-			continue
-		}
-		o := s.proceed()
-		if len(rest) < wire.HeaderSize || s.phase >= leaving {
-			break
-		}
-		if err := wire.CheckClientHeader(wire.Header(rest)); err != nil {
-			if in.blocked = o != done || in.copy == notCopying && s.drain() != done; !in.blocked {
-				s.disconnect(ProtocolViolation, wire.Errorf("08P01", "%v", err))
-			}
-			break
-		}
-		m, enough := cutMessage(rest)
-		if !enough {
-			break
-		}
-		if in.rest.forward = false; o == done {
-			o = s.forwarder.handle(&m)
-		}
-		if o == failed && s.phase == relaying {
-			o = s.forwarder.handle(&m) // which now refuses it
-		}
-		if in.blocked = o != done; in.blocked {
-			break
-		}
-		used += len(m.frame)
-		in.consume(&m)
-	}
-	return used
-}
-
-func (s *Session) streamRequest(data []byte) int {
-	rest := &s.in.rest
-	data = data[:min(len(data), rest.remaining)]
-	rest.remaining -= len(data)
-	if s.scanner.stream(data, rest.remaining == 0); rest.forward {
-		s.backend.Out.Append(data)
-	}
-	return len(data)
-}
-
-// FeedPassed ends a Feed.Listen. It must be called at that place in the stream.
-func (s *Session) FeedPassed(err error) {
-	if s.waiting == forFeed {
-		s.notifier.passed(err)
-		s.Advance()
-	}
 }

@@ -9,6 +9,8 @@ import (
 
 	"github.com/pgherald/pgherald/proxy/internal/catalog"
 	"github.com/pgherald/pgherald/proxy/internal/pgtext"
+	"github.com/pgherald/pgherald/proxy/internal/session/backend"
+	"github.com/pgherald/pgherald/proxy/internal/session/client"
 	"github.com/pgherald/pgherald/proxy/internal/session/settings"
 	"github.com/pgherald/pgherald/proxy/internal/sqlscan"
 )
@@ -19,57 +21,79 @@ const greetingLife = 500 * time.Millisecond
 // maxGreeting bounds the settings of a greeting that is kept.
 const maxGreeting = 1 << 10
 
-// greeting is what start-up settings come to on Postgres.
-type greeting struct {
-	settings   settings.Set // in the form in which they are read back
-	parameters settings.Set
-	made       time.Time
-}
-
 // start holds the steps of a login. It checks the settings of the start-up
 // packet on a backend, unless the pool has just seen the same ones.
 func (s *Session) start() outcome {
 	asked, application := askedSettings(s.config.Settings, !s.config.LoginTrigger)
-	if err := checkOnLoss(asked); err != nil {
+	if err := client.CheckOnLoss(asked); err != nil {
 		return s.disconnect(LoginFailed, err)
 	}
 	claims := claimsOf(s.config.Settings, s.config.User)
-	g, known := s.config.Pool.greetings.get(asked)
+	if o := s.awaitTypes(); o != done {
+		return o
+	}
+	g, known := s.config.Pool.Greetings.Get(asked)
 	// The clients of a pool that is busy notice a change, and then there is no greeting.
-	known = known && (time.Since(g.made) < greetingLife || s.host.Exhausted())
+	known = known && (time.Since(g.Made) < greetingLife || s.host.Exhausted())
 	switch {
 	case s.config.LoginTrigger:
 		if o := s.runLoginTrigger(asked); o != done {
 			return o
 		}
-		g = greeting{parameters: s.backend.parameters}
+		g = client.Greeting{Parameters: s.backend.Parameters()}
 	case !known || len(claims) > 0 || s.backend != nil || s.config.KeepBackend:
 		if o := s.tryStartup(asked, claims); o != done {
 			return o
 		}
-		if g = (greeting{s.settings.Current(), s.backend.parameters, time.Now()}); len(asked.Key()) <= maxGreeting {
-			s.config.Pool.greetings.put(asked, g)
+		g = client.Greeting{Settings: s.client.Settings.Current(), Parameters: s.backend.Parameters(), Made: time.Now()}
+		if len(asked.Key()) <= maxGreeting {
+			s.config.Pool.Greetings.Put(asked, g)
 		}
 		fallthrough
 	default:
 		for name, value := range application.All() {
-			g.settings, g.parameters = g.settings.With(name, value), g.parameters.With(name, value)
+			g.Settings, g.Parameters = g.Settings.With(name, value), g.Parameters.With(name, value)
 		}
-		s.settings.Start(s.config.User, g.settings)
-		s.tx.begun = false
+		s.client.Settings.Start(s.config.User, g.Settings)
+		s.tx.Detach()
 	}
-	s.welcome(g.parameters)
-	if s.config.Settings = nil; s.config.LoginTrigger {
-		s.Out.Append(s.backend.notices)
+	s.welcome(g.Parameters)
+	s.config.Settings = nil
+	if s.config.LoginTrigger {
+		s.Out.Append(s.backend.Login().Notices)
 	}
 	return done
 }
 
+// awaitTypes is the step after which the catalog knows of each change to a type that was committed before the
+// login. On Postgres a new client's functions see them all. A backend in session mode is chosen by them now.
+func (s *Session) awaitTypes() outcome {
+	switch view := s.client.Catalog(); {
+	case s.typesAwaited:
+		return done
+	case view.State == catalog.Resting && s.config.KeepBackend:
+		s.host.AwaitCatalog()
+	case view.State != catalog.Resting && view.DeclaresTypes:
+		s.host.AwaitTypes()
+	default:
+		return done
+	}
+	s.typesAwaited = true
+	return s.await(forCatalog)
+}
+
+func (s *Session) stay() backend.Stay {
+	if s.config.KeepBackend {
+		return backend.Session
+	}
+	return backend.Visit
+}
+
 func (s *Session) welcome(parameters settings.Set) {
 	s.report(parameters)
-	var secret []byte
-	s.processID, secret = s.host.Welcome()
-	s.send('K', string(binary.BigEndian.AppendUint32(nil, s.processID)), string(secret))
+	processID, secret := s.host.Welcome()
+	s.client.Welcome(processID)
+	s.send('K', string(binary.BigEndian.AppendUint32(nil, processID)), string(secret))
 }
 
 // refuseLogin ends a login that has got no backend. A trigger raises its error only after Postgres has greeted the client.
@@ -79,7 +103,12 @@ func (s *Session) refuseLogin(err error) {
 	}
 	if s.config.LoginTrigger && errors.As(err, &late) {
 		parameters, notices := late.Greeting()
-		s.welcome(settings.Of(parameters))
+		greeting := settings.Of(parameters)
+		_, application := askedSettings(s.config.Settings, true)
+		for name, value := range application.All() {
+			greeting = greeting.With(name, value)
+		}
+		s.welcome(greeting)
 		s.Out.Append(notices)
 	}
 	s.disconnect(LoginFailed, err)
@@ -87,17 +116,19 @@ func (s *Session) refuseLogin(err error) {
 
 // tryStartup holds the steps that apply the settings to a backend, and read back what Postgres makes of them.
 func (s *Session) tryStartup(asked settings.Set, claims []string) outcome {
-	if o := s.acquire(Want{}); o != done {
+	if !s.tx.Begun() {
+		s.client.Settings.Start(s.config.User, asked)
+	}
+	if o := s.acquire(Want{Client: s.client.Profile(s.stay(), nil)}); o != done {
 		return o
 	}
 	if o := s.drain(); o != done {
 		return o
 	}
-	if b := s.backend; !s.tx.begun {
-		s.settings.Start(s.config.User, asked)
+	if b := s.backend; !s.tx.Begun() {
 		s.guard()
-		s.tx.begun = true
-		s.settings.MayChangeAny()
+		s.tx.Begin()
+		s.client.Settings.MayChangeAny()
 		s.checkClaims(claims)
 		b.Sync()
 		return s.drain()
@@ -110,19 +141,19 @@ func (s *Session) runLoginTrigger(asked settings.Set) outcome {
 	if o := s.acquire(Want{Fresh: true}); o != done {
 		return o
 	}
-	if b := s.backend; !s.tx.begun {
-		b.foreign, s.tx.begun = false, true
-		s.settings.Start(s.config.User, asked)
-		b.settings = asked // until the read-back shows that it lacks them: what the trigger has set overrides them
+	if !s.tx.Begun() {
+		s.tx.Begin()
+		s.client.Settings.Start(s.config.User, asked)
+		s.client.Inherit() // with its settings, until the read-back shows that it lacks them: what the trigger has set overrides them
 		s.host.AwaitCatalog()
-		s.expect(&sqlscan.Result{Effects: sqlscan.AnyCode})
+		s.client.Expect(&sqlscan.Result{Effects: sqlscan.AnyCode})
 		return s.await(forCatalog)
 	}
 	if o := s.drain(); o != done {
 		return o
 	}
-	if found := s.scanner.view.Functions[catalog.LoginTrigger]; found != nil && s.tx.retries == 0 {
-		s.expect(found)
+	if found := s.client.Catalog().Functions[catalog.LoginTrigger]; found != nil && !s.tx.Retried() {
+		s.client.Expect(found)
 	}
 	return s.readBack()
 }
@@ -140,7 +171,7 @@ func claimsOf(list []settings.Pair, user string) (statements []string) {
 // checkClaims refuses them as Postgres would, although a session_authorization then has no effect.
 func (s *Session) checkClaims(claims []string) {
 	if len(claims) > 0 {
-		s.ask(append(settings.Unhindered(s.backend.parameters), claims...), func(_ [][]string, err error) {
+		s.ask(append(settings.Unhindered(s.backend.Parameters()), claims...), func(_ [][]string, err error) {
 			if err != nil {
 				s.disconnect(LoginFailed, err)
 			}

@@ -7,6 +7,8 @@ import (
 	"github.com/jackc/pgx/v5/pgconn"
 
 	"github.com/pgherald/pgherald/proxy/internal/pgtext"
+	"github.com/pgherald/pgherald/proxy/internal/session/client"
+	"github.com/pgherald/pgherald/proxy/internal/session/input"
 	"github.com/pgherald/pgherald/proxy/internal/session/pipeline"
 	"github.com/pgherald/pgherald/proxy/internal/session/prepared"
 	"github.com/pgherald/pgherald/proxy/internal/session/settings"
@@ -14,58 +16,62 @@ import (
 )
 
 // preparer has the steps that make the client's prepared statements exist on its backend.
-type preparer struct{ *relay }
+type preparer struct {
+	*relay
+	// uncached is set once the message at hand has failed as a cached statement.
+	uncached bool
+}
 
 // errResultChanged is the error of Postgres, down to the routine, by which JDBC knows to prepare again.
 var errResultChanged = &pgconn.PgError{Code: "0A000", Message: "cached plan must not change result type", Routine: "RevalidateCachedQuery"}
 
 // hasLiterals reports whether the dialect may matter to a statement.
-func hasLiterals(st *statement) bool {
+func hasLiterals(st *client.Statement) bool {
 	return !pgtext.IsASCII(st.Text) || strings.Contains(st.Text, "'")
 }
 
 // parseNamed always reaches Postgres, even if the backend has the same text
 // cached: errors, locks and the result's columns are those of this moment.
-func (s preparer) parseNamed(m *message, st *statement) outcome {
+func (s *preparer) parseNamed(m *input.Message, st *client.Statement) outcome {
 	b := s.backend
 	if o := s.drainEarlierBatches(); o != done {
 		return o
 	}
-	if s.statements.Get(st.Name) != nil || s.pins.HasStatement(st.Name) {
+	if s.client.Statements.Get(st.Name) != nil || s.client.Pins.HasStatement(st.Name) {
 		s.occupyName(m, st.Name) // so that Postgres raises the error
 		return s.forward(m, request{})
 	}
-	if err := s.statements.Admit(1, len(st.Text)); err != nil {
+	if err := s.client.Statements.Admit(1, len(st.Text)); err != nil {
 		return s.fail(err)
 	}
-	s.tx.unanswered |= changesStatements
-	if !m.whole() {
-		st = s.residentStatement(st.Name)
-		s.statements.Put(st.Name, st)
-		b.cache.SetNamed(st.Name, st)
-		return s.forward(m, request{Hooks: pipeline.Undoing(func() { s.dropStatement(st.Name) })})
+	s.tx.MayChangeStatements()
+	if !m.Whole() {
+		st = s.client.ResidentStatement(st.Name)
+		s.client.Statements.Put(st.Name, st)
+		b.Cache.SetNamed(st.Name, st)
+		return s.forward(m, request{Hooks: pipeline.Undoing(func() { s.client.DropStatement(st.Name) })})
 	}
-	if s.knowsDialect() && hasLiterals(st) {
-		st.Dialect = s.dialect()
+	if !s.tx.Executed() && hasLiterals(st) {
+		st.Dialect = s.client.Dialect()
 	}
-	given := parseKey(s.settings.Current(), st.Text, st.Types)
+	given := client.ParseKey(s.client.Settings.Current(), st.Text, st.Types)
 	st.Parsing = b.newStatement(s.config.StatementCache)
-	b.Send('P', st.Parsing, end, st.Text, end, st.Types)
-	s.forwarded('P', request{Hooks: pipeline.Undoing(s.statements.Put(st.Name, st))})
-	s.describe(m, st, s.dialect(), func() { s.config.Pool.parsed.put(given, struct{}{}) })
+	b.Send('P', st.Parsing, end, st.Text, end, st.Types) // even if the types are malformed
+	s.forwarded('P', request{Hooks: pipeline.Undoing(s.client.Statements.Put(st.Name, st))})
+	s.describe(m, st, s.client.Dialect(), func() { s.config.Pool.Parsed.Put(given, struct{}{}) })
 	return done
 }
 
 // describe learns the shape of what was just parsed as st.Parsing, and caches it under that shape.
-func (s preparer) describe(m *message, st *statement, dialect prepared.Dialect, described func()) {
-	b, serverName, types, edition := s.backend, st.Parsing, "", uint64(0)
-	if !s.knowsDialect() && s.tx.effects.Has(sqlscan.SetsDialect) && hasLiterals(st) {
-		edition = b.leases // it may have been read in another dialect, and then must serve no other client
+func (s *preparer) describe(m *input.Message, st *client.Statement, dialect prepared.Dialect, described func()) {
+	b, serverName, types, epoch := s.backend, st.Parsing, "", uint64(0)
+	if s.tx.Executed() && s.tx.Effects().Has(sqlscan.SetsDialect) && hasLiterals(st) {
+		epoch = b.leases // it may have been read in another dialect, and then must serve no other client
 	}
-	b.Describe(serverName, m.note(), &pipeline.Hooks{
+	b.Describe(serverName, noteFor(m), &pipeline.Hooks{
 		Undo: func() {
 			st.Parsing = ""
-			b.cache.Abandon(serverName)
+			b.Cache.Abandon(serverName)
 		},
 		Reply: func(kind byte, body []byte) {
 			if kind == 't' {
@@ -73,9 +79,10 @@ func (s preparer) describe(m *message, st *statement, dialect prepared.Dialect, 
 				return
 			}
 			shape, same := st.Described(types, body)
-			b.cache.Store(shape, dialect, edition, serverName)
-			if st.Parsing = ""; !same {
-				s.in.refusal = errResultChanged
+			b.Cache.Store(shape, dialect, epoch, serverName)
+			st.Parsing = ""
+			if !same {
+				s.in.Refuse(errResultChanged)
 			}
 			described()
 		},
@@ -83,80 +90,86 @@ func (s preparer) describe(m *message, st *statement, dialect prepared.Dialect, 
 }
 
 // prepareOnBackend is the step that makes st usable. The name is empty if it is the client's own.
-func (s preparer) prepareOnBackend(m *message, st *statement) (serverName string, o outcome) {
+func (s *preparer) prepareOnBackend(m *input.Message, st *client.Statement) (serverName string, o outcome) {
 	b := s.backend
-	if st.Parsing != "" || b.cache.Named(st.Name) == st {
+	if st.Parsing != "" || b.Cache.Named(st.Name) == st {
 		return st.Parsing, done
 	}
 	if st.Origin != prepared.Parsed {
 		return "", s.materialize(m, st, false)
 	}
-	current := s.dialect()
+	current := s.client.Dialect()
 	dialect := cmp.Or(st.Dialect, current)
-	for _, edition := range [...]uint64{0, b.leases} {
-		if serverName = b.cache.LookUp(st.Shape(), dialect, edition); serverName != "" {
+	if dialect == current || b.Cache.IsAsRead(st.Shape(), dialect) {
+		serverName = b.Cache.LookUp(st.Shape(), dialect, 0)
+		if serverName == "" {
+			serverName = b.Cache.LookUp(st.Shape(), dialect, b.leases)
+		}
+		if serverName != "" {
 			return serverName, done
 		}
 	}
 	// The client decodes rows by the description that it once got, so the Bind waits until the new one is known to match.
-	if o = s.drainEarlierBatches(); o != done {
+	if o := s.drainEarlierBatches(); o != done {
 		return "", o
 	}
-	if !s.knowsDialect() && dialect != current {
+	if s.tx.Executed() && dialect != current {
 		st.Dialect = prepared.Dialect{} // there would be no way back from it
 		return s.prepareOnBackend(m, st)
 	}
 	s.switchDialect(m, current, dialect)
-	s.tx.begun, st.Parsing = true, b.newStatement(s.config.StatementCache)
-	b.Parse(st.Parsing, st.Text, st.Types, m.note(), nil)
+	s.tx.Begin()
+	st.Parsing = b.newStatement(s.config.StatementCache)
+	b.Parse(st.Parsing, st.Text, st.Types, noteFor(m), nil)
 	s.describe(m, st, dialect, func() {})
 	s.switchDialect(m, dialect, current)
 	return "", s.drain()
 }
 
-func (s preparer) switchDialect(m *message, from, to prepared.Dialect) {
+func (s *preparer) switchDialect(m *input.Message, from, to prepared.Dialect) {
 	if statements := settings.Switch(settings.Set(from), settings.Set(to)); len(statements) > 0 {
-		s.backend.Inline(statements, m.note(), nil, func() {})
+		s.backend.Inline(statements, noteFor(m), nil, func() {})
 	}
 }
 
 // parseOnce prepares a statement for m alone, and returns its name.
-func (s preparer) parseOnce(m *message, text, types string) string {
+func (s *preparer) parseOnce(m *input.Message, text, types string) string {
 	b := s.backend
 	name := b.newStatement(s.config.StatementCache)
-	b.Parse(name, text, types, m.note(), nil)
-	b.cache.Abandon(name)
+	b.Parse(name, text, types, noteFor(m), nil)
+	b.Cache.Abandon(name)
 	return name
 }
 
 // canDeferParse reports whether a Parse may be answered without a backend: none is free, and the pool
 // has seen Postgres accept the same one. Programs such as pgbench prepare synchronously on the
 // thread that also serves the clients who hold the backends, and would wait for themselves.
-func (s preparer) canDeferParse(m *message, name, text, types []byte) bool {
-	if s.backend != nil || s.tx.batch != noBatch || !m.syncFollows() || s.lookUp(name) != nil || s.statements.Admit(1, len(text)) != nil || !s.host.Exhausted() {
+func (s *preparer) canDeferParse(m *input.Message, name, text, types []byte) bool {
+	if s.backend != nil || s.tx.InBatch() || !m.SyncFollows() || s.client.LookUp(name) != nil || s.client.Statements.Admit(1, len(text)) != nil || !s.host.Exhausted() {
 		return false
 	}
-	_, accepted := s.config.Pool.parsed.get(parseKey(s.settings.Current(), string(text), string(types)))
+	_, accepted := s.config.Pool.Parsed.Get(client.ParseKey(s.client.Settings.Current(), string(text), string(types)))
 	return accepted
 }
 
-func (s preparer) deferParse(st *statement) outcome {
-	s.statements.Put(st.Name, st)
+func (s *preparer) deferParse(st *client.Statement) outcome {
+	s.client.Statements.Put(st.Name, st)
 	s.send('1')
-	s.tx.batch = batchOpen
+	s.tx.Answered()
 	return done
 }
 
 // restoreUnnamed makes the backend's unnamed statement the client's, or absent.
-func (s preparer) restoreUnnamed(m *message) {
-	b, unnamed := s.backend, &s.statements.Unnamed
+func (s *preparer) restoreUnnamed(m *input.Message) {
+	b, unnamed := s.backend, &s.client.Statements.Unnamed
 	st, body := unnamed.Accepted()
-	switch unnamed.Decide(st); {
+	unnamed.Decide(st)
+	switch {
 	case unnamed.OnBackend():
 	case len(body) == 0:
 		b.Close("", nil)
 	default:
 		b.Send('P', string(body))
-		b.Expect(request{Kind: 'P', Hidden: true, Note: m.note(), Hooks: pipeline.Then(func() { unnamed.SetOnBackend(true) })})
+		b.Expect(request{Kind: 'P', Hidden: true, Note: noteFor(m), Hooks: pipeline.Then(func() { unnamed.SetOnBackend(true) })})
 	}
 }

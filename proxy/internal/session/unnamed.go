@@ -5,11 +5,12 @@ import (
 	"slices"
 	"time"
 
+	"github.com/pgherald/pgherald/proxy/internal/session/client"
+	"github.com/pgherald/pgherald/proxy/internal/session/input"
 	"github.com/pgherald/pgherald/proxy/internal/session/pins"
 	"github.com/pgherald/pgherald/proxy/internal/session/pipeline"
 	"github.com/pgherald/pgherald/proxy/internal/session/prepared"
 	"github.com/pgherald/pgherald/proxy/internal/session/settings"
-	"github.com/pgherald/pgherald/wire"
 )
 
 // An unnamed statement that repeats can run as a named one of the backend's cache, which spares Postgres
@@ -26,83 +27,63 @@ var (
 	readsClock = regexp.MustCompile(`(?i)['$][^'$]*\b(now|today|tomorrow|yesterday)\b[^('$]*['$]`).Match
 )
 
-// soleBind returns the Bind behind an unnamed Parse, if all of the batch has come and has no other statement.
-func soleBind(m *message) (bind message, ok bool) {
-	for rest, seen := m.next, 0; len(rest) >= wire.HeaderSize && m.size+len(m.next)-len(rest) < smallWindow/2; seen++ {
-		kind, size := wire.Header(rest)
-		if size < wire.HeaderSize || size > len(rest) {
-			break
-		}
-		switch body := rest[wire.HeaderSize:size]; {
-		case seen == 0 && kind == 'B' && len(body) > 2 && body[0] == 0 && body[1] == 0:
-			bind = message{kind: kind, size: size, frame: rest[:size]}
-		case seen > 0 && (kind == 'E' || kind == 'H' && len(body) == 0 || kind == 'D' && string(body) == "P\x00"):
-		default:
-			return bind, seen > 0 && kind == 'S' && len(body) == 0
-		}
-		rest = rest[size:]
-	}
-	return bind, false
-}
-
 // shapeOfUnnamed has the settings that decide which tables a text names, since its parameters take their
 // types from those: the path, and the role that is its $user. A client with temporary tables uses no cache.
-func (s preparer) shapeOfUnnamed(m *message) prepared.Shape {
-	current := s.settings.Current()
-	return prepared.ShapeOfUnnamed(m.body(), current.Get("search_path"), current.Get(settings.Role), current.Get(settings.Authorization))
+func (s *preparer) shapeOfUnnamed(m *input.Message) prepared.Shape {
+	current := s.client.Settings.Current()
+	return prepared.ShapeOfUnnamed(m.Body(), current.Get("search_path"), current.Get(settings.Role), current.Get(settings.Authorization))
 }
 
 // bindCached deals with an unnamed Parse together with its Bind, and reports whether it has.
-func (s preparer) bindCached(m *message, text, types []byte) bool {
-	bind, alone := soleBind(m)
-	if !alone || s.tx.begun || s.tx.batch != noBatch || s.in.uncached || s.pins.Held()&pins.Temp != 0 {
+func (s *preparer) bindCached(m *input.Message, text, types []byte) bool {
+	bind, alone := m.SoleBind()
+	if !alone || !s.tx.Fresh() || s.uncached || s.client.Pins.Held()&pins.Temp != 0 {
 		return false
 	}
 	b, pool := s.backend, s.config.Pool
 	shape := s.shapeOfUnnamed(m)
-	edition := uint64(time.Now().UnixNano()/int64(unnamedLife)) + s.config.Catalog.Alterations()
-	name := b.cache.LookUp(shape, s.dialect(), edition)
+	epoch := uint64(time.Now().UnixNano()/int64(unnamedLife)) + s.config.Catalog.Alterations()
+	name := b.Cache.LookUp(shape, s.client.Dialect(), epoch)
 	if name == "" {
-		key := parseKey(s.settings.Dialect(), string(m.body()), "")
-		if _, repeats := pool.parsed.get(key); !repeats {
+		key := client.ParseKey(s.client.Settings.Dialect(), string(m.Body()), "")
+		if _, repeats := pool.Parsed.Get(key); !repeats {
 			if isPlannable(text) && !readsClock(text) {
-				pool.parsed.put(key, struct{}{})
+				pool.Parsed.Put(key, struct{}{})
 			}
 			return false
 		}
 		name = b.newStatement(s.config.StatementCache)
-		dialect := s.dialect()
-		b.Parse(name, string(text), string(types), note{cached: true}, pipeline.Then(func() { b.cache.Store(shape, dialect, edition, name) }))
+		dialect := s.client.Dialect()
+		b.Parse(name, string(text), string(types), note{cached: true}, pipeline.Then(func() { b.Cache.Store(shape, dialect, epoch, name) }))
 	}
-	s.in.guards++
-	s.statements.Unnamed.Sent(nil, m.body())
-	r := request{Hooks: pipeline.Undoing(s.statements.SetPortal(nil, nil)), Note: note{cached: true, unnamed: 1 + len(m.body())}}
-	s.forwardBind(&bind, nil, name, bind.body()[2:], r)
-	m.size += bind.size
-	m.frame = m.frame[:m.size]
+	s.in.Guard()
+	s.client.Statements.Unnamed.Sent(nil, m.Body())
+	r := request{Hooks: pipeline.Undoing(s.client.Statements.SetPortal(nil, nil)), Note: note{cached: true, unnamed: 1 + len(m.Body())}}
+	s.forwardBind(&bind, nil, name, bind.Body()[2:], r)
+	m.Include(&bind)
 	return true
 }
 
 // boundCached follows BindComplete, for which ParseComplete has waited.
-func (s preparer) boundCached(n note) {
+func (s *preparer) boundCached(n note) {
 	s.pass([]byte("1\x00\x00\x00\x04"))
-	s.statements.Unnamed.Answered(nil, n.unnamed-1)
-	s.statements.Unnamed.SetOnBackend(false)
-	s.in.confirm()
+	s.client.Statements.Unnamed.Answered(nil, n.unnamed-1)
+	s.client.Statements.Unnamed.SetOnBackend(false)
+	s.in.Confirm()
 }
 
 // cachedFailed plays the batch again, unless it was waiting that has failed.
-func (s preparer) cachedFailed(err error) {
+func (s *preparer) cachedFailed(err error) {
 	b := s.backend
 	b.Skip(s.skipped)
 	b.HideRest()
 	s.rewind()
 	if slices.Contains([]string{"57014", "55P03", "40P01"}, errorCode(err)) {
-		s.in.refusal = err
-		s.statements.Unnamed.Drop()
+		s.in.Refuse(err)
+		s.client.Statements.Unnamed.Drop()
 		return
 	}
-	m, _ := cutMessage(s.in.unread.Bytes())
-	b.cache.Evict(s.shapeOfUnnamed(&m), s.dialect())
-	s.in.uncached = true
+	m, _ := input.Cut(s.in.Unread())
+	b.Cache.Evict(s.shapeOfUnnamed(&m), s.client.Dialect())
+	s.uncached = true
 }

@@ -10,7 +10,9 @@ import (
 	"time"
 
 	"github.com/pgherald/pgherald/proxy/internal/catalog"
+	"github.com/pgherald/pgherald/proxy/internal/session/backend"
 	"github.com/pgherald/pgherald/proxy/internal/session/channels"
+	"github.com/pgherald/pgherald/proxy/internal/session/client"
 	"github.com/pgherald/pgherald/proxy/internal/session/prepared"
 	"github.com/pgherald/pgherald/wire"
 )
@@ -276,7 +278,7 @@ type world struct {
 }
 
 func newModelBackend(id uint32) *Backend {
-	return NewBackend(Login{ProcessID: id, Parameters: map[string]string{"client_encoding": "UTF8", "server_encoding": "UTF8"}})
+	return NewBackend(backend.Login{ProcessID: id, Parameters: map[string]string{"client_encoding": "UTF8", "server_encoding": "UTF8"}})
 }
 
 func newWorld(choose func(n int) int) *world {
@@ -285,7 +287,7 @@ func newWorld(choose func(n int) int) *world {
 		w.connect(100 + id)
 		w.backends = append(w.backends, newModelBackend(100+id))
 	}
-	w.session = New(w, Config{Limits: Limits{100, 100, 3}, Pool: &Shared{}, Catalog: &catalog.Reader{}, Texts: &prepared.Texts{}, User: "u"})
+	w.session = New(w, client.Config{Limits: client.Limits{Channels: 100, Statements: 100, StatementCache: 3}, Pool: &client.Shared{}, Catalog: &catalog.Reader{}, Texts: &prepared.Texts{}, User: "u"})
 	w.session.Advance()
 	w.run()
 	w.toClient = nil
@@ -340,6 +342,8 @@ func (w *world) Welcome() (uint32, []byte)         { return clientID, []byte("12
 func (w *world) Announce(Announcement)             {}
 func (w *world) Disconnect(reason Reason, _ error) { w.reason = reason }
 func (w *world) AwaitCatalog()                     { w.wantsCatalog = true }
+func (w *world) AwaitTypes()                       { w.wantsCatalog = true }
+func (w *world) Signal(uint32, wire.Signal)        {}
 func (w *world) WakeAfter(time.Duration)           { w.wakes = true }
 func (w *world) Finished()                         { w.finished = true }
 

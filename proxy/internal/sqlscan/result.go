@@ -172,6 +172,8 @@ type Result struct {
 	Begins bool
 	// Waits is set if the text, or a DO block in it, calls an advisory lock function that waits.
 	Waits bool
+	// BeforeCreate is the last statement before the first CREATE ... IF NOT EXISTS, if Waits was set by then. Otherwise its End is 0.
+	BeforeCreate struct{ Index, End int }
 	// Shows counts SHOW statements.
 	Shows int
 	// Configures counts BEGIN, START TRANSACTION, SET and RESET statements.
@@ -195,6 +197,16 @@ type indexes struct {
 // Plain reports whether the query can neither change its session nor end a transaction.
 func (r *Result) Plain() bool {
 	return r.Effects == 0 && len(r.Statements) == 0 && len(r.Executes) == 0
+}
+
+// Has reports whether it has a statement of any of these kinds.
+func (r *Result) Has(kinds ...Kind) bool {
+	for i := range r.Statements {
+		if slices.Contains(kinds, r.Statements[i].Kind) {
+			return true
+		}
+	}
+	return false
 }
 
 // Clone returns a copy that outlives the next scan.

@@ -59,6 +59,7 @@ func (s *Scanner) Reset(dialect Dialect, functions Functions) {
 	}
 	r.Count, r.Transparent, r.Notifies, r.Incomplete, r.Begins = 0, 0, 0, false, false
 	r.Waits, r.Shows, r.Configures = false, 0, 0
+	r.BeforeCreate.End = 0
 	s.beginStatement()
 }
 
@@ -96,6 +97,9 @@ func (s *Scanner) endStatement() {
 		s.endColumns()
 		s.endSignal()
 		s.classify()
+		if r := &s.result; r.Waits && !r.Effects.Has(CreatesIfMissing) {
+			r.BeforeCreate.Index, r.BeforeCreate.End = r.Count, s.end
+		}
 		if s.result.Count++; !s.result.Effects.Has(ListensOpaquely) {
 			s.result.Transparent++
 		}

@@ -58,6 +58,8 @@ type Set struct {
 	loaded bool
 	// opaque is set if something has run that changes channels unseen.
 	opaque bool
+	// suspected is set if computed SQL has run, which may have added some.
+	suspected bool
 }
 
 // Len counts the channels, with those that are about to come or go.
@@ -80,6 +82,12 @@ func (s *Set) Opaque() bool { return s.opaque }
 
 // MayChangeUnseen records a statement that may run LISTEN or UNLISTEN without a command tag.
 func (s *Set) MayChangeUnseen() { s.opaque = true }
+
+// MayListenUnseen records computed SQL. Since that rarely listens, the backend is not given the client's channels for it.
+func (s *Set) MayListenUnseen() { s.suspected = true }
+
+// Suspected reports that.
+func (s *Set) Suspected() bool { return s.suspected }
 
 // Clone returns a copy on which statements can be played ahead.
 func (s *Set) Clone() *Set {
@@ -235,21 +243,23 @@ func (s *Set) LoadSQL(encodings Encodings) []string {
 
 // ReadBack returns the query, if one is needed, whose rows Adopt takes.
 func (s *Set) ReadBack() []string {
-	if !s.opaque {
+	if !s.opaque && !s.suspected {
 		return nil
 	}
 	return []string{"SELECT 'l'," + pgtext.Hex("c") + " FROM pg_catalog.pg_listening_channels() c"}
 }
 
-// Adopt takes the rows of a read-back, and ignores those of other queries.
-func (s *Set) Adopt(rows [][]string) {
+// Adopt takes the rows of a read-back, and ignores those of other queries. It reports whether the backend listens.
+func (s *Set) Adopt(rows [][]string) (listens bool) {
 	if s.opaque && s.loaded {
 		s.apply(action{verb: UnlistenAll})
 	}
 	for _, row := range rows {
 		if row[0] == "l" {
 			s.setListening(pgtext.FromHex(row[1]), true)
+			listens = true
 		}
 	}
-	s.opaque = false
+	s.opaque, s.suspected = false, false
+	return listens
 }

@@ -1,5 +1,5 @@
-// Package pins knows why a client keeps its backend between transactions, how
-// to ask a backend about that, and how to rid one of it.
+// Package pins knows why a client keeps its backend between transactions, and how
+// to ask a backend about that.
 //
 // A statement that may create or remove such state only raises a suspicion.
 // When its transaction has ended, the read-back asks about what is suspected
@@ -12,10 +12,6 @@ import (
 
 	"github.com/pgherald/pgherald/proxy/internal/pgtext"
 )
-
-// Scrub rids a backend of settings, role, locks, cursors, temporary objects,
-// channels, sequence values, statements and plans. It commits at once.
-const Scrub = "DISCARD ALL"
 
 // Reasons is a set of reasons to keep a backend.
 type Reasons uint8
@@ -106,7 +102,7 @@ func (s *State) Unlocked() {
 // UnlockedAll records that all were.
 func (s *State) UnlockedAll() { s.held, s.locks = s.held&^Lock, 0 }
 
-// Scrubbed records that Scrub has run.
+// Scrubbed records that DISCARD ALL has run.
 func (s *State) Scrubbed() {
 	*s = State{held: s.held & BeyondScrub, suspected: s.suspected & BeyondScrub}
 }

@@ -50,7 +50,7 @@ func TestTheReadBackFindsEachReasonAndTheScrubEndsIt(t *testing.T) {
 		run(c.sql)
 		s.MayCreate(Objects | Lock)
 		check("after", c.want)
-		run(Scrub)
+		run("DISCARD ALL")
 		s.MayRemove(Objects | Lock)
 		check("after the scrub of", c.want&BeyondScrub)
 	}

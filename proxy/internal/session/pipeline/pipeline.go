@@ -23,6 +23,9 @@ type Request[N any] struct {
 	Note   N // the sender's
 }
 
+// Guard is the kind of the one request that stands for all messages of a guard, of which only the last is a Close.
+const Guard = 'g'
+
 // Hooks are what a request does on its reply. Any may be nil.
 type Hooks struct {
 	// Reply sees every message of a successful reply.
@@ -56,7 +59,7 @@ func (r *Request[N]) EndsWith(reply byte) bool {
 		return reply == '1'
 	case 'B':
 		return reply == '2'
-	case 'C':
+	case 'C', Guard:
 		return reply == '3'
 	case 'D':
 		return reply == 'T' || reply == 'n'
@@ -116,7 +119,8 @@ func (p *Pipeline[N]) Pop() {
 		p.boundaries--
 	}
 	p.requests[p.first] = Request[N]{}
-	if p.first++; p.first == len(p.requests) {
+	p.first++
+	if p.first == len(p.requests) {
 		p.requests, p.first = p.requests[:0], 0
 	}
 }

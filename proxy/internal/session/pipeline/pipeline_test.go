@@ -58,9 +58,8 @@ func TestRequestsFollowTheModel(t *testing.T) {
 
 func TestAGuardHasNoSyncAndLeavesNoBatch(t *testing.T) {
 	var p Pipeline[int]
-	last := Then(func() {})
-	p.Guard("DISCARD ALL", []string{"SET a = 1"}, last)
-	if pending := p.Pending(); kinds(&p) != "PBEPBEPBEPBEC" || p.InBatch() || p.OwesClient() || pending[len(pending)-1].Hooks != last {
+	p.Guard([]Step{{SQL: "DISCARD ALL"}, {Name: "new", SQL: "BEGIN"}, {Name: "prepared"}})
+	if pending := p.Pending(); kinds(&p) != "PBEPBEBEC" || p.InBatch() || p.OwesClient() || len(pending) != 1 || !pending[0].EndsWith('3') {
 		t.Errorf("sent %s, in a batch: %v", kinds(&p), p.InBatch())
 	}
 }

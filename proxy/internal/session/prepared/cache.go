@@ -17,6 +17,8 @@ type Cache[F any] struct {
 	shared map[key]*cached
 	bytes  int
 	clock  uint64
+	// replanned is the clock when Postgres last discarded its plans. It then reads each text again, in the dialect of its next user.
+	replanned uint64
 	// garbage lists such names that are no longer in the cache and have yet to be closed.
 	garbage []string
 	// named has those under the current client's own names, for SQL that refers to them.
@@ -30,8 +32,10 @@ type key struct {
 }
 
 type cached struct {
-	name          string
-	used, edition uint64
+	name       string
+	made, used uint64
+	// epoch must be that of a look-up. It is 0 for a statement that may serve anyone at any time.
+	epoch uint64
 }
 
 // Shared counts the statements under names of the proxy's that clients can use.
@@ -43,16 +47,25 @@ func (c *Cache[F]) HasHidden() bool { return len(c.shared)+len(c.garbage) > 0 }
 // Len counts the statements that can be used.
 func (c *Cache[F]) Len() int { return len(c.shared) + len(c.named) }
 
-// LookUp returns the name of a shared statement that was stored with this edition, or nothing.
-func (c *Cache[F]) LookUp(shape Shape, dialect Dialect, edition uint64) string {
+// LookUp returns the name of a shared statement that was stored with this epoch, or nothing.
+func (c *Cache[F]) LookUp(shape Shape, dialect Dialect, epoch uint64) string {
 	entry := c.shared[key{shape, dialect}]
-	if entry == nil || entry.edition != edition {
+	if entry == nil || entry.epoch != epoch {
 		return ""
 	}
 	c.clock++
 	entry.used = c.clock
 	return entry.name
 }
+
+// IsAsRead reports whether a shared statement still has the meaning that its dialect gave it.
+func (c *Cache[F]) IsAsRead(shape Shape, dialect Dialect) bool {
+	entry := c.shared[key{shape, dialect}]
+	return entry != nil && entry.made > c.replanned
+}
+
+// PlansDiscarded follows DISCARD PLANS.
+func (c *Cache[F]) PlansDiscarded() { c.replanned = c.clock }
 
 // NewName returns a name for a statement that Store or Abandon will be told of.
 func (c *Cache[F]) NewName() string {
@@ -61,13 +74,13 @@ func (c *Cache[F]) NewName() string {
 }
 
 // Store shares a statement that Postgres has accepted.
-func (c *Cache[F]) Store(shape Shape, dialect Dialect, edition uint64, name string) {
+func (c *Cache[F]) Store(shape Shape, dialect Dialect, epoch uint64, name string) {
 	c.Evict(shape, dialect)
 	if c.shared == nil {
 		c.shared = map[key]*cached{}
 	}
 	c.clock++
-	c.shared[key{shape, dialect}] = &cached{name, c.clock, edition}
+	c.shared[key{shape, dialect}] = &cached{name: name, made: c.clock, used: c.clock, epoch: epoch}
 	c.bytes += shape.size
 }
 
@@ -108,6 +121,13 @@ func (c *Cache[F]) Names() []string {
 		return nil
 	}
 	return slices.Collect(maps.Keys(c.named))
+}
+
+// ClearNamed forgets them, and returns their names for the caller to close.
+func (c *Cache[F]) ClearNamed() []string {
+	names := c.Names()
+	c.named = nil
+	return names
 }
 
 // SetNamed records that name is st's, or nothing's if that is nil.

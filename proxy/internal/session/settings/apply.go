@@ -13,6 +13,8 @@ const (
 	Authorization = "session_authorization"
 )
 
+const searchPath = "search_path"
+
 // afterReset is the value of a custom setting that has been reset. It goes on existing, unlike one that was never set.
 var afterReset = pgtext.Hidden + "reset"
 
@@ -25,6 +27,9 @@ var appliedLast = []string{Authorization, Role, "statement_timeout", "transactio
 func isCustom(name string) bool { return strings.Contains(name, ".") }
 
 func isPrivilege(name string) bool { return name == Role || name == Authorization }
+
+// Privileges returns what RESET ALL leaves of a set.
+func (s Set) Privileges() Set { return s.only(func(name, _ string) bool { return isPrivilege(name) }) }
 
 // Difference returns the statements that turn a backend with one set of settings into one with another.
 func Difference(from, to Set) (statements []string) {

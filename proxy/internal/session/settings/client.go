@@ -6,11 +6,13 @@
 // needs no question. A SET needs a SHOW, since Postgres has its own way to
 // write each value. Anything less certain is read back: custom settings by
 // name, since pg_settings does not list them, and the others by a scan of it.
+// After computed SQL, which rarely sets anything, a glance comes first.
 package settings
 
 import (
 	"iter"
 	"slices"
+	"strings"
 
 	"github.com/pgherald/pgherald/proxy/internal/pgtext"
 )
@@ -44,6 +46,7 @@ type transaction struct {
 	resetsAll bool // RESET ALL came ahead of changes
 	undone    bool // an error or a rollback may have taken back some of them
 	mustScan  bool
+	glance    *glance
 }
 
 type change struct {
@@ -79,22 +82,30 @@ func (c *Client) Startup() Set { return c.startup }
 // Parameter returns a reported parameter as the client knows it.
 func (c *Client) Parameter(name string) string { return c.told.Get(name) }
 
-// Dialect returns the settings that decide what a statement's text means.
+// Dialect returns the settings that decide what a statement's literals, and the constants made of them, mean.
 func (c *Client) Dialect() Set {
 	if from := [2]Set{c.told, c.current}; from != c.dialectFrom {
-		c.dialectFrom, c.dialect = from, Set{}
-		c.addToDialect(c.told, "client_encoding", "standard_conforming_strings", "DateStyle", "IntervalStyle", "TimeZone")
-		c.addToDialect(c.current, "array_nulls", "lc_monetary", "timezone_abbreviations", "transform_null_equals", "xmloption")
+		c.dialectFrom = from
+		values := c.current.only(func(name, _ string) bool { return slices.Contains(unreportedDialect, name) }).Values()
+		for name, value := range c.told.All() {
+			if slices.Contains(reportedDialect, name) {
+				values[name] = value
+			}
+		}
+		c.dialect = Of(values)
 	}
 	return c.dialect
 }
 
-func (c *Client) addToDialect(from Set, names ...string) {
-	for name, value := range from.All() {
-		if slices.Contains(names, name) {
-			c.dialect = c.dialect.With(name, value)
-		}
-	}
+var (
+	reportedDialect   = strings.Fields("client_encoding standard_conforming_strings DateStyle IntervalStyle TimeZone")
+	unreportedDialect = strings.Fields(`array_nulls lc_monetary lc_numeric lc_time timezone_abbreviations transform_null_equals
+		xmloption xmlbinary extra_float_digits bytea_output default_text_search_config`)
+)
+
+// IsDialect reports whether a setting is part of Dialect.
+func IsDialect(name string) bool {
+	return slices.Contains(reportedDialect, reportedAs[name]) || slices.Contains(unreportedDialect, name)
 }
 
 // Report records that the client is told of parameters, and yields those that are news to it.
@@ -122,7 +133,9 @@ func (c *Client) Restore(name string, local bool) []string {
 func (c *Client) RestoreAll() []string { return Difference(Set{}, c.startup.Without(Role)) }
 
 // Changing reports whether the transaction may have changed a setting.
-func (c *Client) Changing() bool { return len(c.changes) > 0 || c.resetsAll || c.mustScan }
+func (c *Client) Changing() bool { return c.seenToChange() || c.glance != nil }
+
+func (c *Client) seenToChange() bool { return len(c.changes) > 0 || c.resetsAll || c.mustScan }
 
 // MayChangeAny records that any setting of pg_settings may change.
 func (c *Client) MayChangeAny() { c.mustScan = true }
@@ -249,7 +262,7 @@ func (c *Client) Observe(parameters Set) (unexplained bool) {
 	borrows := len(c.changes) > 0 && parameters.Get("is_superuser") == "on" && (c.greeted.Get("is_superuser") == "off" || c.startup.Has(Role))
 	borrows = borrows || c.greeted.Get("is_superuser") == "off" && (c.current.Has(Role) || c.find(Role) >= 0) && slices.ContainsFunc(c.changes, change.mayNeedGrant)
 	// After a rollback or a reset, a custom name may be that of an extension's setting that was never set.
-	uncertain := c.undone && c.Changing() || c.resetsAll && slices.ContainsFunc(c.changes, func(ch change) bool { return ch.certainty == maybeSet })
+	uncertain := c.undone && c.seenToChange() || c.resetsAll && slices.ContainsFunc(c.changes, func(ch change) bool { return ch.certainty == maybeSet })
 	unexplained = unexplained && !c.mustScan
 	c.mustScan = c.mustScan || unexplained || borrows || uncertain
 	return unexplained

@@ -46,10 +46,11 @@ func (c *Client) Shown(rows [][]string, usable func(value string) bool) (learned
 
 // NeedsReadBack reports whether something is left to ask after Show.
 func (c *Client) NeedsReadBack() bool {
-	return c.mustScan || slices.ContainsFunc(c.changes, func(ch change) bool { return ch.certainty > hasValue })
+	return c.mustScan || c.glance != nil || slices.ContainsFunc(c.changes, func(ch change) bool { return ch.certainty > hasValue })
 }
 
-func majorVersion(parameters Set) int {
+// MajorVersion returns that of the server which has reported these parameters.
+func MajorVersion(parameters Set) int {
 	version := parameters.Get("server_version")
 	major, _ := strconv.Atoi(version[:len(version)-len(strings.TrimLeft(version, "0123456789"))]) // 0 if it is not known yet
 	return major
@@ -57,7 +58,7 @@ func majorVersion(parameters Set) int {
 
 // timeouts returns those of the server's version that could cut a query short.
 func timeouts(parameters Set) []string {
-	if majorVersion(parameters) >= 17 {
+	if MajorVersion(parameters) >= 17 {
 		return []string{"statement_timeout", "lock_timeout", "transaction_timeout"}
 	}
 	return []string{"statement_timeout", "lock_timeout"}
@@ -82,7 +83,9 @@ func (c *Client) ReadBack() (statements []string) {
 	if c.mustScan {
 		statements = append(statements, "SELECT 'r',"+pgtext.Hex("pg_catalog.current_setting('role')")+","+pgtext.Hex("session_user::pg_catalog.text")+","+superuser)
 	}
+	statements = append(statements, c.glanceAtPrivileges()...)
 	statements = append(statements, "SET LOCAL SESSION AUTHORIZATION DEFAULT", "SET LOCAL ROLE NONE")
+	statements = append(statements, c.glanceAtOthers()...)
 	custom := c.customNames()
 	if len(custom) > 0 {
 		statements = append(statements, "SELECT 'c',"+pgtext.Hex("n")+","+pgtext.Hex("v")+" FROM pg_catalog.unnest("+pgtext.Array(custom)+
@@ -92,7 +95,7 @@ func (c *Client) ReadBack() (statements []string) {
 		// A default path that makes new tables temporary counts as the client's own, so that Traits knows of it.
 		const ofSession = "(source" + pgtext.Equals + "'session' OR name" + pgtext.Equals + "'search_path' AND pg_catalog.starts_with(setting,'pg_temp'))"
 		forbidden := "context" + pgtext.Equals + "'superuser' AND " + superuser + pgtext.Equals + "'off'"
-		if majorVersion(c.settled) >= 15 {
+		if MajorVersion(c.settled) >= 15 {
 			forbidden += " AND NOT pg_catalog.has_parameter_privilege(name,'SET')"
 		}
 		statements = append(statements, "SELECT 'u',"+superuser,
@@ -109,7 +112,7 @@ func (c *Client) customNames() (names []string) {
 		}
 	}
 	for name := range c.current.All() {
-		if c.mustScan && isCustom(name) && c.find(name) < 0 {
+		if (c.mustScan || c.glance != nil) && isCustom(name) && c.find(name) < 0 {
 			names = append(names, name)
 		}
 	}
@@ -127,7 +130,7 @@ type Reading struct {
 	Others [][]string
 }
 
-// Adopt takes the rows of a read-back, and ends the transaction.
+// Adopt takes the rows of a read-back, and ends the transaction unless a glance calls for a scan.
 func (c *Client) Adopt(rows [][]string) (r Reading) {
 	values, shown := map[string]string{}, map[string]string{}
 	if !c.mustScan {
@@ -138,6 +141,7 @@ func (c *Client) Adopt(rows [][]string) (r Reading) {
 			shown[name], rows = rows[0][0], rows[1:]
 		}
 	}
+	surprised := false
 	for _, row := range rows {
 		switch name, value := pgtext.Fold(pgtext.FromHex(row[1])), pgtext.FromHex(row[2]); row[0] {
 		case "r":
@@ -152,6 +156,8 @@ func (c *Client) Adopt(rows [][]string) (r Reading) {
 			r.Borrowed = r.Borrowed && row[1] == "off"
 		case "c":
 			values[name] = value
+		case "g":
+			surprised = c.adoptGlance(values, name, value) || surprised
 		case "d":
 			delete(values, name)
 		case "s":
@@ -163,7 +169,7 @@ func (c *Client) Adopt(rows [][]string) (r Reading) {
 	}
 	wanted := c.startup.Values()
 	maps.Copy(wanted, values)
-	r.Backend, c.current, c.transaction = Of(values), Of(wanted), transaction{}
+	r.Backend, c.current, c.transaction = Of(values), Of(wanted), transaction{mustScan: surprised}
 	return r
 }
 

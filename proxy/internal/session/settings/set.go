@@ -111,6 +111,17 @@ func (s Set) replace(name, pair string) Set {
 	return intern(joined + pair)
 }
 
+// only returns the set of the pairs that are chosen.
+func (s Set) only(chosen func(name, value string) bool) Set {
+	var joined []byte
+	for name, value := range s.All() {
+		if chosen(name, value) {
+			joined = append(append(append(append(joined, name...), 0), value...), 0)
+		}
+	}
+	return intern(string(joined))
+}
+
 // Changes yields the pairs of s that from lacks, or has with another value.
 func (s Set) Changes(from Set) iter.Seq2[string, string] {
 	return func(yield func(string, string) bool) {

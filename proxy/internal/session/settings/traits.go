@@ -13,6 +13,10 @@ type Traits struct {
 	TempBuffers bool
 	// TempInPath is set if a new table may be temporary without saying so, and TempFirst if any will.
 	TempInPath, TempFirst bool
+	// Identity has those by which applications tell their users apart: the role, and custom settings.
+	Identity Set
+	// Path has those that decide what an unqualified name means.
+	Path Set
 }
 
 // Traits returns those of the current settings.
@@ -23,10 +27,17 @@ func (c *Client) Traits() Traits {
 	return c.traits
 }
 
+// IsIdentity reports whether a setting is part of Traits.Identity.
+func IsIdentity(name string) bool { return isPrivilege(name) || isCustom(name) }
+
 func traitsOf(set Set) Traits {
 	// The first schema of the path that exists gets the new tables.
-	before, _, inPath := strings.Cut(set.Get("search_path"), "pg_temp")
+	path, hasPath := set.Lookup(searchPath)
+	before, _, inPath := strings.Cut(path, "pg_temp")
+	namesRole := !hasPath || strings.Contains(path, "$user")
 	return Traits{
+		Identity:    set.only(func(name, value string) bool { return IsIdentity(name) && value != afterReset }),
+		Path:        set.only(func(name, _ string) bool { return name == searchPath || namesRole && isPrivilege(name) }),
 		IdleTimeout: duration(set.Get("idle_session_timeout")), TempBuffers: set.Has("temp_buffers"),
 		TempInPath: inPath, TempFirst: inPath && !strings.Contains(before, ","),
 	}
