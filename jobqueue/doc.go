@@ -15,4 +15,8 @@
 // least once. A handler that completes the job in its own transaction ([HandleTx],
 // [Job.Complete]) has its database effects exactly once: after a takeover the stale
 // attempt's completion fails, and its effects roll back with it.
+//
+// A long handler saves its progress with [Job.Step], which a retry skips, and gives up its
+// worker while it waits, with [Job.Sleep] and [Job.AwaitSignal]. Jobs of different
+// tenants ([Spec.Tenant]) take turns, each within the limits of [LimitTenants].
 package jobqueue

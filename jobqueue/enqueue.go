@@ -44,13 +44,29 @@ type Spec struct {
 	// DedupeKey makes a repeat within the queue's dedupe window return the first job's id. At most 1024 bytes.
 	DedupeKey string `json:"dedupe_key,omitempty"`
 	// UniqueKey makes this a duplicate of the queue's pending job that has it, whose id is then returned.
-	// A running job is no duplicate: the new one runs after it. At most 1024 bytes.
+	// A job that is running, or that waits for other jobs than this one, is no duplicate. At most 1024 bytes.
 	UniqueKey string `json:"unique_key,omitempty"`
-	// OnDuplicate says what becomes of that pending job, which in any case also waits for After. Default: [Keep].
+	// OnDuplicate says what becomes of that pending job. Default: [Keep].
 	OnDuplicate OnDuplicate `json:"on_duplicate,omitempty"`
 	// After holds the job back until these have completed. If one is cancelled or deleted, the job is cancelled.
 	After Predecessors `json:"after,omitzero"`
+	// IfFailed says what becomes of the job if one of After fails for good. Default: [WaitIfFailed].
+	IfFailed IfFailed `json:"if_failed,omitempty"`
+	// Tenant is whose job this is. Tenants take turns, and can have limits: see [LimitTenants]. At most 255 bytes.
+	Tenant string `json:"tenant,omitempty"`
+	// Meta is for middleware.
+	Meta Meta `json:"meta,omitempty"`
 }
+
+// IfFailed is a choice for [Spec.IfFailed].
+type IfFailed string
+
+// What becomes of a job when a job that it waits for has failed.
+const (
+	WaitIfFailed   IfFailed = "wait"   // it stays pending, so that a retry of the failed job resumes the workflow
+	CancelIfFailed IfFailed = "cancel" // it is cancelled
+	RunIfFailed    IfFailed = "run"    // it runs all the same, and [Job.Results] tells it what happened
+)
 
 // OnDuplicate is a choice for [Spec.OnDuplicate].
 type OnDuplicate string
@@ -62,7 +78,7 @@ const (
 	Debounce OnDuplicate = "debounce" // it gets the new Kind, Args and RunAt
 )
 
-// Predecessors are the jobs that another waits for. Unlike a slice, it leaves [Spec] comparable.
+// Predecessors are the jobs that another waits for.
 type Predecessors struct{ list string }
 
 // AllOf names the jobs for [Spec.After], of any queues.
@@ -88,7 +104,8 @@ func (p *Predecessors) UnmarshalJSON(data []byte) error {
 // Parameters travel as text, which every driver and every pgx query mode sends alike.
 const (
 	enqueueSQL = `SELECT pgherald.enqueue($1, $2, $3::text::jsonb, nullif($4, ''), $5, $6, nullif($7, 0), nullif($8, ''),
-		nullif($9, ''), nullif($10, ''), string_to_array(nullif($11, ''), ',')::bigint[])`
+		nullif($9, ''), nullif($10, ''), string_to_array(nullif($11, ''), ',')::bigint[],
+		nullif($12, ''), nullif($13, '')::jsonb, nullif($14, ''))`
 	enqueueManySQL = "SELECT * FROM pgherald.enqueue_many($1::text::jsonb)"
 	onceSQL        = "SELECT pgherald.once($1, $2)"
 )
@@ -112,7 +129,7 @@ func EnqueueSQL(ctx context.Context, db SQLDB, job Spec) (id int64, err error) {
 }
 
 // EnqueueMany adds all the jobs or none, in order and in one statement, and returns
-// their ids. Postgres limits the statement's JSON to 256 MiB.
+// their ids. It takes at most 100,000, and Postgres limits their JSON to 256 MiB.
 func EnqueueMany(ctx context.Context, db DB, jobs []Spec) ([]int64, error) {
 	encoded, err := encodeJobs(jobs)
 	if err != nil || len(jobs) == 0 {
@@ -165,12 +182,23 @@ func OnceSQL(ctx context.Context, tx SQLDB, consumer, messageID string) (first b
 }
 
 func (s Spec) parameters() ([]any, error) {
-	args, err := s.encodeArgs()
+	args, meta, err := s.encodeArgsAndMeta()
 	var runAt any
 	if !s.RunAt.IsZero() {
 		runAt = s.RunAt
 	}
-	return []any{s.Queue, s.Kind, args, s.Key, s.Priority, runAt, s.MaxAttempts, s.DedupeKey, s.UniqueKey, string(s.OnDuplicate), s.After.list}, err
+	return []any{s.Queue, s.Kind, args, s.Key, s.Priority, runAt, s.MaxAttempts, s.DedupeKey, s.UniqueKey,
+		string(s.OnDuplicate), s.After.list, s.Tenant, meta, string(s.IfFailed)}, err
+}
+
+// encodeArgsAndMeta returns an empty meta if there is none.
+func (s Spec) encodeArgsAndMeta() (args, meta string, err error) {
+	args, err = s.encodeArgs()
+	if err != nil || len(s.Meta) == 0 {
+		return args, "", err
+	}
+	encoded, err := json.Marshal(s.Meta)
+	return args, string(encoded), wrap("encode meta", err)
 }
 
 func (s Spec) encodeArgs() (string, error) {
@@ -184,8 +212,10 @@ func (s Spec) encodeArgs() (string, error) {
 func encodeJobs(jobs []Spec) (string, error) {
 	for i, job := range jobs {
 		// encoding/json would replace the bad bytes, and so merge different keys.
-		if !utf8.ValidString(job.Kind) || !utf8.ValidString(job.Key) || !utf8.ValidString(job.DedupeKey) || !utf8.ValidString(job.UniqueKey) {
-			return "", fmt.Errorf("job %d: kind, key, dedupe key and unique key must be valid UTF-8", i)
+		for _, text := range []string{job.Kind, job.Key, job.DedupeKey, job.UniqueKey, job.Tenant} {
+			if !utf8.ValidString(text) {
+				return "", fmt.Errorf("job %d: kind, key, dedupe key, unique key and tenant must be valid UTF-8", i)
+			}
 		}
 	}
 	encoded, err := json.Marshal(jobs)

@@ -10,6 +10,9 @@ var (
 	// ErrLeaseLost means that an attempt no longer holds its job: the job was cancelled,
 	// or the lease expired. It is also the [context.Cause] of that handler's context.
 	ErrLeaseLost = errors.New("the attempt no longer holds the job")
+	// ErrSuspended is what [Job.Sleep] and [Job.AwaitSignal] return once they have ended the attempt, which does not count.
+	// The handler should return it. Middleware should not take it for a failure.
+	ErrSuspended = errors.New("the job is suspended")
 	// ErrNotFound means that no job has that id, or that retention has removed it.
 	ErrNotFound = errors.New("no such job")
 )

@@ -11,6 +11,7 @@ import (
 	"time"
 
 	"github.com/jackc/pgx/v5"
+	"github.com/jackc/pgx/v5/pgxpool"
 )
 
 // Job is one attempt at a job whose arguments decode into T.
@@ -19,12 +20,16 @@ type Job[T any] struct {
 	// Attempt starts at 1 and rises with every claim. After a [Release] or a [Retry] it can pass MaxAttempts.
 	Attempt     int
 	MaxAttempts int
-	Queue       string
-	Kind        string
-	Key         string // empty if it has none
-	Priority    int
-	CreatedAt   time.Time
-	Args        T
+	// AttemptsLeft is how many more the job gets if this one fails. On its last it is 0.
+	AttemptsLeft int
+	Queue        string
+	Kind         string
+	Key          string // empty if it has none
+	Tenant       string // empty if it has none
+	Meta         Meta
+	Priority     int
+	CreatedAt    time.Time
+	Args         T
 	// Result is for the handler to set. It is encoded with encoding/json, to at most 1 MiB, and
 	// stored when the job completes. One that cannot be stored fails the job for good.
 	Result any
@@ -61,6 +66,14 @@ func (j *Job[T]) Progress(ctx context.Context, progress any) error {
 		err = j.attempt.pool.QueryRow(ctx, "SELECT pgherald.progress($1, $2, $3::text::jsonb)", j.ID, j.Attempt, string(encoded)).Scan(nil)
 	}
 	return wrap("store progress", err)
+}
+
+// Results returns how the jobs of [Spec.After] have ended, in that order. Without a worker, as in a test, there are none.
+func (j *Job[T]) Results(ctx context.Context) ([]Outcome, error) {
+	if j.attempt == nil {
+		return nil, nil
+	}
+	return ResultsOf(ctx, j.attempt.pool, j.ID)
 }
 
 func (j *Job[T]) encodeResult() ([]byte, error) {
@@ -100,18 +113,30 @@ func Handle[T any](w *Worker, kind string, handler func(ctx context.Context, job
 	if w.handlers[kind] != nil {
 		panic(fmt.Sprintf("jobqueue: two handlers for the kind %q", kind))
 	}
-	w.handlers[kind] = func(ctx context.Context, a *attempt) error {
-		job := &Job[T]{ID: a.id, Attempt: int(a.number), MaxAttempts: int(a.maxAttempts), Queue: a.queue, Kind: a.kind,
-			Key: a.key, Priority: int(a.priority), CreatedAt: a.createdAt, attempt: a}
-		if err := json.Unmarshal(a.args, &job.Args); err != nil {
-			return GiveUp(fmt.Errorf("the arguments do not decode into %T: %w", job.Args, err))
+	w.handlers[kind] = wrapHandler(func(ctx context.Context, a *attempt) error {
+		job, err := newJob[T](a)
+		if err != nil {
+			return err
 		}
-		err := handler(ctx, job)
+		err = handler(ctx, job)
 		if err == nil && !a.completedItself.Load() {
 			a.result, err = job.encodeResult()
 		}
 		return err
+	}, w.config.Middleware)
+}
+
+func newJob[T any](a *attempt) (job *Job[T], err error) {
+	job = &Job[T]{ID: a.id, Attempt: int(a.number), MaxAttempts: int(a.maxAttempts), AttemptsLeft: int(a.attemptsLeft),
+		Queue: a.queue, Kind: a.kind, Key: a.key, Tenant: a.tenant, Priority: int(a.priority), CreatedAt: a.createdAt, attempt: a}
+	if err := json.Unmarshal(a.args, &job.Args); err != nil {
+		return nil, GiveUp(fmt.Errorf("the arguments do not decode into %T: %w", job.Args, err))
 	}
+	job.Meta, err = decodeMeta(a.meta)
+	if err != nil {
+		return nil, GiveUp(fmt.Errorf("the meta does not decode: %w", err))
+	}
+	return job, nil
 }
 
 // HandleTx is [Handle] for a handler whose database effects must happen exactly once. It
@@ -139,16 +164,18 @@ type claim struct {
 // attempt is a claimed job on its way through a worker.
 type attempt struct {
 	claim
-	queue, kind, key      string
-	args                  []byte
-	priority, maxAttempts int32
-	createdAt             time.Time
-	pool                  DB
+	queue, kind, key, tenant            string
+	args, meta                          []byte
+	priority, maxAttempts, attemptsLeft int32
+	createdAt                           time.Time
+	pool                                *pgxpool.Pool
+	steps                               savedSteps
 
 	cancel          context.CancelCauseFunc
 	started         time.Time
 	renewed         time.Time   // the lease runs from no earlier than this; under leases.mu
 	completedItself atomic.Bool // in a transaction that may not have committed
+	suspended       atomic.Bool // the attempt has ended, whatever the handler goes on to do
 
 	// Set by the handler's goroutine, and read once it has handed the attempt back.
 	committed bool // there is nothing left to store
@@ -199,6 +226,10 @@ func (w *Worker) handle(ctx context.Context, a *attempt, finished chan<- *attemp
 }
 
 func (a *attempt) judge(ctx context.Context, err error) {
+	if a.suspended.Load() {
+		a.verdict, a.committed = verdictRelease, true
+		return
+	}
 	if err == nil {
 		a.verdict = verdictComplete
 		if a.completedItself.Load() && !a.committed {

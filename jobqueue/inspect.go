@@ -37,6 +37,29 @@ type Record struct {
 	Progress  json.RawMessage `json:"progress"`
 	UniqueKey *string         `json:"unique_key"`
 	After     []int64         `json:"after"`
+	IfFailed  IfFailed        `json:"if_failed"`
+	Tenant    *string         `json:"tenant"`
+	Meta      json.RawMessage `json:"meta"`
+	// AttemptsLeft is how many more attempts the job may start.
+	AttemptsLeft int `json:"attempts_left"`
+	// AwaitedSignal is the signal until which the job is suspended.
+	AwaitedSignal *string `json:"awaited_signal"`
+	// Blocked means that a job of After has failed, and this one waits for its retry.
+	Blocked bool `json:"blocked"`
+}
+
+// Outcome is the state of a job that another waits for.
+type Outcome struct {
+	ID     int64           `json:"id"`
+	Status string          `json:"status"`
+	Result json.RawMessage `json:"result"`
+}
+
+// ResultsOf returns the jobs of a job's [Spec.After], in that order. Their results are kept for as long as that job is.
+func ResultsOf(ctx context.Context, db DB, id int64) ([]Outcome, error) {
+	rows, _ := db.Query(ctx, "SELECT id, status, result FROM pgherald.results_of($1)", id) // rows carries the error
+	outcomes, err := pgx.CollectRows(rows, pgx.RowToStructByPos[Outcome])
+	return outcomes, wrap("read results", err)
 }
 
 // AttemptError is why an attempt failed.
@@ -48,7 +71,9 @@ type AttemptError struct {
 
 // Filter selects jobs. An empty field matches all.
 type Filter struct {
-	Queue, Status, Kind, Key, UniqueKey string
+	Queue, Kind, Key, UniqueKey, Tenant string
+	// Status is that of a [Record], or blocked or suspended for the pending jobs that are.
+	Status string
 	// Args matches the jobs whose arguments contain it, as Postgres's operator @> has it.
 	Args any
 	// Before matches lower ids. For the next page, give the last id of this one.
@@ -59,9 +84,10 @@ type Filter struct {
 
 // A start is kept to the years that JSON can hold in any zone, or one job would spoil the encoding of a whole list.
 const selectRecords = `SELECT id, queue, kind, args, key, status, attempt, max_attempts, priority, errors, created_at,
-	greatest('0001-01-02Z', least(run_at, '9999-12-30Z')), finished_at, started_at, worker, result, progress, unique_key, after FROM pgherald.jobs WHERE `
+	greatest('0001-01-02Z', least(run_at, '9999-12-30Z')), finished_at, started_at, worker, result, progress, unique_key, after,
+	if_failed, tenant, meta, attempts_left, awaited_signal, blocked FROM pgherald.jobs WHERE `
 
-var statuses = []string{"pending", "in_progress", "completed", "failed", "cancelled"}
+var statuses = []string{"pending", "in_progress", "completed", "failed", "cancelled", "blocked", "suspended"}
 
 // Get returns a job, or [ErrNotFound].
 func Get(ctx context.Context, db DB, id int64) (Record, error) {
@@ -91,7 +117,15 @@ func List(ctx context.Context, db DB, filter Filter) ([]Record, error) {
 		return nil, wrap("list jobs", err)
 	}
 	where(filter.Queue != "", "queue = $%d", filter.Queue)
-	where(filter.Status != "", "status = $%d", filter.Status)
+	switch filter.Status {
+	case "blocked":
+		conditions += " AND status = 'pending' AND blocked"
+	case "suspended":
+		conditions += " AND status = 'pending' AND awaited_signal IS NOT NULL"
+	default:
+		where(filter.Status != "", "status = $%d", filter.Status)
+	}
+	where(filter.Tenant != "", "tenant = $%d", filter.Tenant)
 	where(filter.Kind != "", "kind = $%d", filter.Kind)
 	where(filter.Key != "", "key = $%d", filter.Key)
 	where(filter.UniqueKey != "", "unique_key = $%d", filter.UniqueKey)
@@ -105,8 +139,9 @@ func List(ctx context.Context, db DB, filter Filter) ([]Record, error) {
 		}
 	}
 	if findable {
-		conditions = "id = ANY (ARRAY(SELECT pgherald.find_jobs(nullif($2, ''), nullif($3, ''), nullif($4, ''), nullif($5, ''), nullif($6::bigint, 0), $1::int)))"
-		parameters = append(parameters[:1], filter.Queue, filter.Status, filter.Kind, filter.Key, filter.Before)
+		conditions = `id = ANY (ARRAY(SELECT pgherald.find_jobs(nullif($2, ''), nullif($3, ''), nullif($4, ''), nullif($5, ''),
+			nullif($6::bigint, 0), $1::int, nullif($7, ''))))`
+		parameters = append(parameters[:1], filter.Queue, filter.Status, filter.Kind, filter.Key, filter.Before, filter.Tenant)
 	}
 	rows, _ := db.Query(ctx, selectRecords+conditions+" ORDER BY id DESC LIMIT $1::int", parameters...) // rows carries the error
 	jobs, err := pgx.CollectRows(rows, pgx.RowToStructByPos[Record])

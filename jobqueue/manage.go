@@ -29,7 +29,7 @@ func Delete(ctx context.Context, db DB, id int64) (deleted bool, err error) {
 	return deleted, wrap("delete", err)
 }
 
-// Limits hold for a queue across all its workers. Zero is no limit.
+// Limits hold for a queue or a tenant across all workers. Zero is no limit.
 type Limits struct {
 	// MaxRunning is how many jobs may run at once.
 	MaxRunning int
@@ -42,6 +42,18 @@ type Limits struct {
 func LimitQueue(ctx context.Context, db DB, queue string, limits Limits) error {
 	return wrap("limit queue", db.QueryRow(ctx, "SELECT pgherald.limit_queue($1, nullif($2, 0), nullif($3, 0), $4::bigint * interval '1 microsecond')",
 		queue, limits.MaxRunning, limits.Rate, cmp.Or(limits.Per, time.Second).Microseconds()).Scan(nil))
+}
+
+// LimitTenants replaces the limits that hold for each tenant of a queue. Jobs without a tenant have none.
+func LimitTenants(ctx context.Context, db DB, queue string, limits Limits) error {
+	return LimitTenant(ctx, db, queue, "", limits)
+}
+
+// LimitTenant gives one tenant limits of its own, in place of those of [LimitTenants]. With zero limits it has those again.
+func LimitTenant(ctx context.Context, db DB, queue, tenant string, limits Limits) error {
+	return wrap("limit tenants", db.QueryRow(ctx,
+		"SELECT pgherald.limit_tenants($1, nullif($2, 0), nullif($3, 0), $4::bigint * interval '1 microsecond', nullif($5, ''))",
+		queue, limits.MaxRunning, limits.Rate, cmp.Or(limits.Per, time.Second).Microseconds(), tenant).Scan(nil))
 }
 
 // Pause stops claims from a queue. Running jobs finish, and jobs can still be enqueued.

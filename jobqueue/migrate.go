@@ -16,7 +16,8 @@ import (
 	"github.com/pgherald/pgherald/internal/jobschema"
 )
 
-// A released migration never changes: its successor does the changing. sql/common.sql has the rules for sql/.
+// What a released migration does to tables and data never changes: its successor does the changing. Versions 2 to 6
+// only made functions, and have no file. sql/common.sql has the rules for sql/.
 //
 //go:embed migrations/*.sql sql/*.sql
 var schemaFiles embed.FS
@@ -50,21 +51,20 @@ func Migrate(ctx context.Context, db Beginner) (from, to int, err error) {
 	if err != nil {
 		return from, from, fmt.Errorf("migrate the schema pgherald: %w", err)
 	}
-	return from, len(migrations()), nil
+	return from, latestVersion(), nil
 }
 
 // MigrationSQL returns what [Migrate] runs, for a migration tool of your own. It is one
 // statement, which installs the schema or upgrades it from any version, and is safe to repeat.
 func MigrationSQL() string {
 	var scripts strings.Builder
-	steps := migrations()
-	for i, step := range steps {
-		fmt.Fprintf(&scripts, "IF installed < %d THEN EXECUTE $script$\n%s$script$; END IF;\n\n", i+1, step)
+	for _, step := range migrations() {
+		fmt.Fprintf(&scripts, "IF installed < %d THEN EXECUTE $script$\n%s$script$; END IF;\n\n", step.version, step.script)
 	}
 	all := strings.Join(definitions(), "\n")
 	fmt.Fprintf(&scripts, "EXECUTE $script$\n%s$script$;\n", all)
 	return strings.NewReplacer(
-		"{{latest}}", strconv.Itoa(len(steps)),
+		"{{latest}}", strconv.Itoa(latestVersion()),
 		"{{digest}}", fmt.Sprintf("%.8x", sha256.Sum256([]byte(all))),
 		"{{version}}", jobschema.VersionSQL,
 		"{{open}}", jobschema.OpenFunctionsSQL,
@@ -72,25 +72,37 @@ func MigrationSQL() string {
 	).Replace(migrateTemplate)
 }
 
-// migrations returns the scripts that make the tables; the first leads to version 1.
-var migrations = sync.OnceValue(func() []string { return readScripts("migrations", "") })
+// migration is a script that makes or changes tables, and the version that it leads to.
+type migration struct {
+	version int
+	script  string
+}
 
-// definitions returns the scripts that make the functions and views.
-var definitions = sync.OnceValue(func() []string { return readScripts("sql", "common.sql") })
-
-// readScripts returns a directory's files: first, and then the others by name.
-func readScripts(directory, first string) (scripts []string) {
-	entries, _ := schemaFiles.ReadDir(directory) // embedded, so it is there
+var migrations = sync.OnceValue(func() (steps []migration) {
+	entries, _ := schemaFiles.ReadDir("migrations") // embedded, so it is there
 	for _, entry := range entries {
-		script, _ := schemaFiles.ReadFile(directory + "/" + entry.Name())
+		script, _ := schemaFiles.ReadFile("migrations/" + entry.Name())
+		version, _ := strconv.Atoi(entry.Name()[:3]) // a test checks the names
+		steps = append(steps, migration{version, string(script)})
+	}
+	return steps
+})
+
+func latestVersion() int { return migrations()[len(migrations())-1].version }
+
+// definitions returns the scripts that make the functions and views: common.sql, and then the others by name.
+var definitions = sync.OnceValue(func() (scripts []string) {
+	entries, _ := schemaFiles.ReadDir("sql") // embedded, so it is there
+	for _, entry := range entries {
+		script, _ := schemaFiles.ReadFile("sql/" + entry.Name())
 		at := len(scripts)
-		if entry.Name() == first {
+		if entry.Name() == "common.sql" {
 			at = 0
 		}
 		scripts = slices.Insert(scripts, at, string(script))
 	}
 	return scripts
-}
+})
 
 func installedVersion(ctx context.Context, db DB) (version int, err error) {
 	var installed bool
@@ -109,15 +121,14 @@ var ErrNoSchema = errors.New("the schema pgherald is missing or out of date: run
 // CheckSchema returns [ErrNoSchema] unless [Migrate] has been run. It accepts a
 // newer schema, so that processes of the previous release survive an upgrade.
 func CheckSchema(ctx context.Context, db DB) error {
-	steps := migrations()
 	version, err := installedVersion(ctx, db)
 	switch {
 	case err != nil:
 		return fmt.Errorf("read the version of the schema pgherald: %w", err)
 	case version == 0:
 		return ErrNoSchema
-	case version < len(steps):
-		return fmt.Errorf("%w (found version %d, need %d)", ErrNoSchema, version, len(steps))
+	case version < latestVersion():
+		return fmt.Errorf("%w (found version %d, need %d)", ErrNoSchema, version, latestVersion())
 	}
 	return nil
 }

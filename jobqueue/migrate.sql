@@ -10,6 +10,7 @@ DECLARE
     grants     jsonb;
     full_users name[];
     command    text;
+    lagging    boolean := false;
 BEGIN
     PERFORM pg_catalog.set_config('search_path', 'pg_catalog, pg_temp', true);
     PERFORM pg_advisory_xact_lock(1885825124, 1);
@@ -30,8 +31,13 @@ BEGIN
     IF EXISTS (SELECT FROM pg_proc WHERE oid = to_regproc('pgherald._version') AND prosrc = stamp)
         AND (SELECT max(version) FROM pgherald.migrations) = latest AND NOT EXISTS ({{open}})
     THEN
-        PERFORM set_config('search_path', old_path, true);
-        RETURN;
+        IF has_function_privilege(to_regproc('pgherald._lagging_sequences'), 'EXECUTE') THEN
+            lagging := EXISTS (SELECT FROM pgherald._lagging_sequences());
+        END IF;
+        IF NOT lagging THEN
+            PERFORM set_config('search_path', old_path, true);
+            RETURN;
+        END IF;
     END IF;
 
     -- The functions run as their owner, who must therefore own what an administrator's upgrade adds.
@@ -54,6 +60,8 @@ BEGIN
             SELECT bool_and(r.oid IN (SELECT grantee FROM aclexplode(acl) WHERE privilege_type IN ('EXECUTE', 'SELECT'))) FROM needed));
 
 {{scripts}}
+    CALL pgherald._repair_sequences();
+
     -- The rows are for releases that know nothing else. The definition survives a dump without data.
     INSERT INTO pgherald.migrations (version) SELECT generate_series(1, latest) ON CONFLICT DO NOTHING;
     GRANT SELECT ON pgherald.migrations TO PUBLIC;

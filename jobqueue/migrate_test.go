@@ -41,21 +41,20 @@ func TestConcurrentMigrationsInstallOnce(t *testing.T) {
 func TestMigrateUpgradesAndRefusesANewerSchema(t *testing.T) {
 	t.Parallel()
 	f := emptyFixture(t)
-	steps := migrations()
-	f.installVersion(2)
+	f.installRelease(7)
 	f.Expect("1", "SELECT pgherald.enqueue('q', 'k', key => 'a')")
 	if err := CheckSchema(t.Context(), f.pool); !errors.Is(err, ErrNoSchema) {
 		t.Fatal(err)
 	}
 
-	f.Exec("CREATE VIEW pgherald.schedules AS SELECT 'in the way'")
+	f.Exec("CREATE VIEW pgherald.limits AS SELECT 'in the way'")
 	if _, _, err := Migrate(t.Context(), f.pool); err == nil {
 		t.Fatal("the conflict went unnoticed")
 	}
-	f.Expect("NULL", "SELECT to_regproc('pgherald.claim')")
-	f.Exec("DROP VIEW pgherald.schedules")
+	f.Expect("NULL", "SELECT to_regproc('pgherald.find_jobs')")
+	f.Exec("DROP VIEW pgherald.limits")
 
-	if from, to, err := Migrate(t.Context(), f.pool); err != nil || from != 2 || to != len(steps) {
+	if from, to, err := Migrate(t.Context(), f.pool); err != nil || from != 7 || to != latestVersion() {
 		t.Fatalf("from %d to %d: %v", from, to, err)
 	}
 	f.claims(1)

@@ -28,10 +28,12 @@ func Schedule(ctx context.Context, db DB, periodic Periodic) (next time.Time, er
 	if job.UniqueKey != "" || job.OnDuplicate != "" || job.After != AllOf() {
 		return next, errors.New("schedule: a periodic job has no UniqueKey, OnDuplicate or After")
 	}
-	args, err := job.encodeArgs()
+	args, meta, err := job.encodeArgsAndMeta()
 	if err == nil {
-		err = db.QueryRow(ctx, "SELECT pgherald.schedule($1, $2, $3, $4, $5::text::jsonb, nullif($6, ''), $7, nullif($8, 0), nullif($9, ''))",
-			periodic.Name, periodic.Cron, job.Queue, job.Kind, args, job.Key, job.Priority, job.MaxAttempts, periodic.TimeZone).Scan(&next)
+		err = db.QueryRow(ctx, `SELECT pgherald.schedule($1, $2, $3, $4, $5::text::jsonb, nullif($6, ''), $7, nullif($8, 0), nullif($9, ''),
+			nullif($10, ''), nullif($11, '')::jsonb, nullif($12, ''))`,
+			periodic.Name, periodic.Cron, job.Queue, job.Kind, args, job.Key, job.Priority, job.MaxAttempts, periodic.TimeZone,
+			job.Tenant, meta, string(job.IfFailed)).Scan(&next)
 	}
 	return next, wrap("schedule", err)
 }

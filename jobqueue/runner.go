@@ -123,7 +123,7 @@ func (r *runner) accept(a *attempt) {
 		return
 	}
 	r.results = append(r.results, a)
-	r.hopeful = r.hopeful || a.key != ""
+	r.hopeful = r.hopeful || a.key != "" || a.tenant != ""
 }
 
 // exchange stores the results and starts up to `want` jobs. After an error the results are
@@ -148,7 +148,7 @@ func (r *runner) exchange(ctx, handlers context.Context, want int) (err error) {
 	var claimed []*attempt
 	err = scheduler.Transact(ctx, r.conn, func(batch *pgx.Batch) {
 		ids, numbers := r.queueFailures(batch, lost)
-		batch.Queue(`SELECT id, attempt, kind, args::text, key, priority, max_attempts, created_at
+		batch.Queue(`SELECT id, attempt, kind, args::text, key, priority, max_attempts, created_at, tenant, meta::text, attempts_left
 			FROM pgherald._exchange($1, $2, $3, $4, $5::bigint * interval '1 microsecond', $6, $7, nullif($8, '')::jsonb)`,
 			r.queue, ids, numbers, want, r.config.Lease.Microseconds(), timers, r.config.Name, r.encodeResults(),
 		).Query(func(rows pgx.Rows) (err error) {
@@ -258,18 +258,21 @@ func (r *runner) encodeResults() string {
 func (r *runner) readClaims(rows pgx.Rows, lost map[claim]bool) (claimed []*attempt, err error) {
 	var row struct {
 		claim
-		kind, key             pgtype.Text
-		args                  []byte
-		priority, maxAttempts int32
-		createdAt             pgtype.Timestamptz
+		kind, key, tenant                   pgtype.Text
+		args, meta                          []byte
+		priority, maxAttempts, attemptsLeft int32
+		createdAt                           pgtype.Timestamptz
 	}
-	_, err = pgx.ForEachRow(rows, []any{&row.id, &row.number, &row.kind, &row.args, &row.key, &row.priority, &row.maxAttempts, &row.createdAt}, func() error {
+	columns := []any{&row.id, &row.number, &row.kind, &row.args, &row.key, &row.priority, &row.maxAttempts, &row.createdAt,
+		&row.tenant, &row.meta, &row.attemptsLeft}
+	_, err = pgx.ForEachRow(rows, columns, func() error {
 		if !row.kind.Valid {
 			lost[row.claim] = true
 			return nil
 		}
 		claimed = append(claimed, &attempt{claim: row.claim, queue: r.queue, kind: row.kind.String, key: row.key.String,
-			args: row.args, priority: row.priority, maxAttempts: row.maxAttempts, createdAt: row.createdAt.Time, pool: r.pool})
+			tenant: row.tenant.String, args: row.args, meta: row.meta, priority: row.priority, maxAttempts: row.maxAttempts,
+			attemptsLeft: row.attemptsLeft, createdAt: row.createdAt.Time, pool: r.pool})
 		return nil
 	})
 	return claimed, err

@@ -42,7 +42,7 @@ const earlySQL = `INSERT INTO early SELECT id FROM pgherald._options o, unnest(a
 	WHERE id = $1 AND (SELECT status FROM pgherald._outcomes WHERE id = p) IS DISTINCT FROM 'completed'`
 
 // A unique job notes how many of the transactions that asked for it, and how many of its twins' effects, it could see.
-const refreshSQL = `INSERT INTO refreshes SELECT $1, $2, (SELECT count(*) FROM changes WHERE unique_key = $2), (SELECT count(*) FROM refreshes WHERE unique_key = $2)`
+const refreshSQL = `INSERT INTO refreshes SELECT $1, $2, (SELECT count(*) FROM changes WHERE id = $1), (SELECT count(*) FROM refreshes WHERE unique_key = $2)`
 
 const (
 	stressMaxRunning = 12
@@ -204,7 +204,7 @@ func TestStress(t *testing.T) {
 		"over the rate":                                "SELECT id FROM (SELECT id, at - lag(at, " + strconv.Itoa(stressRate) + ") OVER (ORDER BY at) FROM starts) apart(id, gap) WHERE gap < '50 ms'",
 		"unique, and not one effect":                   "SELECT id FROM (SELECT DISTINCT id, true AS asked FROM changes) c FULL JOIN refreshes USING (id) GROUP BY id HAVING count(place) <> 1 OR count(asked) <> 1",
 		"overlapped its twin":                          "SELECT min(id) FROM refreshes GROUP BY unique_key, place HAVING count(*) > 1",
-		"ran without seeing a duplicate's transaction": "SELECT id FROM refreshes r WHERE changes < (SELECT count(*) FROM changes WHERE unique_key = r.unique_key AND id <= r.id)",
+		"ran without seeing a duplicate's transaction": "SELECT id FROM refreshes r WHERE changes < (SELECT count(*) FROM changes WHERE id = r.id)",
 		"overlapped":                                   "SELECT min(id) FROM effects WHERE key <> '' GROUP BY key, place HAVING count(*) > 1",
 		"overtaken after its commit": `SELECT id FROM (
 			SELECT id, committed, max(enqueuing) OVER (PARTITION BY key ORDER BY place) AS latest

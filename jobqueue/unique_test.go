@@ -1,6 +1,7 @@
 package jobqueue
 
 import (
+	"slices"
 	"testing"
 	"time"
 )
@@ -77,28 +78,33 @@ func TestARetriedJobNeverOverlapsItsTwin(t *testing.T) {
 	f.claims()
 }
 
-func TestADuplicatePassesOnItsPredecessors(t *testing.T) {
+func TestADuplicateMergesOnlyWhereThatChangesNoWaits(t *testing.T) {
 	f := newFixture(t)
 	for _, key := range []string{"", "a"} {
 		for _, choice := range []OnDuplicate{Keep, Replace, Debounce} {
 			first, second := f.add(Spec{Queue: "other"}), f.add(Spec{Queue: "other"})
-			pending := f.add(Spec{UniqueKey: "u", Key: key})
-			for _, after := range []Predecessors{AllOf(first), AllOf(pending, first, second, second)} {
-				if id := f.add(Spec{UniqueKey: "u", OnDuplicate: choice, After: after}); id != pending {
-					t.Fatalf("job %d is pending beside job %d", id, pending)
+			var twins []int64
+			for round := range 2 {
+				for i, job := range []Spec{{}, {After: AllOf(first)}, {After: AllOf(second, first)}, {After: AllOf(first), IfFailed: RunIfFailed}} {
+					job.UniqueKey, job.Key, job.OnDuplicate = "u", key, choice
+					id := f.add(job)
+					if round == 0 && !slices.Contains(twins, id) {
+						twins = append(twins, id)
+					} else if round == 0 || id != twins[i] {
+						t.Fatalf("round %d gave job %d for %+v, beside %v", round, id, job, twins)
+					}
 				}
 			}
-			f.Expect("true", "SELECT after = ARRAY[$2, $3]::bigint[] FROM pgherald.jobs WHERE id = $1", pending, first, second)
-			for range 2 {
+			f.Exec("SELECT pgherald.complete(id, attempt) FROM pgherald.claim('other', 2)")
+			for _, id := range twins {
+				f.claims(id)
 				f.claims()
-				f.Exec("SELECT pgherald.complete(id, attempt) FROM pgherald.claim('other', 1)")
+				f.complete(id)
 			}
-			f.claims(pending)
-			f.complete(pending)
 		}
 	}
 
-	// A duplicate that would have been cancelled at once changes nothing.
+	// A duplicate that is cancelled at once changes nothing.
 	lost, pending := f.add(Spec{}), f.add(Spec{UniqueKey: "u", Args: 1})
 	f.Exec("SELECT pgherald.cancel($1)", lost)
 	f.add(Spec{UniqueKey: "u", Args: 2, OnDuplicate: Debounce, RunAt: time.Now().Add(time.Hour), After: AllOf(lost)})
@@ -121,11 +127,17 @@ func TestNoJobComesToWaitForItself(t *testing.T) {
 		}
 	}
 
-	// A retry would put a job in front of its own predecessor, in their key.
+	// A retry would put a job in front of the twin for which its predecessor waits.
 	blocker := f.add(Spec{Queue: "other"})
-	pending := f.add(Spec{UniqueKey: "u", After: AllOf(blocker)})
-	retried := f.add(Spec{Key: "a", After: AllOf(pending)})
+	waiting := f.add(Spec{UniqueKey: "u", After: AllOf(blocker)})
+	retried := f.add(Spec{Key: "a", After: AllOf(waiting)})
 	f.Exec("SELECT pgherald.cancel($1)", retried)
-	f.add(Spec{UniqueKey: "u", After: AllOf(f.add(Spec{Key: "a"}))})
+	f.claims(f.add(Spec{UniqueKey: "u", Key: "a"}))
+	f.Exec("SELECT pgherald.complete(id, attempt) FROM pgherald.claim('other', 1)")
+	f.claims()
+	f.Exec("SELECT pgherald.release(id, attempt) FROM pgherald.jobs WHERE status = 'in_progress'")
 	f.Refuses("55000", "would wait for a job that waits for it", "SELECT pgherald.retry($1)", retried)
+	for range 2 {
+		f.Expect("1", "SELECT count(pgherald.complete(id, attempt)) FROM pgherald.claim('q', 10)")
+	}
 }

@@ -1,8 +1,10 @@
 package jobqueue
 
 import (
-	"crypto/sha256"
+	"compress/gzip"
 	"fmt"
+	"io"
+	"os"
 	"os/exec"
 	"path/filepath"
 	"regexp"
@@ -15,16 +17,20 @@ import (
 	"github.com/pgherald/pgherald/internal/testkit/pgtest"
 )
 
-// releases has the digest of the migrations of each released version.
-var releases = map[int]string{7: "09968e39063967088250eb5e8073e67babddfa4bcda836d2a9b14ad3f642c826"}
+// releases are the versions of the schema that have been released. testdata has pg_dump's script of each, as its release installed it.
+var releases = []int{7, 9}
 
-// installVersion does what Migrate did up to version 7.
-func (f *fixture) installVersion(version int) {
+// installRelease installs a released schema, with its own functions and views.
+func (f *fixture) installRelease(version int) {
 	f.Helper()
-	f.Exec(`CREATE SCHEMA IF NOT EXISTS pgherald;
-		CREATE TABLE pgherald.migrations (version int PRIMARY KEY, applied_at timestamptz NOT NULL DEFAULT now());
-		GRANT SELECT ON pgherald.migrations TO PUBLIC;` + strings.Join(migrations()[:version], "\n"))
-	f.Exec("INSERT INTO pgherald.migrations SELECT generate_series(1, $1::int)", version)
+	file, err := os.Open(fmt.Sprintf("testdata/schema-%d.sql.gz", version))
+	f.OK(err)
+	defer func() { _ = file.Close() }()
+	unzipped, err := gzip.NewReader(file)
+	f.OK(err)
+	script, err := io.ReadAll(unzipped)
+	f.OK(err)
+	pgtest.Exec(f, f.dsn, string(script))
 }
 
 // role creates a role, and connects as it.
@@ -45,19 +51,34 @@ func (f *fixture) dump(options ...string) string {
 	return regexp.MustCompile(`(?m)^\\.*$`).ReplaceAllString(string(script), "")
 }
 
-func TestMigrationsAreInSequenceAndReleasedOnesUnchanged(t *testing.T) {
-	entries, err := schemaFiles.ReadDir("migrations")
-	if err != nil {
-		t.Fatal(err)
-	}
-	for i, entry := range entries {
-		if !strings.HasPrefix(entry.Name(), fmt.Sprintf("%03d_", i+1)) {
-			t.Errorf("%s is out of sequence", entry.Name())
+func TestMigrationsAreInSequence(t *testing.T) {
+	for i, step := range migrations()[1:] {
+		if step.version != 7+i {
+			t.Errorf("migration %d is out of sequence", step.version)
 		}
 	}
-	for version, want := range releases {
-		if got := fmt.Sprintf("%x", sha256.Sum256([]byte(strings.Join(migrations()[:version], "")))); got != want {
-			t.Errorf("a migration up to %d has been edited", version)
+}
+
+func TestReleasedMigrationsStillMakeTheTablesOfTheirRelease(t *testing.T) {
+	t.Parallel()
+	for _, version := range releases {
+		released, made := emptyFixture(t), emptyFixture(t)
+		released.installRelease(version)
+		script := "CREATE SCHEMA pgherald;"
+		for _, step := range migrations() {
+			if step.version <= version {
+				script += step.script
+			}
+		}
+		pgtest.Exec(t, made.dsn, script)
+		tables := func(f *fixture) string {
+			// Views change the order in which pg_dump prints tables.
+			objects := strings.Split(f.dump("--schema-only", "--no-acl", "--table", "pgherald._*", "--table", "pgherald.relay*"), "\n\n")
+			slices.Sort(objects)
+			return strings.Join(strings.Fields(strings.Join(objects, " ")), " ")
+		}
+		if tables(released) != tables(made) {
+			t.Errorf("a migration up to %d makes other tables than it did", version)
 		}
 	}
 }
@@ -75,8 +96,16 @@ func TestEveryFunctionAndViewIsDefinedInTheSQLDirectory(t *testing.T) {
 	f.Expect("0", "SELECT count(*) FROM ("+jobschema.OpenFunctionsSQL+") open")
 }
 
-func TestAnUpgradedSchemaEqualsAFreshOne(t *testing.T) {
+func TestAnUpgradedSchemaEqualsAFreshOne(t *testing.T) { forEachRelease(t, compareUpgradeWithInstall) }
+
+func forEachRelease(t *testing.T, test func(t *testing.T, version int)) {
 	t.Parallel()
+	for _, version := range releases {
+		t.Run(fmt.Sprint("version ", version), func(t *testing.T) { test(t, version) })
+	}
+}
+
+func compareUpgradeWithInstall(t *testing.T, version int) {
 	old, fresh := emptyFixture(t), emptyFixture(t)
 	owner, asOwner := old.role("_owner")
 	app, _ := old.role("_app")
@@ -86,9 +115,10 @@ func TestAnUpgradedSchemaEqualsAFreshOne(t *testing.T) {
 		f.Exec("GRANT CREATE ON DATABASE " + f.Text("SELECT current_database()") + " TO " + owner)
 	}
 
-	asOwner.installVersion(7)
+	asOwner.installRelease(version)
 	asOwner.Exec(strings.ReplaceAll(`GRANT USAGE ON SCHEMA pgherald TO app; GRANT EXECUTE ON ALL FUNCTIONS IN SCHEMA pgherald TO app;
-		REVOKE EXECUTE ON FUNCTION pgherald._relay_capture FROM app; GRANT SELECT ON pgherald.jobs, pgherald.schedules TO app;`, "app", app) + chosen)
+		REVOKE EXECUTE ON FUNCTION pgherald._relay_capture FROM app; `, "app", app) + chosen)
+	asOwner.Exec(asOwner.Text("SELECT format('GRANT SELECT ON %s TO %I', string_agg('pgherald.' || viewname, ', '), $1::text) FROM pg_views WHERE schemaname = 'pgherald'", app))
 	old.migrated() // by an administrator
 	fixtureAt(t, fresh.dsn+"&user="+owner).migrated().Exec("SELECT pgherald.grant_access('" + app + "');" + chosen)
 
@@ -101,10 +131,11 @@ func TestAnUpgradedSchemaEqualsAFreshOne(t *testing.T) {
 	old.Expect(fresh.Text(grantsSQL), grantsSQL)
 }
 
-func TestWhatVersion7StoredComesThroughWhole(t *testing.T) {
-	t.Parallel()
+func TestWhatAReleaseStoredComesThroughWhole(t *testing.T) { forEachRelease(t, upgradeWithData) }
+
+func upgradeWithData(t *testing.T, version int) {
 	f := emptyFixture(t)
-	f.installVersion(7)
+	f.installRelease(version)
 	f.Exec(`SELECT pgherald.enqueue('q', 'k', jsonb_build_object('n', i), key => CASE WHEN i > 4 THEN 'a' END, dedupe_key => i::text) FROM generate_series(1, 6) i;
 		SELECT pgherald.claim('q', 10, '1 hour');
 		SELECT pgherald.complete(1, 1), pgherald.give_up(2, 1, 'e'), pgherald.cancel(3), pgherald.extend(4, 1, '2 hours');
@@ -138,9 +169,36 @@ func TestWhatVersion7StoredComesThroughWhole(t *testing.T) {
 	f.Expect("3", "SELECT count(*) FROM pgherald.jobs WHERE status = 'completed'")
 }
 
+func TestTheFeaturesOfVersion9GoOnAfterAnUpgrade(t *testing.T) {
+	t.Parallel()
+	f := emptyFixture(t)
+	f.installRelease(9)
+	f.Exec(`SELECT pgherald.enqueue('q', 'deleted');
+		SELECT pgherald.complete(id, attempt), pgherald.delete_job(id) FROM pgherald.claim('q', 1);
+		SELECT pgherald.enqueue('q', 'running', unique_key => 'u'), pgherald.limit_queue('q', max_running => 2);
+		SELECT pgherald.progress(id, attempt, '50') FROM pgherald.claim('q', 1, '1 hour', 'w');
+		SELECT pgherald.enqueue('q', 'twin', unique_key => 'u'), pgherald.enqueue('q', 'dependent', key => 'a', after => '{2}');
+		SELECT pgherald.enqueue('q', 'keyed', key => 'a', unique_key => 'v'), pgherald.publish('c', 'm');
+		SELECT pgherald._sequence()`)
+	const storedSQL = `SELECT concat_ws(' ', (SELECT array_agg((id, kind, status, worker, progress, unique_key, after) ORDER BY id) FROM pgherald.jobs),
+		(SELECT array_agg(l) FROM pgherald.limits l), (SELECT array_agg((pos, payload)) FROM pgherald.history('c')))`
+	before := f.Text(storedSQL)
+	f.migrated().Expect(before, storedSQL)
+
+	f.Expect("3 5", "SELECT pgherald.enqueue('q', 'k', unique_key => 'u') || ' ' || pgherald.enqueue('q', 'k', unique_key => 'v')")
+	f.claims()
+	f.Exec("SELECT pgherald.complete(2, 1, '7')")
+	late := f.add(Spec{After: AllOf(1), Priority: 1})
+	f.claims(3, 4)
+	f.Expect("(2,completed,7)", "SELECT pgherald.results_of(4)")
+	f.complete(3)
+	f.complete(4)
+	f.claims(5, late)
+}
+
 func TestARestoreWithoutDataOrGrantsIsRepaired(t *testing.T) {
 	for name, install := range map[string]func(*fixture){
-		"version 7": func(f *fixture) { f.installVersion(7) },
+		"version 7": func(f *fixture) { f.installRelease(7) },
 		"latest":    func(f *fixture) { f.migrated() },
 	} {
 		t.Run(name, func(t *testing.T) {

@@ -9,6 +9,7 @@ import (
 	"maps"
 	"os"
 	"regexp"
+	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -39,6 +40,8 @@ type WorkerConfig struct {
 	// DisableScheduler leaves delays, retries, takeovers, periodic jobs and retention to
 	// `pgherald serve` or to other workers. By default a worker steps in when nobody does them.
 	DisableScheduler bool
+	// Middleware runs around every handler, the first outermost.
+	Middleware []Middleware
 	// Name is recorded in the jobs that this worker starts. At most 255 bytes. Default: "host:pid".
 	Name string
 	// Logger gets the handlers' errors, and connection trouble. Default: slog.Default().
@@ -70,6 +73,7 @@ type Worker struct {
 // configuration: one for each queue, one to listen and extend leases, and one for the scheduler.
 func NewWorker(pool *pgxpool.Pool, config WorkerConfig) (*Worker, error) {
 	config.Queues = maps.Clone(config.Queues)
+	config.Middleware = slices.Clone(config.Middleware)
 	config.Lease = cmp.Or(config.Lease, 30*time.Second)
 	config.Timeout = cmp.Or(config.Timeout, 10*time.Minute)
 	config.ShutdownTimeout = cmp.Or(config.ShutdownTimeout, 20*time.Second)

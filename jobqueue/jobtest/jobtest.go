@@ -39,10 +39,11 @@ func RequireNotEnqueued(t testing.TB, db jobqueue.DB, filter jobqueue.Filter) {
 }
 
 // Run calls a handler without a database, for a first attempt, and returns the result that it set and
-// its error. The arguments pass through JSON, as they would in the queue. Progress is discarded.
+// its error. The arguments pass through JSON, as they would in the queue. Progress is discarded,
+// every step runs, a sleep is over at once, and awaiting a signal returns [jobqueue.ErrSuspended].
 func Run[T any](t testing.TB, handler func(context.Context, *jobqueue.Job[T]) error, args T) (result any, err error) {
 	t.Helper()
-	job := &jobqueue.Job[T]{ID: 1, Attempt: 1, MaxAttempts: 10, CreatedAt: time.Now()}
+	job := &jobqueue.Job[T]{ID: 1, Attempt: 1, MaxAttempts: 10, AttemptsLeft: 9, CreatedAt: time.Now()}
 	encoded, err := json.Marshal(args)
 	if err == nil {
 		err = json.Unmarshal(encoded, &job.Args)

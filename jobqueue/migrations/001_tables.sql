@@ -5,13 +5,6 @@
 --   _outcomes  it has finished
 --
 -- Names that start with an underscore are private and may change in any release.
---
--- Advisory locks, as (class, object):
---   (1885825124, 1)  migration        (1885825124, 3)  gate, see _ring
---   (1885825124, 2)  scheduler leader (1885825124, 4)  presence, see _ring
---   (1885825124, 5)  held by one of the transactions that ring
---   (1885825125, hash of a queue)     the right to give that queue's keys a head
---   (1885825126, hash of a queue)     shared by those who change that queue's backlog without that right
 
 CREATE SEQUENCE pgherald._job_ids AS bigint CACHE 1; -- a cache would break the order between sessions
 
@@ -148,50 +141,5 @@ BEGIN
     END LOOP;
     FOREACH name IN ARRAY ARRAY['_jobs', '_outcomes', '_errors', '_dedupe', '_inbox'] LOOP
         EXECUTE format('ALTER TABLE pgherald.%I SET (autovacuum_vacuum_scale_factor = 0.05)', name);
-    END LOOP;
-END $$;
-
-CREATE VIEW pgherald.jobs AS
-SELECT s.id, s.queue, s.kind, s.args, s.key, s.status, s.attempt, s.max_attempts, s.priority,
-       coalesce((SELECT jsonb_agg(jsonb_build_object('attempt', e.attempt, 'at', e.at, 'error', e.error) ORDER BY e.attempt)
-                 FROM pgherald._errors e WHERE e.id = s.id), '[]') AS errors,
-       s.created_at, s.run_at, s.finished_at
-FROM (
-    SELECT j.id, b.queue, j.kind, j.args, b.key, 'pending' AS status, b.attempt, j.max_attempts, j.priority,
-           j.created_at, b.run_at, NULL::timestamptz AS finished_at
-    FROM pgherald._backlog b JOIN pgherald._jobs j USING (queue, key, id)
-    UNION ALL
-    SELECT j.id, h.queue, j.kind, j.args, h.key, CASE h.state WHEN 'running' THEN 'in_progress' ELSE 'pending' END,
-           h.attempt, j.max_attempts, j.priority,
-           j.created_at, CASE h.state WHEN 'running' THEN j.run_at ELSE h.due END, NULL
-    FROM pgherald._heads h JOIN pgherald._jobs j USING (id) WHERE h.state <> 'revoked'
-    -- A branch per outcome lets a filter on status skip the others and use the index.
-    UNION ALL
-    SELECT j.id, o.queue, j.kind, j.args, j.key, 'completed', o.attempt, j.max_attempts, j.priority, j.created_at, j.run_at, o.finished_at
-    FROM pgherald._outcomes o JOIN pgherald._jobs j USING (id) WHERE o.status = 'completed'
-    UNION ALL
-    SELECT j.id, o.queue, j.kind, j.args, j.key, 'failed', o.attempt, j.max_attempts, j.priority, j.created_at, j.run_at, o.finished_at
-    FROM pgherald._outcomes o JOIN pgherald._jobs j USING (id) WHERE o.status = 'failed'
-    UNION ALL
-    SELECT j.id, o.queue, j.kind, j.args, j.key, 'cancelled', o.attempt, j.max_attempts, j.priority, j.created_at, j.run_at, o.finished_at
-    FROM pgherald._outcomes o JOIN pgherald._jobs j USING (id) WHERE o.status = 'cancelled'
-) s;
-
--- _publish makes functions entry points. They run as the schema's owner, so that
--- callers need no right to the tables, and only those granted EXECUTE may call.
---
--- A queue's tables go from empty to millions of rows between two ANALYZEs, so no
--- plan may depend on statistics: the settings leave only index scans, which also
--- mark dead entries, and each query is written so that one index alone fits.
--- CREATE OR REPLACE undoes all this: publish a function again after replacing it.
-CREATE PROCEDURE pgherald._publish(VARIADIC names text[]) LANGUAGE plpgsql AS $$
-DECLARE
-    name text;
-BEGIN
-    FOREACH name IN ARRAY names LOOP
-        EXECUTE format('ALTER FUNCTION pgherald.%I SECURITY DEFINER SET search_path = pg_catalog, pg_temp
-            SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off
-            SET plan_cache_mode = force_generic_plan', name);
-        EXECUTE format('REVOKE ALL ON FUNCTION pgherald.%I FROM PUBLIC', name);
     END LOOP;
 END $$;

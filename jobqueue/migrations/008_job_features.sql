@@ -1,5 +1,3 @@
--- From this version on, functions and views are defined in ../sql.
-
 -- Workers and applications are running, and lock these in various orders. Letting go sooner
 -- than deadlock_timeout keeps them from being aborted, or from queueing behind this for long.
 DO $$
@@ -10,8 +8,8 @@ BEGIN
         BEGIN
             PERFORM set_config('lock_timeout', '200ms', true);
             -- LOCK would also lock every table under a view.
-            ALTER VIEW pgherald.jobs RESET (check_option);
-            ALTER VIEW pgherald.schedules RESET (check_option);
+            ALTER VIEW IF EXISTS pgherald.jobs RESET (check_option);
+            ALTER VIEW IF EXISTS pgherald.schedules RESET (check_option);
             LOCK TABLE pgherald.relays, pgherald._schedules, pgherald._heads, pgherald._outcomes;
             PERFORM set_config('lock_timeout', old_timeout, true);
             RETURN;
@@ -22,8 +20,8 @@ BEGIN
     RAISE lock_not_available USING MESSAGE = 'a long transaction is using the job tables: try again once it has ended';
 END $$;
 
--- These get more parameters.
-DROP FUNCTION pgherald.enqueue, pgherald._parse_jobs, pgherald.claim, pgherald._exchange, pgherald._promote,
+-- Version 7 had these with fewer parameters.
+DROP FUNCTION IF EXISTS pgherald.enqueue, pgherald._parse_jobs, pgherald.claim, pgherald._exchange, pgherald._promote,
     pgherald._complete_many, pgherald.complete, pgherald._end_attempt;
 
 -- started_at and worker are those of the latest attempt. limited: it started under max_running.

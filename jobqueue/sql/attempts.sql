@@ -1,4 +1,7 @@
 -- How an attempt goes on, and how it ends.
+--
+-- A job that is cancelled while it runs leaves a revoked head, which counts for its key, its twins and the limits until the
+-- handler has stopped. If a job without a key is retried meanwhile, that head makes room by taking the job's id negated.
 
 -- _end_attempt ends an attempt, and returns false if it does not hold the job. Verdicts:
 --   complete, fail (back off and retry), give_up (no retry), expire (retry at once),
@@ -20,15 +23,18 @@ BEGIN
     END IF;
     IF head.queue = '' THEN
         DELETE FROM pgherald._heads WHERE ctid = head.tid;
-        RETURN false;
-    ELSIF NOT FOUND OR head.state IN ('ready', 'delayed') THEN
-        RETURN false;
+    END IF;
+    IF head.state IS NULL OR head.state IN ('ready', 'delayed') THEN
+        RETURN CASE WHEN job > 0 THEN pgherald._end_attempt(-job, job_attempt, verdict, error, delay) ELSE false END;
     END IF;
     -- The table is for an attempt that is older than the limit. A serializable read of it could cause conflicts.
-    IF head.limited THEN
+    IF head.limited OR head.state = 'revoked' THEN
         PERFORM pgherald._ring('pgherald_jobs_' || head.queue);
-    ELSIF pgherald._used('pgherald._limits_used') AND current_setting('transaction_isolation') <> 'serializable' THEN
+    ELSIF current_setting('transaction_isolation') <> 'serializable' THEN
         PERFORM pgherald._ring('pgherald_jobs_' || queue) FROM pgherald._limits WHERE queue = head.queue AND max_running IS NOT NULL;
+    END IF;
+    IF head.tenant IS NOT NULL THEN
+        PERFORM pgherald._hint_tenant(head.queue, head.tenant, NULL, NULL);
     END IF;
     IF head.state = 'revoked' THEN
         DELETE FROM pgherald._heads WHERE ctid = head.tid;
@@ -48,7 +54,7 @@ BEGIN
         IF head.key IS NOT NULL THEN
             PERFORM pgherald._hint(head.queue, head.key);
         END IF;
-        IF pgherald._used('pgherald._waits_used') THEN
+        IF pgherald._any_job_has_waited() THEN
             PERFORM pgherald._tell_waiting(head.queue, ARRAY[job]);
         END IF;
         RETURN true;
@@ -60,9 +66,12 @@ BEGIN
             extract(epoch FROM pgherald._setting('retry_max', head.queue))));
     END IF;
     UPDATE pgherald._heads
-    SET state = CASE WHEN t + delay > t THEN 'delayed'::pgherald._state ELSE 'ready' END, due = t + delay,
+    SET state = CASE WHEN t + delay > t THEN 'delayed'::pgherald._state ELSE 'ready' END, due = greatest(t + delay, t),
         attempts_left = attempts_left + (verdict = 'release')::int, back_offs = back_offs + (verdict = 'fail')::int
     WHERE ctid = head.tid;
+    IF head.tenant IS NOT NULL AND t + delay <= t THEN
+        PERFORM pgherald._hint_tenant(head.queue, head.tenant, head.priority, t);
+    END IF;
     PERFORM pgherald._announce(head.queue, t + delay, t);
     RETURN true;
 END $$;
@@ -80,14 +89,16 @@ DECLARE
     mark    pgherald._marks := pgherald._mark(q);
     tids    tid[] := ARRAY(SELECT ctid FROM pgherald._heads
                            WHERE queue = q AND state = 'delayed' AND due BETWEEN least(mark.first_delay, mark.look_back_to) AND t
+                             AND (unique_key IS NULL OR xmax = '0' OR pgherald._lock_or_pass_over(ctid, id, attempt))
                            ORDER BY due LIMIT batch FOR UPDATE SKIP LOCKED);
     expired int := 0;
     head    record;
 BEGIN
     IF tids <> '{}' THEN
         -- They keep their turns, which may lie behind the mark. A hint for no key moves it back.
-        WITH woken AS (UPDATE pgherald._heads SET state = 'ready' WHERE ctid = ANY (tids) RETURNING due)
-        INSERT INTO pgherald._hints SELECT least(min(due), clock_timestamp()), NULL, q, '' FROM woken;
+        WITH woken AS (UPDATE pgherald._heads SET state = 'ready' WHERE ctid = ANY (tids) RETURNING tenant, priority, due)
+        INSERT INTO pgherald._hints (turn, queue, key, tenant, ready_priority, ready_since)
+        SELECT clock_timestamp(), q, '', tenant, min(priority), min(due) FROM woken GROUP BY tenant;
         PERFORM pgherald._ring('pgherald_jobs_' || q);
     END IF;
     IF mark.first_expiry > t THEN
@@ -156,9 +167,7 @@ END $$;
 
 CREATE OR REPLACE FUNCTION pgherald.release(id bigint, attempt int, delay interval DEFAULT '0') RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
-    IF (delay BETWEEN interval '0' AND interval '1000 years') IS NOT TRUE THEN
-        PERFORM pgherald._reject('delay', 'between 0 and 1000 years', delay::text);
-    END IF;
+    PERFORM pgherald._check_delay('delay', delay);
     PERFORM pgherald._require_held(pgherald._end_attempt(id, attempt, 'release', NULL, delay), id, attempt);
 END $$;
 

@@ -82,6 +82,10 @@ CREATE OR REPLACE FUNCTION pgherald._check_lease(lease interval) RETURNS boolean
 RETURN CASE WHEN lease BETWEEN interval '1 millisecond' AND interval '7 days' THEN true
     ELSE pgherald._reject('lease', 'between 1 millisecond and 7 days', lease::text) END;
 
+CREATE OR REPLACE FUNCTION pgherald._check_delay(argument text, delay interval) RETURNS boolean LANGUAGE sql
+RETURN CASE WHEN delay BETWEEN interval '0' AND interval '1000 years' THEN true
+    ELSE pgherald._reject(argument, 'between 0 and 1000 years', delay::text) END;
+
 CREATE OR REPLACE FUNCTION pgherald._check_json(argument text, value jsonb) RETURNS boolean LANGUAGE sql
 RETURN CASE WHEN octet_length(value::text) > 1048576
     THEN pgherald._reject_size(argument, 'at most 1048576 bytes of JSON', value::text) ELSE true END;
@@ -97,9 +101,15 @@ RETURN pgherald._check_queue(queue)
         WHEN max_attempts NOT BETWEEN 1 AND 10000 THEN pgherald._reject('max_attempts', 'between 1 and 10000', max_attempts::text)
         ELSE true END;
 
--- _used spares a database the cost of a feature that it has never used.
-CREATE OR REPLACE FUNCTION pgherald._used(feature regclass) RETURNS boolean LANGUAGE sql
-RETURN pg_sequence_last_value(feature) IS NOT NULL;
+CREATE OR REPLACE FUNCTION pgherald._check_labels(tenant text, meta jsonb) RETURNS boolean LANGUAGE sql
+RETURN (tenant IS NULL OR pgherald._check_text('tenant', tenant, 255)) AND CASE
+    WHEN jsonb_typeof(meta) <> 'object' THEN pgherald._reject('meta', 'a JSON object', jsonb_typeof(meta))
+    WHEN octet_length(meta::text) > 65536 THEN pgherald._reject_size('meta', 'at most 65536 bytes of JSON', meta::text)
+    ELSE true END;
+
+CREATE OR REPLACE FUNCTION pgherald._check_if_failed(if_failed text) RETURNS boolean LANGUAGE sql
+RETURN CASE WHEN if_failed NOT IN ('wait', 'cancel', 'run')
+    THEN pgherald._reject('if_failed', 'wait, cancel or run', quote_literal(left(if_failed, 80))) ELSE true END;
 
 -- NULL means for ever.
 CREATE OR REPLACE FUNCTION pgherald._setting(setting text, q text) RETURNS interval LANGUAGE plpgsql STABLE AS $$
@@ -114,6 +124,7 @@ BEGIN
             WHEN 'keep_completed' THEN '24 hours'
             WHEN 'keep_cancelled' THEN '24 hours'
             WHEN 'keep_published' THEN '24 hours'
+            WHEN 'keep_signals' THEN '7 days'
             WHEN 'keep_inbox' THEN '30 days'
         END);
 END $$;

@@ -44,17 +44,21 @@ BEGIN
         OR EXISTS (SELECT FROM pgherald._limits l WHERE queue = q AND (pgherald._allowance(l, clock_timestamp())).room = 0);
 END $$;
 
+CREATE OR REPLACE FUNCTION pgherald._has_ready(q text) RETURNS boolean LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN pgherald._count_ready(q, 1) > 0 OR coalesce(pgherald._tenants_open_at(q) <= clock_timestamp(), false);
+END $$;
+
 -- _worth_a_claim returns whether a claim might get something from the queue. One snapshot
 -- serves it throughout, so a hint that is turning into a head is seen as one or the other.
 CREATE OR REPLACE FUNCTION pgherald._worth_a_claim(q text) RETURNS boolean LANGUAGE plpgsql STABLE AS $$
 BEGIN
-    RETURN (pgherald._count_ready(q, 1) > 0 OR EXISTS (SELECT FROM pgherald._hints WHERE queue = q)
-            OR EXISTS (SELECT FROM pgherald._rechecks WHERE queue = q)) AND NOT pgherald._held_back(q);
+    RETURN (pgherald._has_ready(q) OR pgherald._has_hints(pgherald._mark(q), q) OR EXISTS (SELECT FROM pgherald._rechecks WHERE queue = q))
+        AND NOT pgherald._held_back(q);
 END $$;
 
--- limit_queue replaces the queue's limits. With neither max_running nor rate it has none.
-CREATE OR REPLACE FUNCTION pgherald.limit_queue(queue text, max_running int DEFAULT NULL, rate int DEFAULT NULL, per interval DEFAULT '1s')
-RETURNS void LANGUAGE plpgsql AS $$
+-- _check_limits returns the period in seconds, since a day must not depend on the time zone.
+CREATE OR REPLACE FUNCTION pgherald._check_limits(queue text, max_running int, rate int, per interval) RETURNS interval LANGUAGE plpgsql AS $$
 BEGIN
     PERFORM pgherald._check_queue(queue);
     IF max_running < 1 THEN
@@ -64,11 +68,17 @@ BEGIN
     ELSIF per NOT BETWEEN interval '1 millisecond' AND interval '366 days' THEN
         PERFORM pgherald._reject('per', 'between 1 millisecond and 366 days', per::text);
     END IF;
-    per := make_interval(secs => extract(epoch FROM coalesce(per, '1s'))); -- a day must not depend on the time zone
+    RETURN make_interval(secs => extract(epoch FROM coalesce(per, '1s')));
+END $$;
+
+-- limit_queue replaces the queue's limits. With neither max_running nor rate it has none.
+CREATE OR REPLACE FUNCTION pgherald.limit_queue(queue text, max_running int DEFAULT NULL, rate int DEFAULT NULL, per interval DEFAULT '1s')
+RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+    per := pgherald._check_limits(queue, max_running, rate, per);
     IF max_running IS NULL AND rate IS NULL THEN
         DELETE FROM pgherald._limits l WHERE l.queue = limit_queue.queue;
     ELSE
-        PERFORM nextval('pgherald._limits_used');
         INSERT INTO pgherald._limits VALUES (queue, max_running, rate, per) ON CONFLICT ON CONSTRAINT _limits_pkey
         DO UPDATE SET max_running = excluded.max_running, rate = excluded.rate, per = excluded.per;
     END IF;

@@ -1,6 +1,6 @@
 -- While an old transaction is open no dead row can be removed, and a scan from the front of an
--- index steps over every job that has finished since. So claims leave marks that say where the
--- live entries begin. Marks are only appended, under the queue's lock, and the latest one counts.
+-- index steps over every job that has finished since. So claims leave marks that say where the live
+-- heads and hints begin. Marks are only appended, under the queue's lock, and the latest one counts.
 --
 -- Nothing may come to lie behind a mark unnoticed:
 --   * A writer gets its transaction id first and reads the clock afterwards, and a mark is never later
@@ -20,6 +20,7 @@ BEGIN
         mark.look_back_to := '-infinity';
         mark.first_expiry := '-infinity';
         mark.first_lease := '-infinity';
+        mark.first_hint := '-infinity';
         RETURN mark;
     END IF;
     FOR i IN 1..cardinality(mark.unseen) LOOP
@@ -48,14 +49,47 @@ BEGIN
     RETURN NEXT;
 END $$;
 
+-- _count_ready counts the ready heads that have no tenant.
 CREATE OR REPLACE FUNCTION pgherald._count_ready(q text, most int) RETURNS int LANGUAGE plpgsql STABLE AS $$
 BEGIN
     RETURN (SELECT count(*) FROM (
         SELECT FROM pgherald._stretches(pgherald._mark(q)) s, LATERAL (
             SELECT FROM pgherald._heads
-            WHERE queue = q AND state = 'ready' AND (priority, due, id) >= (s.priority, s.due, s.id) AND priority < s.end_priority
+            WHERE queue = q AND state = 'ready' AND tenant IS NULL
+              AND (priority, due, id) >= (s.priority, s.due, s.id) AND priority < s.end_priority
             ORDER BY priority, due, id LIMIT most) h
         LIMIT most) ready);
+END $$;
+
+-- _best_ready returns the first priority, from `start` on, of a ready head that has no tenant.
+CREATE OR REPLACE FUNCTION pgherald._best_ready(mark pgherald._marks, q text, start bigint) RETURNS int LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN (SELECT h.priority FROM pgherald._stretches(mark) s, LATERAL (
+        SELECT priority FROM pgherald._heads
+        WHERE queue = q AND state = 'ready' AND tenant IS NULL AND priority >= start
+          AND (priority, due, id) >= (s.priority, s.due, s.id) AND priority < s.end_priority
+        ORDER BY priority, due, id LIMIT 1) h LIMIT 1);
+END $$;
+
+-- _first_hints returns the queue's first hints, none later than the horizon.
+CREATE OR REPLACE FUNCTION pgherald._first_hints(mark pgherald._marks, q text, most int, horizon timestamptz)
+RETURNS TABLE (tid tid, id bigint) LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    since CONSTANT timestamptz := least(mark.first_hint, mark.look_back_to);
+BEGIN
+    RETURN QUERY SELECT h.* FROM unnest(-2147483648 || mark.priorities, mark.priorities::bigint[] || 2147483648) s(first, next), LATERAL (
+        SELECT ctid, h.id FROM pgherald._hints h
+        WHERE queue = q AND (priority, turn) >= (s.first, since) AND priority < s.next AND turn <= horizon ORDER BY priority, turn LIMIT most) h
+    LIMIT most;
+END $$;
+
+-- _has_hints looks backwards, since the dead are at the front.
+CREATE OR REPLACE FUNCTION pgherald._has_hints(mark pgherald._marks, q text) RETURNS boolean LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN EXISTS (SELECT FROM unnest(-2147483648 || mark.priorities, mark.priorities::bigint[] || 2147483648) s(first, next), LATERAL (
+        SELECT FROM pgherald._hints
+        WHERE queue = q AND (priority, turn) >= (s.first, least(mark.first_hint, mark.look_back_to)) AND priority < s.next
+        ORDER BY priority DESC, turn DESC LIMIT 1) h);
 END $$;
 
 -- _rewind is for heads that became ready with turns from that time on. Needs the queue's lock.
@@ -92,9 +126,17 @@ BEGIN
     LEFT JOIN pgherald._stretches(old) s ON s.priority = p AND s.end_priority > p
     LEFT JOIN LATERAL (
         SELECT due, id FROM pgherald._heads
-        WHERE queue = q AND state = 'ready' AND priority = p AND (due, id) >= (coalesce(s.due, '-infinity'), coalesce(s.id, 0))
+        WHERE queue = q AND state = 'ready' AND tenant IS NULL AND priority = p
+          AND (due, id) >= (coalesce(s.due, '-infinity'), coalesce(s.id, 0))
         ORDER BY priority, due, id LIMIT 1) h ON true;
 
+    -- It holds for the hints of those priorities, and for those that go first.
+    mark.first_hint := (
+        SELECT least(now(), min((
+            SELECT turn FROM pgherald._hints WHERE queue = q AND priority = p
+              AND turn >= CASE WHEN p = ANY (-2147483648 || old.priorities) THEN least(old.first_hint, old.look_back_to) ELSE '-infinity' END
+            ORDER BY turn LIMIT 1)))
+        FROM unnest(-2147483648 || mark.priorities) p);
     mark.first_delay := least(now(), (SELECT due FROM pgherald._heads
         WHERE queue = q AND state = 'delayed' AND due BETWEEN least(old.first_delay, old.look_back_to) AND now() ORDER BY due LIMIT 1));
     IF old.first_expiry <= mark.written_at THEN
@@ -102,7 +144,7 @@ BEGIN
             SELECT coalesce(min(greatest(due, (SELECT deadline FROM pgherald._heartbeats b WHERE b.id = h.id AND b.attempt = h.attempt))), 'infinity')
             FROM pgherald._heads h WHERE queue = q AND state IN ('running', 'revoked'));
     END IF;
-    IF pgherald._used('pgherald._limits_used') THEN
+    IF EXISTS (SELECT FROM pgherald._limits WHERE queue = q) THEN
         mark.first_lease := (SELECT min(due) FROM pgherald._heads WHERE queue = q AND state = 'running' AND due >= old.first_lease);
     END IF;
 

@@ -8,10 +8,12 @@ DECLARE
 BEGIN
     LOOP
         -- Stopping short of a queue that has a mark spares stepping over its dead entries.
-        marked := (SELECT queue FROM pgherald._marks WHERE queue > q ORDER BY queue LIMIT 1);
+        marked := least((SELECT queue FROM pgherald._marks WHERE queue > q ORDER BY queue LIMIT 1),
+                        (SELECT queue FROM pgherald._rounds WHERE queue > q ORDER BY queue LIMIT 1));
         -- One statement, so that a hint that is turning into a head is seen as one or the other.
         q := least(marked,
-            (SELECT queue FROM pgherald._heads WHERE state = 'ready' AND queue > q AND queue < coalesce(marked, '~') ORDER BY queue LIMIT 1),
+            (SELECT queue FROM pgherald._heads WHERE state = 'ready' AND tenant IS NULL AND queue > q AND queue < coalesce(marked, '~')
+             ORDER BY queue LIMIT 1),
             (SELECT queue FROM pgherald._hints WHERE queue > q AND queue < coalesce(marked, '~') ORDER BY queue LIMIT 1),
             (SELECT queue FROM pgherald._rechecks WHERE queue > q AND queue < coalesce(marked, '~') ORDER BY queue LIMIT 1));
         EXIT WHEN q IS NULL;
@@ -27,7 +29,8 @@ DECLARE
     q text := '';
 BEGIN
     LOOP
-        q := least((SELECT queue FROM pgherald._heads WHERE state = 'ready' AND queue > q ORDER BY queue LIMIT 1),
+        q := least((SELECT queue FROM pgherald._heads WHERE state = 'ready' AND tenant IS NULL AND queue > q ORDER BY queue LIMIT 1),
+                   (SELECT queue FROM pgherald._rounds WHERE queue > q ORDER BY queue LIMIT 1),
                    (SELECT queue FROM pgherald._heads WHERE state <> 'ready' AND queue > q ORDER BY queue LIMIT 1),
                    (SELECT queue FROM pgherald._hints WHERE queue > q ORDER BY queue LIMIT 1),
                    (SELECT queue FROM pgherald._outcomes WHERE queue > q ORDER BY queue LIMIT 1));
@@ -38,21 +41,27 @@ END $$;
 
 CREATE OR REPLACE FUNCTION pgherald._unsettled_queues() RETURNS SETOF text LANGUAGE plpgsql STABLE AS $$
 DECLARE
-    q text := '';
+    q      text := '';
+    marked text;
 BEGIN
     LOOP
-        q := least((SELECT queue FROM pgherald._hints WHERE queue > q ORDER BY queue LIMIT 1),
-                   (SELECT queue FROM pgherald._rechecks WHERE queue > q ORDER BY queue LIMIT 1));
+        marked := (SELECT queue FROM pgherald._marks WHERE queue > q ORDER BY queue LIMIT 1); -- as in _ring_ready
+        q := least(marked, (SELECT queue FROM pgherald._hints WHERE queue > q AND queue < coalesce(marked, '~') ORDER BY queue LIMIT 1),
+                   (SELECT queue FROM pgherald._rechecks WHERE queue > q AND queue < coalesce(marked, '~') ORDER BY queue LIMIT 1));
         EXIT WHEN q IS NULL;
-        RETURN NEXT q;
+        IF q IS DISTINCT FROM marked OR pgherald._has_hints(pgherald._mark(q), q) OR EXISTS (SELECT FROM pgherald._rechecks WHERE queue = q) THEN
+            RETURN NEXT q;
+        END IF;
     END LOOP;
 END $$;
 
--- _tick does what is due, and returns how long nothing more will be: a second at most.
+-- _tick does what is due, and returns how long nothing more will be: a second at most. With much to do it
+-- returns early, so that the scheduler's other steps get their turn.
 CREATE OR REPLACE FUNCTION pgherald._tick() RETURNS interval LANGUAGE plpgsql AS $$
 DECLARE
     t       timestamptz := clock_timestamp();
     wake    timestamptz := t + interval '1 second';
+    soon    CONSTANT timestamptz := t + interval '50 milliseconds'; -- for what waits for a lock
     most    CONSTANT int := 100; -- queues to lock: Postgres has room for a few thousand locks in all
     visited int := 0;
     q       text;
@@ -61,13 +70,18 @@ DECLARE
     settled record;
     opens   timestamptz;
 BEGIN
-    PERFORM pgherald._fire_schedules(t);
+    IF pgherald._fire_schedules(t) THEN
+        wake := t;
+    END IF;
+    settled := pgherald._pass_signals();
+    wake := CASE WHEN settled.more THEN t WHEN settled.undecided THEN least(wake, soon) ELSE wake END;
+    PERFORM pgherald._judge_unseen();
 
     -- Without this, a delayed job with a key would have no head, and so no timer, until some claim.
     -- In random order, so that busy queues cannot take every turn.
     FOR q IN SELECT * FROM pgherald._unsettled_queues() ORDER BY random() LOOP
         visited := visited + 1;
-        IF visited > most THEN
+        IF visited > most OR visited > 1 AND clock_timestamp() > t + interval '250 milliseconds' THEN
             wake := t;
             EXIT;
         END IF;
@@ -77,9 +91,24 @@ BEGIN
             IF settled.readied + drained.readied > 0 THEN
                 PERFORM pgherald._ring('pgherald_jobs_' || q);
             END IF;
-            CONTINUE WHEN NOT drained.more AND NOT EXISTS (SELECT FROM pgherald._rechecks WHERE queue = q);
+            IF settled.more AND NOT settled.undecided THEN
+                wake := t;
+            END IF;
+            CONTINUE WHEN NOT pgherald._has_hints(pgherald._mark(q), q) AND NOT EXISTS (SELECT FROM pgherald._rechecks WHERE queue = q);
         END IF;
-        wake := least(wake, t + interval '50 milliseconds');
+        wake := least(wake, soon);
+    END LOOP;
+
+    FOR q, opens IN
+        SELECT queue, (SELECT opens_at FROM pgherald._tenants WHERE queue = r.queue AND opens_at > r.opened_until ORDER BY opens_at LIMIT 1)
+        FROM pgherald._rounds r WHERE queue > ''
+    LOOP
+        IF opens > t THEN
+            wake := least(wake, opens);
+        ELSIF opens <= t AND NOT pgherald._held_back(q) THEN
+            PERFORM pgherald._ring('pgherald_jobs_' || q);
+            wake := least(wake, (SELECT opens_at FROM pgherald._tenants WHERE queue = q AND opens_at > t ORDER BY opens_at LIMIT 1));
+        END IF;
     END LOOP;
 
     FOR q, opens IN SELECT queue, (pgherald._allowance(l, t)).opens_at FROM pgherald._limits l WHERE rate IS NOT NULL LOOP
@@ -100,11 +129,6 @@ BEGIN
         wake := least(wake, (SELECT min(due) FROM pgherald._heads
             WHERE queue = q AND state IN ('delayed', 'running', 'revoked') AND due > t AND due < wake));
     END LOOP;
-
-    -- For a scheduler that cannot call _sequence itself: an older one, or one without the grant.
-    IF (SELECT true FROM pgherald._staged ORDER BY id LIMIT 1) THEN
-        wake := CASE WHEN (pgherald._sequence()).more THEN t ELSE wake END;
-    END IF;
 
     RETURN least(wake, (SELECT min(deadline) FROM pgherald._heartbeats WHERE deadline > t),
                  (SELECT min(next_at) FROM pgherald._schedules WHERE next_at > t)) - clock_timestamp();
@@ -148,6 +172,26 @@ BEGIN
         SELECT ctid FROM pgherald._removed WHERE at < t - interval '30 days' ORDER BY at LIMIT batch FOR UPDATE SKIP LOCKED));
     GET DIAGNOSTICS deleted = ROW_COUNT;
     more := more OR deleted = batch;
+
+    more := pgherald._prune_signals(batch) OR more;
+
+    WITH old AS (
+        DELETE FROM pgherald._forgotten WHERE ctid = ANY (ARRAY(
+            SELECT ctid FROM pgherald._forgotten WHERE at < t - interval '30 days' ORDER BY at LIMIT batch FOR UPDATE SKIP LOCKED)) RETURNING *
+    ), merged AS (
+        INSERT INTO pgherald._forgotten AS f SELECT 0, 'infinity', int8multirange(int8range(0, max(upper(old.ids)))) FROM old HAVING count(*) > 0
+        ON CONFLICT (first_id) DO UPDATE SET ids = f.ids + excluded.ids
+    )
+    SELECT more OR count(*) = batch INTO more FROM old;
+
+    DELETE FROM pgherald._tenants WHERE ctid = ANY (ARRAY(
+        SELECT ctid FROM pgherald._tenants WHERE opens_at IS NULL AND keep_until < t ORDER BY keep_until LIMIT batch FOR UPDATE SKIP LOCKED));
+    GET DIAGNOSTICS deleted = ROW_COUNT;
+    more := more OR deleted = batch;
+
+    -- A job that is still passed over is noted again.
+    DELETE FROM pgherald._passed_over WHERE ctid = ANY (ARRAY(
+        SELECT ctid FROM pgherald._passed_over WHERE id > 0 AND at < t - interval '1 minute' FOR UPDATE SKIP LOCKED));
 
     -- Claims add a row at most to these, so there are few to delete.
     DELETE FROM pgherald._marks WHERE queue > '' AND expires_at < t - interval '30 seconds';
