@@ -134,6 +134,7 @@ func TestTheCostOfAClaimDoesNotFollowTheBacklog(t *testing.T) {
 		var before int
 		f.OK(tx.QueryRow(t.Context(), readSQL).Scan(&before))
 		_, err = tx.Exec(t.Context(), `
+			SELECT setseed(0); -- a claim leaves a mark at random
 			SELECT pgherald.complete(id, attempt) FROM pgherald.claim('q', 10);
 			SELECT pgherald.extend(id, attempt, '1s'), pgherald.fail(id, attempt, '') FROM pgherald.claim('q', 10);
 			SELECT pgherald._exchange('q', ids, attempts, 10, '1h', true)

@@ -39,6 +39,9 @@ const (
 // ErrInTheWay means that a statement, such as DROP DATABASE, waits for the database's sessions to end.
 var ErrInTheWay = errors.New("another session needs the database to itself")
 
+var errNoAccess = errors.New("the schema pgherald is out of date, or this role may not call pgherald._sequence: " +
+	"run pgherald migrate --grant ROLE")
+
 var errTurnOver = errors.New("another database needs the connection")
 
 // Connector opens a connection that gives its notifications to the handler.
@@ -158,6 +161,9 @@ func (c *session) check(ctx context.Context) error {
 	}
 	if err := c.checkSequencer(ctx); err != nil {
 		return err
+	}
+	if !c.sequencer.allowed {
+		return errNoAccess
 	}
 	was := c.Active()
 	if was && !c.standIn {

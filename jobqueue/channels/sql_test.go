@@ -165,13 +165,6 @@ func TestASilentSenderIsDeliveredHoweverLateItCommits(t *testing.T) {
 	l.hears("a:1 x") // with no ring before it
 }
 
-func TestASchedulerThatMayNotSequenceStillDelivers(t *testing.T) {
-	f := newFixture(t)
-	f.schedule(f.role("GRANT EXECUTE ON ALL FUNCTIONS IN SCHEMA pgherald TO app; REVOKE EXECUTE ON FUNCTION pgherald._sequence FROM app"), nil)
-	f.Exec("SELECT pgherald.publish('a', '') FROM generate_series(1, 2001)")
-	f.Await("2001", "SELECT pgherald.last_position('a')")
-}
-
 func TestReadingHistoryIsARightOfItsOwn(t *testing.T) {
 	f := newFixture(t)
 	dsn := f.role("GRANT EXECUTE ON FUNCTION pgherald.publish, pgherald.notify, pgherald.last_position TO app")

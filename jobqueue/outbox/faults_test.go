@@ -37,7 +37,7 @@ func TestARowThatMovesBetweenPartitionsIsRelayedOnce(t *testing.T) {
 		if _, err := Drop(t.Context(), f.upstream, f.config); err != nil {
 			t.Fatal(err)
 		}
-		f.want("SELECT count(*) FROM pg_trigger", "0")
+		f.want("SELECT count(*) FROM pg_trigger WHERE tgrelid <> 'pgherald._amendments'::regclass", "0")
 	})
 }
 

@@ -209,6 +209,7 @@ BEGIN
         readied := readied + drained.readied;
         more_hints := drained.more;
         ceiling := drained.ceiling;
+        floors := CASE WHEN NOT more_hints THEN floors END; -- _promote would only find too many to tell
         mark := pgherald._mark(q);
         has_tenants := has_tenants OR EXISTS (SELECT FROM pgherald._rounds WHERE queue = q);
     END IF;

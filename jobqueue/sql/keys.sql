@@ -133,11 +133,15 @@ END $$;
 
 -- _drain consumes about `batch` hints, none later than the horizon, and counts the keys that lacked a head. Hints without
 -- a priority may hide an urgent job, so they go first; they are not counted, or they could crowd out new keys. The caller
--- sees to the keys in `spared`, whose hints name no job below `ceiling`. Needs the queue's lock.
-CREATE OR REPLACE FUNCTION pgherald._drain(q text, batch int, horizon timestamptz, spared text[],
+-- sees to the keys in `spared`, whose hints name no job below `ceiling`. A batch that has grown to get past
+-- repeats takes at most `beyond` hints of a later priority than its first. Needs the queue's lock.
+CREATE OR REPLACE FUNCTION pgherald._drain(q text, batch int, horizon timestamptz, spared text[], beyond int DEFAULT NULL,
     OUT headless int, OUT readied int, OUT more boolean, OUT ceiling bigint) LANGUAGE plpgsql AS $$
 DECLARE
-    tids      tid[] := ARRAY(SELECT tid FROM pgherald._first_hints(pgherald._mark(q), q, batch, horizon));
+    mark      CONSTANT pgherald._marks := pgherald._mark(q);
+    tids      tid[];
+    found_at  int[]; -- their priorities, ascending
+    taken     int;
     keys      text[];
     turns     timestamptz[];
     first     timestamptz;
@@ -145,7 +149,10 @@ DECLARE
     late_ids  bigint[];
     news      pgherald._tenant_news[];
 BEGIN
-    more := cardinality(tids) = batch;
+    SELECT coalesce(array_agg(tid), '{}'), array_agg(priority) INTO tids, found_at FROM pgherald._first_hints(mark, q, batch, horizon);
+    taken := least(batch, width_bucket(found_at[1], found_at) + beyond);
+    more := cardinality(tids) >= taken;
+    tids := tids[:taken];
     headless := 0;
     readied := 0;
     IF more THEN
@@ -187,14 +194,14 @@ CREATE OR REPLACE FUNCTION pgherald._drain_for(q text, n int, spared text[], OUT
 LANGUAGE plpgsql AS $$
 DECLARE
     wanted  int := greatest(n, 16);
-    batch   int := wanted;
+    batch   int := wanted + 32; -- some will not count
     started timestamptz := clock_timestamp();
     horizon timestamptz := 'infinity';
     drained record;
 BEGIN
     readied := 0;
     LOOP
-        drained := pgherald._drain(q, batch, horizon, spared);
+        drained := pgherald._drain(q, batch, horizon, spared, greatest(n, 16));
         readied := readied + drained.readied;
         more := drained.more;
         ceiling := least(ceiling, drained.ceiling);

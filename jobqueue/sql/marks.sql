@@ -73,20 +73,24 @@ END $$;
 
 -- _first_hints returns the queue's first hints, none later than the horizon.
 CREATE OR REPLACE FUNCTION pgherald._first_hints(mark pgherald._marks, q text, most int, horizon timestamptz)
-RETURNS TABLE (tid tid, id bigint) LANGUAGE plpgsql STABLE AS $$
+RETURNS TABLE (tid tid, id bigint, priority int) LANGUAGE plpgsql STABLE AS $$
 DECLARE
     since CONSTANT timestamptz := least(mark.first_hint, mark.look_back_to);
 BEGIN
     RETURN QUERY SELECT h.* FROM unnest(-2147483648 || mark.priorities, mark.priorities::bigint[] || 2147483648) s(first, next), LATERAL (
-        SELECT ctid, h.id FROM pgherald._hints h
-        WHERE queue = q AND (priority, turn) >= (s.first, since) AND priority < s.next AND turn <= horizon ORDER BY priority, turn LIMIT most) h
+        SELECT ctid, h.id, h.priority FROM pgherald._hints h
+        WHERE queue = q AND (h.priority, turn) >= (s.first, since) AND h.priority < s.next AND turn <= horizon
+        ORDER BY h.priority, turn LIMIT most) h
     LIMIT most;
 END $$;
 
 -- _has_hints looks backwards, since the dead are at the front.
 CREATE OR REPLACE FUNCTION pgherald._has_hints(mark pgherald._marks, q text) RETURNS boolean LANGUAGE plpgsql STABLE AS $$
 BEGIN
-    RETURN EXISTS (SELECT FROM unnest(-2147483648 || mark.priorities, mark.priorities::bigint[] || 2147483648) s(first, next), LATERAL (
+    RETURN EXISTS (SELECT FROM (
+        SELECT * FROM unnest(-2147483648 || mark.priorities, mark.priorities::bigint[] || 2147483648) s(first, next)
+        ORDER BY first DESC OFFSET 0
+    ) s, LATERAL (
         SELECT FROM pgherald._hints
         WHERE queue = q AND (priority, turn) >= (s.first, least(mark.first_hint, mark.look_back_to)) AND priority < s.next
         ORDER BY priority DESC, turn DESC LIMIT 1) h);

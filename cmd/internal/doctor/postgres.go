@@ -210,8 +210,14 @@ func (e *examination) checkJobSchema(ctx context.Context) finding {
 	case err != nil:
 		return failWith(err).fixBy("%s", grant)
 	}
+	var lagging string
+	err := e.conn.QueryRow(ctx, "SELECT string_agg(name, ', ') FROM pgherald._lagging_sequences() HAVING count(*) > 0").Scan(&lagging)
+	if err == nil { // the service role may lack the right to look
+		return fail("a sequence is behind the stored rows, as after a move by logical replication: %s", lagging).
+			fixBy("Run pgherald migrate, which sets it.")
+	}
 	var broken string
-	err := e.conn.QueryRow(ctx, "SELECT format('%L does not fire: %s', name, error) FROM pgherald.schedules WHERE error IS NOT NULL LIMIT 1").Scan(&broken)
+	err = e.conn.QueryRow(ctx, "SELECT format('%L does not fire: %s', name, error) FROM pgherald.schedules WHERE error IS NOT NULL LIMIT 1").Scan(&broken)
 	if err == nil { // the service role may lack the right to look
 		return warn("the schedule %s", broken).fixBy("Schedule it again with a time_zone such as Europe/Berlin.")
 	}
