@@ -120,6 +120,7 @@ func (c *client) unlock() {
 		c.server.retireUnusedPools()
 	}
 	if gone {
+		c.pool.LeaveLane(&c.place)
 		c.pool.Leave()
 		c.server.forget(true, c.key.slot)
 	}

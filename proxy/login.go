@@ -113,6 +113,7 @@ type login struct {
 	unsent    []byte // precedes whatever the client is told next
 	admitted  bool
 	processID uint32
+	isWorker  bool
 	adopted   bool // a client has taken over
 }
 
@@ -206,6 +207,7 @@ func (l *login) admit() error {
 		refusal.Detail = "It was disabled in the admin console of pgherald."
 		return refusal
 	}
+	l.isWorker = slices.ContainsFunc(l.startup.Settings, namesWorker)
 	if l.settings.ApplicationNameAddHost {
 		name, host := "app", "unix" // as in PgBouncer
 		if l.local.Network() != "unix" {
@@ -221,6 +223,11 @@ func (l *login) admit() error {
 		l.startup.Settings = append(l.startup.Settings, wire.Setting{Name: "application_name", Value: name + " - " + host})
 	}
 	return nil
+}
+
+// namesWorker recognises a job worker's own connection. Unlike a parameter of our own, this one passes PgBouncer too.
+func namesWorker(setting wire.Setting) bool {
+	return strings.EqualFold(setting.Name, "application_name") && strings.HasSuffix(setting.Value, "pgherald-worker")
 }
 
 // adopt waits if the descriptor that it needs for a moment is not to be had.
@@ -244,6 +251,9 @@ func (l *login) becomeClient(p *rolePool) (err error) {
 	l.adopted, c.place.Owner = true, c
 	poolSettings := l.settings.of(l.alias, l.user)
 	c.keepsBackend, c.idleLimit = poolSettings.Mode == sessionMode, poolSettings.IdleInTransactionTimeout
+	if l.isWorker && !c.keepsBackend {
+		p.JoinLane(&c.place)
+	}
 	config := sessionclient.Config{
 		Limits: sessionclient.Limits{Channels: l.settings.MaxChannels, Statements: l.settings.MaxStatements, StatementCache: l.settings.StatementCache},
 		Pool:   &p.shared, User: l.user, KeepBackend: c.keepsBackend, WarnOnLoss: l.settings.WarnOnLoss, Blind: s.options.Blind,

@@ -16,6 +16,8 @@
 // one, so that pools take turns. When Postgres refuses a connection for lack
 // of slots, what is open at that moment acts as such a limit until the next [Set.Tend].
 //
+// A job worker that would have to wait uses the pool's lane instead: two more backends, under the same limits.
+//
 // While Postgres is away, clients wait and the pool keeps trying. When it refuses
 // the pool's password, they share the backends that exist, which no longer age.
 // So that there is one, a pool with clients and a password keeps at least one open.

@@ -84,7 +84,8 @@ func (p *Pool) count(open, closing int) {
 	for _, l := range p.limits {
 		l.open, l.closing = l.open+open, l.closing+closing
 	}
-	if p.open == 0 {
+	p.keepPlace()
+	if p.openWithLane() == 0 {
 		p.source.Forget() // Postgres may be another by the time there is a backend again
 	}
 }
@@ -99,7 +100,7 @@ func (p *Pool) replace(old *Backend, c *Client) {
 func (p *Pool) startOpening(old *Backend, demander *Client) {
 	p.opening++
 	p.set.numbered++
-	b := &Backend{number: p.set.numbered, generation: p.generation, opened: time.Now()}
+	b := &Backend{pool: p, number: p.set.numbered, generation: p.generation, opened: time.Now()}
 	retries := p.retries
 	p.set.background.Go(func() {
 		if old != nil {
@@ -161,6 +162,9 @@ func (p *Pool) fail(err error, demander *Client, now time.Time, g *Grants) {
 		return
 	case some && !IsPermanent(err), p.waiters.length == 0:
 		p.rest(reopenDelay, now)
+		return
+	case p.main != nil:
+		p.giveUpLane(now, g)
 		return
 	}
 	for c := p.waiters.first; c != nil; c = p.waiters.first {

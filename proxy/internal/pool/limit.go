@@ -34,19 +34,16 @@ type limit struct {
 	ceiling       int // at which Postgres has lately refused one more, or 0
 	open, closing int
 	reserved      int // those among open that belong to no pool
+	emptyLanes    int // those that have workers and no backend
 	totals        Totals
 }
 
-func (l *limit) full() bool {
-	return l.max > 0 && l.open >= l.max || l.ceiling > 0 && l.open >= l.ceiling
-}
-
-func (l *limit) exceeded() bool { return l.max > 0 && l.open-l.closing > l.max }
+func (l *limit) exceeded() bool { return l.max > 0 && l.open-l.closing > l.max-l.kept() }
 
 // fullLimit returns the narrowest limit that has no room, or nil.
 func (p *Pool) fullLimit() *limit {
 	for _, l := range p.limits {
-		if l.full() {
+		if l.fullFor(p) {
 			return l
 		}
 	}

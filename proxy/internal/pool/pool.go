@@ -43,6 +43,7 @@ type Backend struct {
 	// Conn is set before anyone gets the backend, and never changes.
 	Conn Conn
 
+	pool       *Pool // which may be a lane
 	number     uint64
 	generation int // 0 once it must not be used again
 	opened     time.Time
@@ -77,6 +78,12 @@ type Pool struct {
 	// unwelcome is set from the loss or refusal of a backend until a client gets one.
 	// Whoever has terminated the backends may want to drop the database, so none is opened unasked.
 	unwelcome bool
+
+	// See lane.go.
+	lane         *Pool // nil until a worker joins
+	main         *Pool // nil unless this is a lane
+	workers      int   // the clients that may use this lane
+	hasPlaceKept bool
 }
 
 // Join counts a client, which keeps the pool from being removed until Leave.
@@ -99,15 +106,21 @@ func (p *Pool) Acquire(c *Client, want Want, g *Grants) *Backend {
 	p.set.mu.Lock()
 	defer p.set.mu.Unlock()
 	c.want = want
+	p = p.routeFor(c, now)
 	if i := p.preferredBy(c); i >= 0 {
 		return p.assign(p.takeIdle(i), c, now)
 	}
+	p.enqueue(c, now)
+	p.dispatch(now, g)
+	return nil
+}
+
+func (p *Pool) enqueue(c *Client, now time.Time) {
+	c.waitsIn = p
 	p.waiters.push(c, now)
 	if p.timer == nil {
 		p.timer = time.AfterFunc(p.nextDeadline(now), p.wake)
 	}
-	p.dispatch(now, g)
-	return nil
 }
 
 // preferredBy returns an index into p.idle, or -1 if the client accepts none.
@@ -141,11 +154,12 @@ func (p *Pool) assign(b *Backend, c *Client, now time.Time) *Backend {
 func (p *Pool) Withdraw(c *Client) bool {
 	p.set.mu.Lock()
 	defer p.set.mu.Unlock()
-	return p.waiters.remove(c)
+	return c.queued && c.waitsIn.waiters.remove(c)
 }
 
 // Release gives a backend back. The tag stands for the state that it is in.
 func (p *Pool) Release(b *Backend, tag any, g *Grants) {
+	p = b.pool
 	now := quickNow()
 	p.set.mu.Lock()
 	defer p.set.mu.Unlock()
@@ -162,6 +176,7 @@ func (p *Pool) Release(b *Backend, tag any, g *Grants) {
 
 // Discard closes a backend in place of Release.
 func (p *Pool) Discard(b *Backend) {
+	p = b.pool
 	p.set.mu.Lock()
 	defer p.set.mu.Unlock()
 	p.limits[ofDatabase].totals.InUse += quickNow().Sub(b.since)
@@ -171,12 +186,13 @@ func (p *Pool) Discard(b *Backend) {
 
 // Spoil has a backend closed as soon as it is unused. Anyone may call it, at any time.
 func (p *Pool) Spoil(b *Backend) {
+	p = b.pool
 	p.update(func() { b.generation, p.unwelcome = 0, p.unwelcome || slices.Contains(p.idle, b) })
 }
 
 // Retire has all present backends closed, each as soon as it is unused.
 func (p *Pool) Retire() {
-	p.update(func() {
+	p.updateWithLane(func(p *Pool) {
 		p.generation++
 		p.notBefore = time.Time{}
 		p.source.Forget()
@@ -185,7 +201,7 @@ func (p *Pool) Retire() {
 
 // Retry has a pool that could not open a backend try again at once.
 func (p *Pool) Retry() {
-	p.update(func() {
+	p.updateWithLane(func(p *Pool) {
 		p.notBefore, p.failure, p.unwelcome = time.Time{}, nil, false
 		p.retries++
 	})
@@ -193,12 +209,12 @@ func (p *Pool) Retry() {
 
 // Pause makes clients wait and closes backends as they become free, or ends that.
 func (p *Pool) Pause(paused bool) {
-	p.update(func() { p.paused, p.notBefore = paused, time.Time{} })
+	p.updateWithLane(func(p *Pool) { p.paused, p.notBefore = paused, time.Time{} })
 }
 
 // Configure applies new settings.
 func (p *Pool) Configure(settings Settings) {
-	p.update(func() {
+	p.updateWithLane(func(p *Pool) {
 		if p.configure(settings); p.timer != nil && p.timer.Stop() {
 			p.timer.Reset(0) // it finds the first waiter's new deadline
 		}
@@ -206,6 +222,9 @@ func (p *Pool) Configure(settings Settings) {
 }
 
 func (p *Pool) configure(settings Settings) {
+	if p.main != nil {
+		settings.Size, settings.MinSize, settings.ReserveSize = laneSize, 0, 0
+	}
 	p.settings, p.limits[ofDatabase].max, p.limits[ofUser].max = settings, settings.MaxOfDatabase, settings.MaxOfUser
 }
 

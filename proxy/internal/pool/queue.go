@@ -35,6 +35,9 @@ type Client struct {
 	want Want
 	last uint64 // a Backend.number, which keeps no closed backend in memory
 
+	mayUseLane bool // set before any Acquire, and never changed
+
+	waitsIn        *Pool // while it is queued
 	queued         bool
 	since          time.Time
 	overtakes      int // that it will still put up with

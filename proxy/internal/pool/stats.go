@@ -26,12 +26,15 @@ type Stats struct {
 func (p *Pool) Stats() Stats {
 	p.set.mu.Lock()
 	defer p.set.mu.Unlock()
-	stats := Stats{
-		Settings: p.settings, Paused: p.paused, Clients: p.clients, Waiting: p.waiters.length,
-		Active: p.open - p.opening - p.closing - len(p.idle), Idle: len(p.idle), Opening: p.opening,
-		LongestWait: p.waiters.longestWait(time.Now()), Failure: p.failure, Database: p.limits[ofDatabase].totals,
+	stats := Stats{Settings: p.settings, Paused: p.paused, Clients: p.clients, Failure: p.failure, Database: p.limits[ofDatabase].totals}
+	for _, part := range p.andLane() {
+		stats.Waiting += part.waiters.length
+		stats.Active += part.open - part.opening - part.closing - len(part.idle)
+		stats.Idle += len(part.idle)
+		stats.Opening += part.opening
+		stats.LongestWait = max(stats.LongestWait, part.waiters.longestWait(time.Now()))
 	}
-	if l := p.fullLimit(); l != nil && l.max > 0 && l.open >= l.max {
+	if l := p.fullLimit(); l != nil && l.max > 0 && l.open >= l.max-l.kept() {
 		stats.BlockedBy = [...]string{"max_db_connections", "max_user_connections", "max_server_connections"}[l.scope]
 	}
 	return stats
@@ -41,8 +44,10 @@ func (p *Pool) Stats() Stats {
 func (p *Pool) Conns() (conns []Conn) {
 	p.set.mu.Lock()
 	defer p.set.mu.Unlock()
-	for b := range p.all {
-		conns = append(conns, b.Conn)
+	for _, part := range p.andLane() {
+		for b := range part.all {
+			conns = append(conns, b.Conn)
+		}
 	}
 	return conns
 }
@@ -65,5 +70,6 @@ func (p *Pool) Exhausted() bool {
 func (p *Pool) Contended() bool {
 	p.set.mu.Lock()
 	defer p.set.mu.Unlock()
-	return p.waiters.length > 0 || p.paused || p.owesAnother(quickNow(), turn) || p.set.budget.exceeded()
+	laneWaits := p.lane != nil && p.lane.waiters.length > 0
+	return p.waiters.length > 0 || laneWaits || p.paused || p.owesAnother(quickNow(), turn) || p.set.budget.exceeded()
 }
