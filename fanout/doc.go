@@ -19,4 +19,8 @@
 // When the source is lost, each subscriber finds a Loss behind what was already
 // queued, and another where the stream is whole again: only from there on can a
 // client catch up without missing more.
+//
+// A gRPC call of Subscribe and a browser's stream are subscribers too. Each has a
+// follower, which converts to UTF-8 and, through internal/published, makes up from
+// history for whatever a channel of published messages has lost.
 package fanout

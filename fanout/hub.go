@@ -16,10 +16,10 @@ import (
 	"sync/atomic"
 	"time"
 
-	"github.com/jackc/pgx/v5"
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/credentials"
+	"google.golang.org/grpc/credentials/insecure"
 	"google.golang.org/grpc/health"
 	healthv1 "google.golang.org/grpc/health/grpc_health_v1"
 	"google.golang.org/grpc/keepalive"
@@ -55,9 +55,6 @@ type HubOptions struct {
 	Cancel func(ctx context.Context, key []byte) bool
 	// Signal gets the signals for process ids that gateways did not know.
 	Signal SignalFunc
-	// History says how to connect to a database, to read what pgherald.publish has kept there. If it
-	// is nil or returns nil, Subscribe takes no positions for that database.
-	History func(database string) *pgx.ConnConfig
 	// Cluster, if set, is told to gateways, which refuse a hub on another than their own.
 	Cluster Cluster
 }
@@ -67,7 +64,6 @@ type Hub struct {
 	router   *Router
 	options  HubOptions
 	cancels  cancelExchange
-	history  historyPools
 	buffered atomic.Int64 // bytes in the replay buffers
 	streams  atomic.Int64
 	stopping chan struct{}
@@ -153,10 +149,11 @@ func (h *Hub) serverOptions() []grpc.ServerOption {
 			return handle(service, stream)
 		}),
 	}
+	transport := insecure.NewCredentials()
 	if h.options.TLS != nil {
-		options = append(options, grpc.Creds(credentials.NewTLS(h.options.TLS)))
+		transport = credentials.NewTLS(h.options.TLS)
 	}
-	return options
+	return append(options, grpc.Creds(connCredentials{transport}), grpc.ForceServerCodecV2(newLendingCodec()))
 }
 
 // admit checks the token before any message of the call is read.

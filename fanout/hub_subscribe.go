@@ -2,6 +2,8 @@ package fanout
 
 import (
 	"context"
+	"errors"
+	"slices"
 	"strings"
 	"unicode/utf8"
 
@@ -9,7 +11,7 @@ import (
 	"google.golang.org/grpc/status"
 
 	"github.com/pgherald/pgherald/fanout/pgheraldv1"
-	"github.com/pgherald/pgherald/internal/notification"
+	"github.com/pgherald/pgherald/internal/published"
 )
 
 const maxSubscribeChannels = 10000
@@ -20,28 +22,24 @@ type notificationsService struct {
 }
 
 func (h notificationsService) Subscribe(request *pgheraldv1.SubscribeRequest, stream pgheraldv1.Notifications_SubscribeServer) error {
-	if err := checkSubscribe(request); err != nil {
+	start, err := startOf(request)
+	if err != nil {
 		return err
 	}
-	if len(request.GetAfter()) > 0 {
-		return h.subscribeFrom(request, stream)
-	}
+	sink := callSink{stream}
+	woken, more := make(chan struct{}, 1), make(chan struct{}, 1)
+	wanted := subscription{database: request.GetDatabase(), channels: request.GetChannels(), start: start, sink: sink, plain: sink.plain}
+	f := h.router.follow(wanted, func() { signal(woken) })
+	defer f.close()
+
+	// The work may be stuck on a full stream, which only the handler's return frees.
 	ctx, end := context.WithCancelCause(stream.Context())
 	defer end(nil)
-	// The handler, not the sender, watches for a loss: the sender may be stuck on a full stream.
-	woken, more, listening := make(chan struct{}, 1), make(chan struct{}, 1), make(chan error, 1)
-	s := h.router.Subscribe(request.GetDatabase(), func() { signal(woken) })
-	defer s.Close()
-	s.Listen(request.GetChannels(), func(err error) { listening <- err })
+	h.helpers.Go(func() { end(subscribeStatus(pumpCall(ctx, f, request.GetChannels(), more))) })
 	for {
 		select {
-		case err := <-listening:
-			if err != nil {
-				return refusalStatus(err)
-			}
-			h.helpers.Go(func() { end(sendNotifications(ctx, stream, s, more)) })
 		case <-woken:
-			if loss := s.Loss(); loss != nil {
+			if loss := f.subscriber.Loss(); loss != nil && f.feed == nil {
 				return lossStatus(loss)
 			}
 			signal(more)
@@ -53,58 +51,97 @@ func (h notificationsService) Subscribe(request *pgheraldv1.SubscribeRequest, st
 	}
 }
 
-func sendNotifications(ctx context.Context, stream pgheraldv1.Notifications_SubscribeServer, s *Subscriber, more <-chan struct{}) error {
-	subscribed := &pgheraldv1.SubscribeResponse_Subscribed{Subscribed: &pgheraldv1.Subscribed{}}
-	if err := stream.Send(&pgheraldv1.SubscribeResponse{Event: subscribed}); err != nil {
+func pumpCall(ctx context.Context, f *follower, channels []string, more <-chan struct{}) error {
+	if err := f.open(ctx, channels); err != nil {
 		return err
 	}
 	for {
-		frames, loss := s.Read(nil, batchSize)
-		s.SetStalled(SocketFull) // Send may block.
-		for frame := range notification.Frames(frames) {
-			event := &pgheraldv1.SubscribeResponse_Notification{Notification: toNotification(frame)}
-			if err := stream.Send(&pgheraldv1.SubscribeResponse{Event: event}); err != nil {
-				return err
-			}
+		if err := f.pump(ctx); err != nil {
+			return err
 		}
-		s.SetStalled(Flowing)
-		if loss != nil {
-			return lossStatus(loss)
-		}
-		if len(frames) == 0 {
-			select {
-			case <-more:
-			case <-ctx.Done():
-				return nil
-			}
+		select {
+		case <-more:
+		case <-ctx.Done():
+			return ctx.Err()
 		}
 	}
 }
 
-func toNotification(frame []byte) *pgheraldv1.Notification {
-	fields, _ := notification.Parse(frame)
-	return withPayload(&pgheraldv1.Notification{Channel: string(fields.Channel), ProcessId: fields.Sender}, string(fields.Payload))
-}
-
-func withPayload(message *pgheraldv1.Notification, payload string) *pgheraldv1.Notification {
-	if utf8.ValidString(payload) {
-		message.Payload = &pgheraldv1.Notification_Text{Text: payload}
-	} else {
-		message.Payload = &pgheraldv1.Notification_Binary{Binary: []byte(payload)}
-	}
-	return message
-}
-
-func checkSubscribe(request *pgheraldv1.SubscribeRequest) error {
+// startOf checks a request, and finds the channels that carry published messages.
+func startOf(request *pgheraldv1.SubscribeRequest) (start published.Start, err error) {
 	if count := len(request.GetChannels()); count == 0 || count > maxSubscribeChannels {
-		return status.Errorf(codes.InvalidArgument, "give between 1 and %d channels, not %d", maxSubscribeChannels, count)
+		return start, status.Errorf(codes.InvalidArgument, "give between 1 and %d channels, not %d", maxSubscribeChannels, count)
 	}
-	for _, name := range request.GetChannels() {
-		if err := notification.CheckChannel(name); err != nil {
-			return refusalStatus(err)
+	if start.Cursor, err = published.ParseCursor(request.GetCursor()); err != nil {
+		return start, status.Error(codes.InvalidArgument, err.Error())
+	}
+	names := slices.Sorted(slices.Values(request.GetChannels()))
+	start.Positions = map[string]int64{}
+	for name, position := range request.GetAfter() {
+		if _, listed := slices.BinarySearch(names, name); !listed {
+			return start, status.Errorf(codes.InvalidArgument, "after has a position for %.80q, which is not in channels", name)
+		}
+		if position < published.Oldest {
+			return start, status.Errorf(codes.InvalidArgument, "the position for %q must be -2 or more, not %d", name, position)
+		}
+		start.Positions[name] = position
+	}
+	if request.GetCursor() != "" {
+		named := slices.DeleteFunc(names, func(name string) bool { return !start.Cursor.Names(name) })
+		if len(named) == 0 {
+			return start, status.Error(codes.InvalidArgument, "the cursor names none of the channels")
+		}
+		for _, name := range named {
+			start.Positions[name] = published.Latest // The cursor takes precedence.
 		}
 	}
-	return checkDatabase(request.GetDatabase())
+	return start, checkDatabase(request.GetDatabase())
+}
+
+// callSink writes to a call of Subscribe.
+type callSink struct {
+	stream pgheraldv1.Notifications_SubscribeServer
+}
+
+func (s callSink) Ready(cursor []byte, last map[string]int64) error {
+	event := &pgheraldv1.SubscribeResponse_Subscribed{Subscribed: &pgheraldv1.Subscribed{LastPositions: last, Cursor: string(cursor)}}
+	return s.stream.Send(&pgheraldv1.SubscribeResponse{Event: event})
+}
+
+func (s callSink) Message(m published.Message) error {
+	message := &pgheraldv1.Notification{Channel: m.Channel, Position: m.Position, Cursor: string(m.Cursor)}
+	if len(m.Payload) > published.SmallPayload {
+		return sendLent(s.stream, message, m)
+	}
+	return s.send(message, m.Payload)
+}
+
+func (callSink) Flush() error { return nil }
+
+func (s callSink) plain(channel string, sender uint32, payload []byte) error {
+	return s.send(&pgheraldv1.Notification{Channel: channel, ProcessId: sender}, payload)
+}
+
+func (s callSink) send(message *pgheraldv1.Notification, payload []byte) error {
+	if utf8.Valid(payload) {
+		message.Payload = &pgheraldv1.Notification_Text{Text: string(payload)}
+	} else {
+		message.Payload = &pgheraldv1.Notification_Binary{Binary: payload}
+	}
+	return s.stream.Send(&pgheraldv1.SubscribeResponse{Event: &pgheraldv1.SubscribeResponse_Notification{Notification: message}})
+}
+
+func subscribeStatus(err error) error {
+	if _, isStatus := status.FromError(err); isStatus {
+		return err
+	}
+	if errors.Is(err, published.ErrPruned) || errors.Is(err, published.ErrAhead) {
+		return status.Error(codes.OutOfRange, err.Error())
+	}
+	if lacksSchema(err) {
+		return status.Errorf(codes.FailedPrecondition, "%s: %s", needsSchema, toRefusal(err).GetMessage())
+	}
+	return refusalStatus(err)
 }
 
 func checkDatabase(name string) error {

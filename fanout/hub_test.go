@@ -330,9 +330,6 @@ func TestSubscribe(t *testing.T) {
 			t.Errorf("the stream ends with %v, want %s", err, name)
 		}
 	}
-	if got := toNotification(frameOf(1, "a", "\xfc")); string(got.GetBinary()) != "\xfc" {
-		t.Errorf("a payload that is not UTF-8 becomes %v", got)
-	}
 }
 
 func TestACancelKeyReachesItsOwnerOnce(t *testing.T) {

@@ -10,8 +10,10 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/jackc/pgx/v5"
 	"github.com/jackc/pgx/v5/pgconn"
 
+	"github.com/pgherald/pgherald/internal/published"
 	"github.com/pgherald/pgherald/listener"
 )
 
@@ -31,8 +33,11 @@ func Postgres(connect func(ctx context.Context, database string) (*pgconn.PgConn
 type Options struct {
 	// MaxSubscriberBytes bounds the notifications queued for a subscriber that is stalled, and reads nothing for a second. Default 8 MiB.
 	MaxSubscriberBytes int
-	// MaxTotalBytes bounds the memory of all queues; what they share counts once. Default 256 MiB.
+	// MaxTotalBytes bounds the memory of all queues; what they share counts once.
+	// Pages of history count too, and may take a quarter. Default 256 MiB.
 	MaxTotalBytes int
+	// Databases may be nil.
+	Databases *Databases
 	// Log gets a line for each loss. Default slog.Default().
 	Log *slog.Logger
 }
@@ -40,6 +45,8 @@ type Options struct {
 // Router delivers the notifications of any number of databases to subscribers.
 type Router struct {
 	source   Source
+	reach    *Databases // may be nil
+	history  *published.History
 	log      *slog.Logger
 	sweepers *sweepers
 	wasteful chan struct{} // signals that there is much garbage
@@ -61,10 +68,15 @@ type Router struct {
 // New returns a Router, which delivers once Run is called.
 func New(source Source, options Options) *Router {
 	r := &Router{
-		source: source, log: cmp.Or(options.Log, slog.Default()),
+		source: source, reach: options.Databases, log: cmp.Or(options.Log, slog.Default()),
 		sweepers: newSweepers(), wasteful: make(chan struct{}, 1), databases: map[string]*database{},
 	}
 	r.ctx, r.stop = context.WithCancel(context.Background())
+	r.history = published.NewHistory(published.HistoryOptions{
+		Connect: func(database string) *pgx.ConnConfig { return r.reach.Connect(database) },
+		Limit:   func() int64 { return r.maxTotalBytes.Load() / historyShare },
+		Account: func(change int64) { r.totalBytes.Add(change) },
+	})
 	r.SetLimits(options.MaxSubscriberBytes, options.MaxTotalBytes)
 	return r
 }
@@ -84,6 +96,7 @@ func (r *Router) Run(ctx context.Context) error {
 	r.mu.Lock()
 	r.stop()
 	r.mu.Unlock()
+	r.history.Close()
 	r.running.Wait()
 	return nil
 }

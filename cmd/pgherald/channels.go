@@ -15,6 +15,7 @@ import (
 	"github.com/jackc/pgx/v5/pgxpool"
 
 	"github.com/pgherald/pgherald/internal/scheduler"
+	"github.com/pgherald/pgherald/internal/token"
 	"github.com/pgherald/pgherald/jobqueue"
 	"github.com/pgherald/pgherald/jobqueue/channels"
 )
@@ -24,16 +25,22 @@ func init() {
 }
 
 type channelsCommand struct {
-	Upstream string `required:"" secret:"" placeholder:"DSN" help:"The database that has the channels."`
+	Upstream string `secret:"" placeholder:"DSN" help:"The database that has the channels. Required, except for token."`
 	JSON     bool   `name:"json" help:"Print JSON."`
 
 	List    channelsList    `cmd:"" help:"List the channels that have been published to, and count what waits for the scheduler."`
 	Tail    channelsTail    `cmd:"" help:"Print a channel's messages as they come, each with its position."`
 	Publish channelsPublish `cmd:"" help:"Publish a message."`
+	Token   channelsToken   `cmd:"" help:"Sign a token that opens a browser's stream, for trying it."`
 }
+
+var errNoUpstream = settingsError{errors.New("missing flags: --upstream=DSN")}
 
 // with runs a subcommand on a database that has the schema.
 func (c *channelsCommand) with(ctx context.Context, run func(*pgx.Conn) error) error {
+	if c.Upstream == "" {
+		return errNoUpstream
+	}
 	return (&jobsCommand{Upstream: c.Upstream}).with(ctx, run)
 }
 
@@ -147,6 +154,9 @@ func (c *channelsTail) Run(ctx context.Context, parent *channelsCommand, log *sl
 
 // openPool fails for a wrong address or a missing schema, which a subscription would wait out.
 func (c *channelsCommand) openPool(ctx context.Context) (*pgxpool.Pool, error) {
+	if c.Upstream == "" {
+		return nil, errNoUpstream
+	}
 	conn, err := connectJobDatabase(ctx, c.Upstream)
 	if err != nil {
 		return nil, err
@@ -183,4 +193,27 @@ func (c *channelsPublish) Run(ctx context.Context, parent *channelsCommand) erro
 		payload = string(input)
 	}
 	return parent.with(ctx, func(conn *pgx.Conn) error { return channels.Publish(ctx, conn, c.Channel, payload) })
+}
+
+type channelsToken struct {
+	Channels []string      `arg:"" sep:"none" help:"The names that it allows, or prefixes that end in *."`
+	Database string        `required:"" placeholder:"NAME" help:"The database that has those channels."`
+	TTL      time.Duration `name:"ttl" default:"1h" min:"1s" help:"How long it lasts."`
+	tokenFlags
+}
+
+func (c *channelsToken) Run(parent *channelsCommand) error {
+	grant := token.Grant{Database: c.Database, Channels: c.Channels, Expires: time.Now().Add(c.TTL).Truncate(time.Second)}
+	signed, err := token.Sign(c.tokenOptions(), grant)
+	if err != nil {
+		return settingsError{fmt.Errorf("--events-jwt-secret: %w", err)}
+	}
+	if len(signed) > token.MaxSize {
+		return fmt.Errorf("the token would have %d bytes, and may have %d: use prefixes", len(signed), token.MaxSize)
+	}
+	if parent.JSON {
+		return json.NewEncoder(os.Stdout).Encode(map[string]any{"token": signed, "expires_at": grant.Expires})
+	}
+	_, err = fmt.Println(signed)
+	return err
 }

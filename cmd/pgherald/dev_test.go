@@ -7,6 +7,7 @@ import (
 	"os/exec"
 	"path/filepath"
 	"regexp"
+	"strings"
 	"syscall"
 	"testing"
 
@@ -35,6 +36,18 @@ func TestDevPrintsCommandsThatWorkAndLeavesNothing(t *testing.T) {
 			_, jobs := httpGet(t, p, "/api/databases/postgres/jobs")
 			wantText(t, jobs, `"kind":"welcome"`)
 
+			signing := regexp.MustCompile(`pgherald (channels token .*)`).FindStringSubmatch(p.Log())[1]
+			token, _, err := cmdtest.Run(t, strings.Fields(signing)...)
+			if err != nil {
+				t.Fatal(err)
+			}
+			stream := &cmdtest.Process{HTTPAddr: p.EventsAddr}
+			_, refusal := httpGet(t, stream, "/events?channel=other&token="+strings.TrimSpace(token))
+			wantText(t, refusal, "does not allow the channel")
+			wantText(t, p.Log(), "http://"+p.EventsAddr+"/?channel=news")
+			_, page := httpGet(t, stream, "/?channel=%3Cb%3E")
+			wantText(t, page, "new EventSource", `value="&lt;b&gt;"`)
+
 			data := queryValue[string](t, pgtest.Connect(t, p.DSN("postgres")), "SHOW data_directory")
 			p.Signal(signal)
 			if err := p.Wait(); err != nil {
@@ -49,7 +62,7 @@ func TestDevPrintsCommandsThatWorkAndLeavesNothing(t *testing.T) {
 
 func TestDevStaysOnLoopback(t *testing.T) {
 	t.Parallel()
-	for _, flag := range []string{"--listen", "--http-listen"} {
+	for _, flag := range []string{"--listen", "--http-listen", "--events-listen"} {
 		_, stderr, err := cmdtest.Run(t, "dev", flag, "0.0.0.0:0")
 		if wantText(t, stderr, "loopback only"); exitStatus(err) != 2 {
 			t.Errorf("got %v", err)

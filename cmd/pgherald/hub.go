@@ -1,6 +1,7 @@
 package main
 
 import (
+	"cmp"
 	"crypto/tls"
 	"crypto/x509"
 	"errors"
@@ -57,19 +58,28 @@ func (s *server) newHub() error {
 		return err
 	}
 	options.Cancel, options.Signal, options.Cluster = s.cancel, s.signal, s.upstream.Cluster
-	options.History = func(database string) *pgx.ConnConfig {
-		// As for the scheduler: whoever owns the schema's functions runs code as the service role.
-		if trusted := s.fixed.JobDatabases; len(trusted) > 0 && !slices.Contains(trusted, database) && database != s.upstream.ServiceDatabase() {
-			return nil
-		}
-		s.jobs.Use(database)
-		return s.upstream.ServiceConfig(database)
-	}
 	s.hub = fanout.NewHub(s.router, options)
 	if err := s.hub.CheckAddr(s.ports.grpcAddr); err != nil {
 		return fmt.Errorf("%w: give --grpc-tls-cert-file and --grpc-tls-key-file, and --grpc-token or --grpc-tls-ca-file", err)
 	}
 	return nil
+}
+
+// databases is the one way by which gRPC calls and event streams reach a database.
+func (s *server) databases() *fanout.Databases {
+	return &fanout.Databases{
+		Resolve: func(name string) string { return cmp.Or(s.current.Load().Databases[name].DBName, name) },
+		Connect: func(database string) *pgx.ConnConfig { return s.upstream.ServiceConfig(database) },
+		HasHistory: func(database string) bool {
+			// As for the scheduler: whoever owns the schema's functions runs code as the service role.
+			trusted := s.fixed.JobDatabases
+			if len(trusted) > 0 && !slices.Contains(trusted, database) && database != s.upstream.ServiceDatabase() {
+				return false
+			}
+			s.jobs.Use(database)
+			return true
+		},
+	}
 }
 
 // renewableCertificate reads the files at each use, so that a renewal needs no

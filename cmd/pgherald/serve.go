@@ -67,6 +67,7 @@ type serveCommand struct {
 	LogDisconnections bool   `group:"Monitoring" reload:"" help:"Log the end of each connection, not only of those that fail."`
 
 	hubFlags
+	eventsFlags
 
 	Databases map[string]databaseOverride `kong:"-" toml:"databases" reload:""`
 	Roles     map[string]roleOverride     `kong:"-" toml:"roles" reload:""`

@@ -36,6 +36,8 @@ type server struct {
 	onReady func() // may be nil
 	dev     bool   // asks for no password anywhere, and listens on loopback only
 
+	eventsAccess atomic.Pointer[fanout.EventsAccess]
+
 	reloading sync.Mutex
 	shutdowns chan admin.Shutdown
 	finish    func() // stops every part at once
@@ -46,6 +48,7 @@ type server struct {
 	auth     *auth.Authenticator
 	uplink   *fanout.Uplink // nil unless this is a gateway
 	hub      *fanout.Hub    // nil without --grpc-listen
+	events   *fanout.Events // nil without --events-listen
 	router   *fanout.Router
 	proxy    *proxy.Server
 	jobs     *scheduler.Supervisor
@@ -80,9 +83,12 @@ func newServer(invoked *invocation, log *slog.Logger, hubs *fanout.Uplink) (_ *s
 		source = s.uplink.Source()
 	}
 	s.router = fanout.New(source, fanout.Options{
-		MaxSubscriberBytes: int(c.MaxClientLag), MaxTotalBytes: int(c.MaxTotalLag), Log: log,
+		MaxSubscriberBytes: int(c.MaxClientLag), MaxTotalBytes: int(c.MaxTotalLag), Databases: s.databases(), Log: log,
 	})
 	if err := s.newHub(); err != nil {
+		return nil, err
+	}
+	if err := s.newEvents(); err != nil {
 		return nil, err
 	}
 	s.jobs = scheduler.NewSupervisor(s.upstream.ServiceConfig, log)
@@ -94,7 +100,7 @@ func newServer(invoked *invocation, log *slog.Logger, hubs *fanout.Uplink) (_ *s
 	}
 	s.monitor = &monitor.Monitor{
 		Version: version(), Upstream: s.upstream, Router: s.router, Hub: s.hub, Uplink: s.uplink, Jobs: s.jobs, Relays: s.relays,
-		CheckLogins: s.auth.Check,
+		Events: s.events, CheckLogins: s.auth.Check,
 	}
 	s.console = &admin.Console{
 		Monitor: s.monitor, Log: log, Reload: s.reload, Settings: s.shownSettings,
@@ -179,6 +185,9 @@ func (s *server) run(stop context.Context) error {
 	start(s.router.Run)
 	if s.hub != nil {
 		start(func(ctx context.Context) error { return s.hub.Run(ctx, s.ports.grpc) })
+	}
+	if s.events != nil {
+		start(func(ctx context.Context) error { return s.events.Run(ctx, s.ports.events) })
 	}
 	if s.uplink != nil {
 		start(func(ctx context.Context) error { return s.uplink.Run(ctx, s.cancel) })

@@ -20,11 +20,11 @@ const defaultPort = 6432
 
 // ports are a server's listening sockets. What was not asked for is nil.
 type ports struct {
-	clientAddrs        []*net.TCPAddr
-	httpAddr, grpcAddr *net.TCPAddr
+	clientAddrs                    []*net.TCPAddr
+	httpAddr, grpcAddr, eventsAddr *net.TCPAddr
 
-	clients          []*sockets.Listener
-	unix, http, grpc *sockets.Listener
+	clients                  []*sockets.Listener
+	unix, http, grpc, events *sockets.Listener
 }
 
 func resolvePorts(c *serveCommand) (p ports, err error) {
@@ -48,6 +48,11 @@ func resolvePorts(c *serveCommand) (p ports, err error) {
 			return p, fmt.Errorf("--grpc-listen: %w", err)
 		}
 	}
+	if c.EventsListen != "" {
+		if p.eventsAddr, err = sockets.Resolve(c.EventsListen); err != nil {
+			return p, fmt.Errorf("--events-listen: %w", err)
+		}
+	}
 	return p, errors.Join(c.checkTrust(p.clientAddrs), c.checkHTTPAdmin())
 }
 
@@ -61,6 +66,11 @@ func (p *ports) open(ctx context.Context, c *serveCommand) (err error) {
 	if p.grpcAddr != nil {
 		if p.grpc, err = sockets.ListenTCP(ctx, p.grpcAddr, c.SoReuseport); err != nil {
 			return fmt.Errorf("--grpc-listen: %w", err)
+		}
+	}
+	if p.eventsAddr != nil {
+		if p.events, err = sockets.ListenTCP(ctx, p.eventsAddr, c.SoReuseport); err != nil {
+			return fmt.Errorf("--events-listen: %w", err)
 		}
 	}
 	for _, address := range p.clientAddrs {
@@ -93,7 +103,7 @@ func (p *ports) clientsAnd(others ...*sockets.Listener) []*sockets.Listener {
 	return slices.DeleteFunc(slices.Concat(p.clients, others), func(l *sockets.Listener) bool { return l == nil })
 }
 
-func (p *ports) all() []*sockets.Listener { return p.clientsAnd(p.unix, p.http, p.grpc) }
+func (p *ports) all() []*sockets.Listener { return p.clientsAnd(p.unix, p.http, p.grpc, p.events) }
 
 // withdraw gives up the clients' ports, or all.
 func (p *ports) withdraw(ctx context.Context, all bool) error {
@@ -129,6 +139,7 @@ func (p *ports) attributes() (attributes []any) {
 	add("unix", p.unix)
 	add("http", p.http)
 	add("grpc", p.grpc)
+	add("events", p.events)
 	return attributes
 }
 

@@ -45,6 +45,10 @@ func (s *server) applyFreshSettings() (needRestart []string, err error) {
 	if err := errors.Join(c.checkTrust(s.ports.clientAddrs), c.checkHTTPAdmin()); err != nil {
 		return nil, err
 	}
+	eventsAccess, err := c.eventsAccess(s.log)
+	if err != nil {
+		return nil, err
+	}
 	moveUpstream, err := s.upstream.Reload(c.Upstream)
 	if err = cmp.Or(err, settings.Check()); err != nil {
 		return nil, err
@@ -57,6 +61,7 @@ func (s *server) applyFreshSettings() (needRestart []string, err error) {
 		return nil, err
 	}
 	moveUpstream()
+	s.eventsAccess.Store(eventsAccess)
 	s.router.SetLimits(int(c.MaxClientLag), int(c.MaxTotalLag))
 	invoked.applyLogLevel()
 	list, needRestart := config.Merge(s.current.Load().list, config.Settings(invoked.parsed))

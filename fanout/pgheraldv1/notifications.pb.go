@@ -28,7 +28,10 @@ type SubscribeRequest struct {
 	Channels []string `protobuf:"bytes,2,rep,name=channels,proto3" json:"channels,omitempty"`
 	// For some of those channels, the position of the last message that the caller
 	// has had. 0 is the channel's beginning, -1 its end, -2 the oldest that is kept.
-	After         map[string]int64 `protobuf:"bytes,3,rep,name=after,proto3" json:"after,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"varint,2,opt,name=value"`
+	After map[string]int64 `protobuf:"bytes,3,rep,name=after,proto3" json:"after,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"varint,2,opt,name=value"`
+	// From an earlier call, or from pgherald.cursor. For the channels that it
+	// names, it takes the place of `after`.
+	Cursor        string `protobuf:"bytes,4,opt,name=cursor,proto3" json:"cursor,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -82,6 +85,13 @@ func (x *SubscribeRequest) GetAfter() map[string]int64 {
 		return x.After
 	}
 	return nil
+}
+
+func (x *SubscribeRequest) GetCursor() string {
+	if x != nil {
+		return x.Cursor
+	}
+	return ""
 }
 
 type SubscribeResponse struct {
@@ -168,8 +178,10 @@ func (*SubscribeResponse_Notification) isSubscribeResponse_Event() {}
 
 type Subscribed struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// The last position of each channel in `after`, at this moment.
+	// The last position of each channel that carries published messages, at this moment.
 	LastPositions map[string]int64 `protobuf:"bytes,1,rep,name=last_positions,json=lastPositions,proto3" json:"last_positions,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"varint,2,opt,name=value"`
+	// Resumes those channels from where this call starts. Empty if they are more than 100.
+	Cursor        string `protobuf:"bytes,2,opt,name=cursor,proto3" json:"cursor,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -211,11 +223,16 @@ func (x *Subscribed) GetLastPositions() map[string]int64 {
 	return nil
 }
 
+func (x *Subscribed) GetCursor() string {
+	if x != nil {
+		return x.Cursor
+	}
+	return ""
+}
+
 type Notification struct {
 	state   protoimpl.MessageState `protogen:"open.v1"`
 	Channel string                 `protobuf:"bytes,1,opt,name=channel,proto3" json:"channel,omitempty"`
-	// The payload's bytes, in the database's encoding and never converted.
-	//
 	// Types that are valid to be assigned to Payload:
 	//
 	//	*Notification_Text
@@ -223,8 +240,10 @@ type Notification struct {
 	Payload isNotification_Payload `protobuf_oneof:"payload"`
 	// The process id of the backend that sent it; 0 with a position.
 	ProcessId uint32 `protobuf:"varint,4,opt,name=process_id,json=processId,proto3" json:"process_id,omitempty"`
-	// Set for the channels in `after`. The payload is then the published one, whole.
-	Position      int64 `protobuf:"varint,5,opt,name=position,proto3" json:"position,omitempty"`
+	// Set for a published message, whose payload is then whole.
+	Position int64 `protobuf:"varint,5,opt,name=position,proto3" json:"position,omitempty"`
+	// Resumes all the call's published channels after this message. Empty if they are more than 100.
+	Cursor        string `protobuf:"bytes,6,opt,name=cursor,proto3" json:"cursor,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -305,16 +324,24 @@ func (x *Notification) GetPosition() int64 {
 	return 0
 }
 
+func (x *Notification) GetCursor() string {
+	if x != nil {
+		return x.Cursor
+	}
+	return ""
+}
+
 type isNotification_Payload interface {
 	isNotification_Payload()
 }
 
 type Notification_Text struct {
-	// Set if they are valid UTF-8, as they always are in a UTF8 database.
+	// Converted to UTF-8, if the database has another encoding.
 	Text string `protobuf:"bytes,2,opt,name=text,proto3,oneof"`
 }
 
 type Notification_Binary struct {
+	// The stored bytes, if they have no equivalent in UTF-8.
 	Binary []byte `protobuf:"bytes,3,opt,name=binary,proto3,oneof"`
 }
 
@@ -326,11 +353,12 @@ var File_pgherald_v1_notifications_proto protoreflect.FileDescriptor
 
 const file_pgherald_v1_notifications_proto_rawDesc = "" +
 	"\n" +
-	"\x1fpgherald/v1/notifications.proto\x12\vpgherald.v1\"\xc4\x01\n" +
+	"\x1fpgherald/v1/notifications.proto\x12\vpgherald.v1\"\xdc\x01\n" +
 	"\x10SubscribeRequest\x12\x1a\n" +
 	"\bdatabase\x18\x01 \x01(\tR\bdatabase\x12\x1a\n" +
 	"\bchannels\x18\x02 \x03(\tR\bchannels\x12>\n" +
-	"\x05after\x18\x03 \x03(\v2(.pgherald.v1.SubscribeRequest.AfterEntryR\x05after\x1a8\n" +
+	"\x05after\x18\x03 \x03(\v2(.pgherald.v1.SubscribeRequest.AfterEntryR\x05after\x12\x16\n" +
+	"\x06cursor\x18\x04 \x01(\tR\x06cursor\x1a8\n" +
 	"\n" +
 	"AfterEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
@@ -340,20 +368,22 @@ const file_pgherald_v1_notifications_proto_rawDesc = "" +
 	"subscribed\x18\x01 \x01(\v2\x17.pgherald.v1.SubscribedH\x00R\n" +
 	"subscribed\x12?\n" +
 	"\fnotification\x18\x02 \x01(\v2\x19.pgherald.v1.NotificationH\x00R\fnotificationB\a\n" +
-	"\x05event\"\xa1\x01\n" +
+	"\x05event\"\xb9\x01\n" +
 	"\n" +
 	"Subscribed\x12Q\n" +
-	"\x0elast_positions\x18\x01 \x03(\v2*.pgherald.v1.Subscribed.LastPositionsEntryR\rlastPositions\x1a@\n" +
+	"\x0elast_positions\x18\x01 \x03(\v2*.pgherald.v1.Subscribed.LastPositionsEntryR\rlastPositions\x12\x16\n" +
+	"\x06cursor\x18\x02 \x01(\tR\x06cursor\x1a@\n" +
 	"\x12LastPositionsEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
-	"\x05value\x18\x02 \x01(\x03R\x05value:\x028\x01\"\x9e\x01\n" +
+	"\x05value\x18\x02 \x01(\x03R\x05value:\x028\x01\"\xb6\x01\n" +
 	"\fNotification\x12\x18\n" +
 	"\achannel\x18\x01 \x01(\tR\achannel\x12\x14\n" +
 	"\x04text\x18\x02 \x01(\tH\x00R\x04text\x12\x18\n" +
 	"\x06binary\x18\x03 \x01(\fH\x00R\x06binary\x12\x1d\n" +
 	"\n" +
 	"process_id\x18\x04 \x01(\rR\tprocessId\x12\x1a\n" +
-	"\bposition\x18\x05 \x01(\x03R\bpositionB\t\n" +
+	"\bposition\x18\x05 \x01(\x03R\bposition\x12\x16\n" +
+	"\x06cursor\x18\x06 \x01(\tR\x06cursorB\t\n" +
 	"\apayload2]\n" +
 	"\rNotifications\x12L\n" +
 	"\tSubscribe\x12\x1d.pgherald.v1.SubscribeRequest\x1a\x1e.pgherald.v1.SubscribeResponse0\x01B0Z.github.com/pgherald/pgherald/fanout/pgheraldv1b\x06proto3"

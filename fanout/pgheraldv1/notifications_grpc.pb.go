@@ -32,10 +32,10 @@ type NotificationsClient interface {
 	// then on follows, once and in commit order. If any is lost, the stream ends
 	// with DATA_LOSS. However it ends: subscribe again, then catch up.
 	//
-	// A channel that has a position in `after` carries the messages of
-	// pgherald.publish instead, each once and in order, from that position on. If
-	// every channel has one, the hub makes up for losses by itself. The stream ends
-	// with OUT_OF_RANGE if a position has been pruned, or is ahead of its channel.
+	// A channel that `cursor` or `after` names carries the messages of
+	// pgherald.publish instead, each once and in order, from there on. If every
+	// channel does, the hub makes up for losses by itself. The stream ends with
+	// OUT_OF_RANGE if messages have been pruned, or the database has gone back.
 	Subscribe(ctx context.Context, in *SubscribeRequest, opts ...grpc.CallOption) (grpc.ServerStreamingClient[SubscribeResponse], error)
 }
 
@@ -76,10 +76,10 @@ type NotificationsServer interface {
 	// then on follows, once and in commit order. If any is lost, the stream ends
 	// with DATA_LOSS. However it ends: subscribe again, then catch up.
 	//
-	// A channel that has a position in `after` carries the messages of
-	// pgherald.publish instead, each once and in order, from that position on. If
-	// every channel has one, the hub makes up for losses by itself. The stream ends
-	// with OUT_OF_RANGE if a position has been pruned, or is ahead of its channel.
+	// A channel that `cursor` or `after` names carries the messages of
+	// pgherald.publish instead, each once and in order, from there on. If every
+	// channel does, the hub makes up for losses by itself. The stream ends with
+	// OUT_OF_RANGE if messages have been pruned, or the database has gone back.
 	Subscribe(*SubscribeRequest, grpc.ServerStreamingServer[SubscribeResponse]) error
 	mustEmbedUnimplementedNotificationsServer()
 }

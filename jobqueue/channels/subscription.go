@@ -138,9 +138,9 @@ func (s *subscription) listen(ctx context.Context, in *inbox) (*pgx.Conn, error)
 }
 
 func (s *subscription) notified(n *pgconn.Notification, in *inbox) error {
-	announced := published.ParseAnnouncement(n.Payload)
+	announced := published.ParseAnnouncement([]byte(n.Payload))
 	if n.PID == s.sequencer && announced.Whole && announced.Position == s.position+1 {
-		return s.advance(announced.Payload)
+		return s.advance(string(announced.Payload))
 	}
 	if announced.Position > s.position {
 		in.add(nil)

@@ -100,6 +100,13 @@ BEGIN
         last := coalesce(last, 0);
         pruned := coalesce(pruned, 0);
         after := CASE afters[i] WHEN -1 THEN last WHEN -2 THEN pruned ELSE afters[i] END;
+        -- Rows that were deleted by hand count as pruned.
+        IF after >= pruned AND after < last
+            AND NOT EXISTS (SELECT FROM pgherald._readable_positions p WHERE p.channel = wanted AND p.pos = after + 1)
+        THEN
+            pruned := coalesce((SELECT h.pos - 1 FROM pgherald.history(wanted, after, 1) h), last);
+            after := CASE afters[i] WHEN -2 THEN pruned ELSE after END;
+        END IF;
         IF after > pruned THEN
             written_in := (SELECT p.epoch FROM pgherald._readable_positions p WHERE p.channel = wanted AND p.pos = after);
         END IF;
@@ -115,7 +122,10 @@ BEGIN
 
         page_end := greatest(room - page_bytes, 0);
         CONTINUE WHEN fault IS NOT NULL OR after = last OR room <= page_end;
-        FOR pos, payload, published_at IN SELECT * FROM pgherald.history(wanted, after, most_rows) LOOP
+        FOR pos, payload, published_at IN
+            SELECT h.pos, h.payload, h.published_at FROM pgherald.history(wanted, after, most_rows) WITH ORDINALITY h
+            WHERE h.pos = after + h.ordinality
+        LOOP
             RETURN NEXT;
             room := room - octet_length(payload);
             EXIT WHEN room <= page_end;
@@ -148,7 +158,9 @@ BEGIN
         FROM pgherald._read_pages(ARRAY[channel], ARRAY[made_in], ARRAY[start], n, 4194304) p
     LOOP
         IF fault = 'pruned' THEN
-            PERFORM pgherald.history(channel, after); -- which raises PH003
+            RAISE SQLSTATE 'PH003' USING
+                MESSAGE = format('positions %s to %s of channel %L have been pruned', after + 1, pruned, channel),
+                HINT = 'Read the state that the messages announce again, and go on from a new cursor. The setting keep_published is the retention.';
         ELSIF fault = 'rewound' THEN
             RAISE SQLSTATE 'PH004' USING
                 MESSAGE = CASE WHEN after > last THEN format('channel %L is at %s, not %s', channel, last, after)

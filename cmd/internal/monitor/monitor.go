@@ -33,6 +33,7 @@ type Monitor struct {
 	Router   *fanout.Router
 	Hub      *fanout.Hub    // may be nil
 	Uplink   *fanout.Uplink // may be nil
+	Events   *fanout.Events // may be nil
 	Jobs     *scheduler.Supervisor
 	Relays   []*outbox.Relay
 

@@ -4,6 +4,7 @@ import (
 	"context"
 	"log"
 	"net/http"
+	"strconv"
 	"strings"
 	"sync"
 
@@ -72,7 +73,7 @@ var (
 	transactionTime = declare("transaction_seconds_total", "Time that clients have spent in transactions.", "database")
 	waitTime        = declare("wait_seconds_total", "Time that clients have waited for backends.", "database")
 
-	listeners     = declare("listeners", "Clients and gateways that listen.", "database")
+	listeners     = declare("listeners", "Clients, gateways, gRPC calls and streams that listen.", "database")
 	channels      = declare("channels", "Channels that have listeners.", "database")
 	notifications = declare("notifications_received_total", "Notifications from Postgres or the hub.")
 	deliveries    = declare("notifications_delivered_total", "Notifications passed on, counted for each listener.")
@@ -84,6 +85,11 @@ var (
 	gatewaySessions = declare("gateway_sessions", "On a hub: pairs of gateway and database that are connected, or away and able to resume.", "state")
 	gatewayLag      = declare("gateway_max_lag_bytes", "On a hub: the most that one session has yet to acknowledge; grpc_replay_size bounds this.")
 	hubUp           = declare("hub_up", "On a gateway: 1 if it reaches a hub.")
+
+	streams        = declare("event_streams", "Browsers' streams.")
+	streamResumes  = declare("event_stream_resumes_total", "Streams that began with a cursor.")
+	streamResets   = declare("event_stream_resets_total", "How often a stream was told to load its state again.", "reason")
+	streamRefusals = declare("event_stream_refusals_total", "Requests for a stream that were refused.", "status")
 
 	jobs              = declare("jobs", "Jobs that are pending, ready (a part of pending), in_progress or failed.", "database", "queue", "state")
 	oldestReady       = declare("jobs_oldest_ready_seconds", "How long a ready job has waited for a worker.", "database", "queue")
@@ -117,6 +123,7 @@ func (c *collector) Collect(out chan<- prometheus.Metric) {
 	c.collectPools(values)
 	c.collectNotifications(values)
 	c.collectGateways(values)
+	c.collectStreams(values)
 	c.collectJobs(values)
 	for _, limit := range []*labelLimit{&c.pools, &c.databases, &c.listened, &c.jobs, &c.queues} {
 		limit.endScrape()
@@ -208,6 +215,21 @@ func (c *collector) collectGateways(values samples) {
 		values.add(gatewaySessions, oneIf(g.Connected), "connected")
 		values.add(gatewaySessions, oneIf(!g.Connected), "away")
 		values.add(gatewayLag, float64(g.BufferedBytes))
+	}
+}
+
+func (c *collector) collectStreams(values samples) {
+	if c.monitor.Events == nil {
+		return
+	}
+	stats := c.monitor.Events.Stats()
+	values.add(streams, float64(stats.Streams))
+	values.add(streamResumes, float64(stats.Resumes))
+	for reason, count := range stats.Resets {
+		values.add(streamResets, float64(count), reason)
+	}
+	for status, count := range stats.Refusals {
+		values.add(streamRefusals, float64(count), strconv.Itoa(status))
 	}
 }
 

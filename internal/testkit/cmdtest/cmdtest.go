@@ -25,7 +25,7 @@ import (
 type Process struct {
 	PID int
 	// The addresses in use; empty for a port that was not asked for, and after Launch.
-	Addr, HTTPAddr, GRPCAddr string
+	Addr, HTTPAddr, GRPCAddr, EventsAddr string
 
 	t       testing.TB
 	process *os.Process
@@ -118,14 +118,14 @@ func Command(ctx context.Context, t testing.TB, args ...string) *exec.Cmd {
 var (
 	crash        = regexp.MustCompile(`(?m)^(WARNING: DATA RACE|panic: |fatal error: )`)
 	readyLine    = regexp.MustCompile(`msg=ready .*`)
-	readyAddress = regexp.MustCompile(` (listen|http|grpc)=(\S+)`)
+	readyAddress = regexp.MustCompile(` (listen|http|grpc|events)=(\S+)`)
 )
 
 // AwaitReady waits for the line that gives the addresses, and takes them from it.
 func (p *Process) AwaitReady() {
 	p.t.Helper()
 	p.AwaitLog("msg=ready ")
-	fields := map[string]*string{"listen": &p.Addr, "http": &p.HTTPAddr, "grpc": &p.GRPCAddr}
+	fields := map[string]*string{"listen": &p.Addr, "http": &p.HTTPAddr, "grpc": &p.GRPCAddr, "events": &p.EventsAddr}
 	for _, match := range readyAddress.FindAllStringSubmatch(readyLine.FindString(p.Log()), -1) {
 		*fields[match[1]] = match[2]
 	}
