@@ -17,7 +17,7 @@ import (
 )
 
 var (
-	only      = flag.String("only", "fanout,flood,queries,habits,catalog,gateway,jobs,channels,outbox", "the benchmarks to run")
+	only      = flag.String("only", "fanout,flood,queries,habits,catalog,gateway,jobs,channels,streams,outbox", "the benchmarks to run")
 	rounds    = flag.Int("rounds", 5, "turns for each contender")
 	turn      = flag.Duration("turn", 2*time.Second, "length of a timed turn, in whole seconds")
 	match     = flag.String("match", "", "run only the cases of fanout, flood, queries, habits and catalog whose title contains this")
@@ -57,7 +57,7 @@ func run(ctx context.Context) error {
 			err = inLab(ctx, gateways)
 		case "fleet-audience":
 			err = fleetAudience(ctx)
-		case "jobs", "channels", "outbox":
+		case "jobs", "channels", "streams", "outbox":
 			cmd := exec.CommandContext(ctx, "go", "run", "./"+name)
 			cmd.Stdout, cmd.Stderr = os.Stdout, os.Stderr
 			err = cmd.Run()
