@@ -16,6 +16,8 @@ type Backend struct {
 	leases  uint64
 	cancels int   // cancel requests under way
 	fatal   error // that it has sent, and the client has got
+	// cancelled is set if a cancel request has been sent since its last guard. Postgres may confirm that before it has raised the error.
+	cancelled bool
 	// heard is set if every notification that it has sent has reached the feeds.
 	heard bool
 
@@ -54,6 +56,11 @@ func NewBackend(login backend.Login) *Backend {
 
 // quiet reports whether nothing is on its way to it or from it.
 func (b *Backend) quiet() bool { return len(b.Pending()) == 0 && b.cancels == 0 }
+
+func (b *Backend) beginCancel() {
+	b.cancels++
+	b.cancelled = true
+}
 
 // drain is the step that waits for every reply.
 func (b *Backend) drain() outcome {

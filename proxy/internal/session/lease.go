@@ -40,6 +40,7 @@ func (s *relay) guard() {
 	}
 	if len(handover.Steps) > 0 {
 		s.in.Guard()
+		s.backend.cancelled = s.backend.cancels > 0
 		s.backend.Guard(handover.Steps)
 	}
 }
@@ -48,7 +49,7 @@ func (s *relay) guard() {
 func (s *relay) guardFailed(err error) {
 	b, code := s.backend, errorCode(err)
 	b.Skip(s.skipped)
-	if b.cancels > 0 && code == "57014" && s.phase == relaying {
+	if b.cancelled && code == "57014" && s.phase == relaying {
 		s.in.Refuse(errCanceled)
 	}
 	// The cause may be what an earlier client has left: a timeout, or statements that computed SQL has dropped or made.

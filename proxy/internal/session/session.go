@@ -221,7 +221,7 @@ func (s *Session) Cancel() *Backend {
 	case s.phase != relaying || s.tx.Moving():
 		return nil
 	case b != nil && (b.OwesClient() || s.in.Streaming()):
-		b.cancels++
+		b.beginCancel()
 		return b
 	case s.in.Blocked():
 		// Postgres has not seen the message yet, so the cancel is ours to carry out.
@@ -231,7 +231,7 @@ func (s *Session) Cancel() *Backend {
 		s.in.Refuse(errCanceled)
 		// What was sent on its behalf may be waiting for a lock.
 		if b != nil && len(b.Pending()) > 0 {
-			b.cancels++
+			b.beginCancel()
 			return b
 		}
 		s.Advance()
