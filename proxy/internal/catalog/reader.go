@@ -65,6 +65,13 @@ func NewReader(options Options) *Reader {
 	return r
 }
 
+// Fixed returns a reader of no database, which has this view until Invalidate.
+func Fixed(view View) *Reader {
+	r := &Reader{}
+	r.view.Store(&view)
+	return r
+}
+
 var noView View
 
 // View returns the latest view, and keeps the reader from resting.

@@ -2,11 +2,8 @@ package session
 
 import (
 	"bytes"
-	"encoding/binary"
-	"encoding/hex"
-	"maps"
+	"io"
 	"slices"
-	"strings"
 	"time"
 
 	"github.com/pgherald/pgherald/proxy/internal/catalog"
@@ -14,338 +11,175 @@ import (
 	"github.com/pgherald/pgherald/proxy/internal/session/channels"
 	"github.com/pgherald/pgherald/proxy/internal/session/client"
 	"github.com/pgherald/pgherald/proxy/internal/session/prepared"
+	"github.com/pgherald/pgherald/proxy/internal/session/procid"
+	"github.com/pgherald/pgherald/proxy/internal/session/settings"
 	"github.com/pgherald/pgherald/wire"
 )
 
-// This file is a small Postgres, a feed and a host, all in memory, so that a
-// test can choose the order of events. compat_tests has the real ones.
+const modelUser = "u"
 
-type notification struct {
-	sender           uint32
-	channel, payload string
-}
+// maxEvents bounds one run, so that a session which is stuck fails the test and does not hang it.
+const maxEvents = 20_000
 
-func (n notification) frame(dst []byte) []byte {
-	return wire.Append(dst, 'A', string(binary.BigEndian.AppendUint32(nil, n.sender)), n.channel, end, n.payload, end)
-}
-
-type cluster struct {
-	log       []notification
-	processes []*process
-}
-
-func (c *cluster) publish(n notification) {
-	c.log = append(c.log, n)
-	for _, p := range c.processes {
-		if p.channels[n.channel] || p.whenIdle[n.channel] {
-			p.queue = append(p.queue, n)
-		}
-	}
-}
-
-func (c *cluster) connect(id uint32) *process {
-	p := &process{cluster: c, id: id, status: 'I', channels: map[string]bool{}}
-	c.processes = append(c.processes, p)
-	return p
-}
-
-// process keeps a copy of the transaction's state for each savepoint, unlike the code under test.
-type process struct {
-	cluster            *cluster
-	id                 uint32
-	in, out            []byte
-	status             byte
-	skipping           bool
-	parsed             string
-	channels, whenIdle map[string]bool
-	queue              []notification
-	work               *work
-	savepoints         []work
-}
-
-type work struct {
-	name     string
-	channels map[string]bool
-	notes    []notification
-}
-
-func (w *work) clone(name string) work {
-	return work{name, maps.Clone(w.channels), slices.Clone(w.notes)}
-}
-
-func (p *process) send(kind byte, parts ...string) { p.out = wire.Append(p.out, kind, parts...) }
-
-func (p *process) row(values ...string) {
-	body := binary.BigEndian.AppendUint16(nil, uint16(len(values)))
-	for _, value := range values {
-		body = append(binary.BigEndian.AppendUint32(body, uint32(len(value))), value...)
-	}
-	p.send('D', string(body))
-}
-
-// step handles one message, and reports whether there was one.
-func (p *process) step() bool {
-	if len(p.in) < wire.HeaderSize {
-		return false
-	}
-	kind, size := wire.Header(p.in)
-	if len(p.in) < size {
-		return false
-	}
-	fields := strings.Split(string(p.in[wire.HeaderSize:size])+end, end)
-	p.in = p.in[size:]
-	switch {
-	case kind == 'S':
-		p.ready()
-	case p.skipping:
-	case kind == 'Q' || kind == 'F':
-		for sql := range strings.SplitSeq(strings.ReplaceAll(fields[0], "; END", ""), ";") {
-			if !p.run(sql) {
-				break
-			}
-		}
-		p.ready()
-	case kind == 'P':
-		p.parsed = strings.ReplaceAll(fields[1], "; END", "")
-		p.send('1')
-	case kind == 'B':
-		p.send('2')
-	case kind == 'C':
-		p.send('3')
-	case kind == 'D':
-		p.send('n')
-	case kind == 'E':
-		p.skipping = !p.run(p.parsed)
-	}
-	return true
-}
-
-func (p *process) ready() {
-	if p.skipping = false; p.status == 'I' {
-		p.end(true)
-		p.deliver()
-	}
-	p.send('Z', string(p.status))
-}
-
-func (p *process) deliver() {
-	for _, n := range p.queue {
-		if p.channels[n.channel] {
-			p.out = n.frame(p.out)
-		}
-	}
-	p.queue, p.whenIdle = nil, maps.Clone(p.channels)
-}
-
-func (p *process) end(commit bool) {
-	if commit && p.work != nil {
-		if p.channels = p.work.channels; len(p.channels) == 0 {
-			p.queue, p.whenIdle = nil, nil
-		}
-		for _, n := range p.work.notes {
-			p.cluster.publish(n)
-		}
-	}
-	p.status, p.work, p.savepoints = 'I', nil, nil
-}
-
-func (p *process) fail() bool {
-	p.send('E', "SERROR", end, "CXX000", end, end)
-	if p.status == 'I' {
-		p.end(false)
-	} else {
-		p.status = 'E'
-	}
-	return false
-}
-
-func (p *process) run(sql string) bool {
-	if p.work == nil {
-		p.work = &work{channels: maps.Clone(p.channels)}
-	}
-	hidden := strings.HasPrefix(sql, "DO $$BEGIN ")
-	words := append(strings.Fields(strings.NewReplacer(`"`, "", "'", "", ",", "", "DO $$BEGIN ", "", "$$", "").Replace(sql)), "", "", "")
-	tag, name := words[0], words[1]
-	if name == "TO" {
-		name = words[2]
-	}
-	at := -1
-	for i, savepoint := range p.savepoints {
-		if savepoint.name == name {
-			at = i
-		}
-	}
-	switch {
-	case tag == "ROLLBACK" && name != "":
-		if at < 0 {
-			return p.fail()
-		}
-		*p.work, p.savepoints, p.status = p.savepoints[at].clone(""), p.savepoints[:at+1], 'T'
-	case tag == "ROLLBACK" || tag == "COMMIT":
-		if p.status == 'E' {
-			tag = "ROLLBACK"
-		}
-		p.end(tag == "COMMIT")
-	case p.status == 'E' || tag == "FAIL" || tag == "SAVEPOINT" && p.status == 'I' || tag == "RELEASE" && at < 0:
-		return p.fail()
-	case tag == "BEGIN":
-		p.status = 'T'
-	case tag == "SAVEPOINT":
-		p.savepoints = append(p.savepoints, p.work.clone(name))
-	case tag == "RELEASE":
-		p.savepoints = p.savepoints[:at]
-	case tag == "LISTEN":
-		p.work.channels[name] = true
-	case tag == "UNLISTEN" && name == "*", tag == "DISCARD":
-		clear(p.work.channels)
-	case tag == "UNLISTEN":
-		delete(p.work.channels, name)
-	case tag == "NOTIFY":
-		p.work.notes = append(p.work.notes, notification{p.id, name, words[2]})
-	case tag == "SELECT" && name == "FROM" && len(p.channels) == 0:
-		tag = "SELECT 0"
-	case tag == "SHOW":
-		p.row("0")
-	case tag == "SELECT" && name == "lpg_catalog.encode(pg_catalog.convert_to(cSQL_ASCII)hex)":
-		for channel := range p.channels {
-			p.row("l", hex.EncodeToString([]byte(channel)))
-		}
-	}
-	if hidden {
-		tag = "DO"
-	}
-	p.send('C', tag, end)
-	return true
-}
-
-type fakeFeed struct {
-	channels map[string]bool
-	queue    []notification
-	own      [2]uint32
-	position int // in the log
-	// A barrier passes once position has reached passAt, which is -1 if none is under way.
-	passAt  int
-	joining []string
-	log     *[]notification
-	loss    error
-}
-
-func (f *fakeFeed) Listen(channels []string) { f.joining, f.passAt = channels, len(*f.log) }
-func (f *fakeFeed) SetOwn(from, to uint32)   { f.own = [2]uint32{from, to} }
-func (f *fakeFeed) Loss() error              { return f.loss }
-func (f *fakeFeed) SetStall(channels.Stall)  {}
-func (f *fakeFeed) Close()                   { f.channels, f.queue, f.passAt = nil, nil, -1 }
-
-func (f *fakeFeed) Unlisten(channels []string) {
-	maps.DeleteFunc(f.channels, func(name string, _ bool) bool { return slices.Contains(channels, name) })
-	f.queue = slices.DeleteFunc(f.queue, func(n notification) bool { return !f.channels[n.channel] })
-}
-
-func (f *fakeFeed) Lag() (size int) {
-	for _, n := range f.queue {
-		size += len(n.frame(nil))
-	}
-	return size
-}
-
-func (f *fakeFeed) Read(dst []byte, limit int) ([]byte, error) {
-	for start := len(dst); len(f.queue) > 0 && len(dst)-start < limit; f.queue = f.queue[1:] {
-		dst = f.queue[0].frame(dst)
-	}
-	loss := f.loss
-	f.loss = nil
-	return dst, loss
-}
-
-const clientID = 1 << 30
-
-// world hosts one session on two backends.
+// world hosts sessions on two backends, all in memory, so that a test can choose the order of events.
 type world struct {
 	cluster
-	session  *Session
-	backends []*Backend
-	feed     *fakeFeed
-	// choose makes each decision that is not the session's: it returns a number below n.
+	// choose makes each decision that is not a session's: it returns a number below n.
 	choose func(n int) int
+	config client.Config
+	slots  [2]slot
+	guests []*guest
+	heard  int // how much of the log the listener has given to the feeds
+	// victim is the process that is to die at some moment of the next run.
+	victim *process
+	faults []string
+	// happened counts the kinds of events.
+	happened map[string]int
+}
+
+// slot is a place in the pool.
+type slot struct {
+	process      *process
+	backend      *Backend
+	holder, last *guest
+	// cancels counts the requests that may yet reach the process.
+	cancels int
+}
+
+// guest is one client, and the host of its session.
+type guest struct {
+	*world
+	session *Session
+	id      uint32
+	feed    *fakeFeed
+	slot    *slot // nil while it has no backend
+	// lastProcess is that of the backend that it has or had last.
+	lastProcess *process
 
 	toSession, toClient []byte
-	held                int // the index of the session's backend
-	wantsBackend, full  bool
-	reason              Reason
+	wanted              *Want // while it waits for a backend
+	full                bool
 	wantsCatalog, wakes bool
-	finished            bool
-	faults              []string
+	// impatient has it ask for a cancel, again and again, until it gets an error.
+	impatient bool
+	// cancelling is the next step of the request that is under way.
+	cancelling func()
+	reason     Reason
+	finished   bool
 }
 
-func newModelBackend(id uint32) *Backend {
-	return NewBackend(backend.Login{ProcessID: id, Parameters: map[string]string{"client_encoding": "UTF8", "server_encoding": "UTF8"}})
-}
-
-func newWorld(choose func(n int) int) *world {
-	w := &world{choose: choose, feed: &fakeFeed{passAt: -1}}
-	for id := range uint32(2) {
-		w.connect(100 + id)
-		w.backends = append(w.backends, newModelBackend(100+id))
+func newWorld(choose func(n int) int, reader *catalog.Reader) *world {
+	w := &world{choose: choose, happened: map[string]int{}}
+	w.config = client.Config{Pool: &client.Shared{}, Catalog: reader, Texts: &prepared.Texts{}, User: modelUser}
+	w.config.Limits = client.Limits{Channels: 100, Statements: 100, StatementCache: 3}
+	for i := range w.slots {
+		w.open(&w.slots[i])
 	}
-	w.session = New(w, client.Config{Limits: client.Limits{Channels: 100, Statements: 100, StatementCache: 3}, Pool: &client.Shared{}, Catalog: &catalog.Reader{}, Texts: &prepared.Texts{}, User: "u"})
-	w.session.Advance()
-	w.run()
-	w.toClient = nil
 	return w
 }
 
-func (w *world) take() *Backend {
-	w.held, w.wantsBackend = w.choose(2), false
-	return w.backends[w.held]
+// open gives a slot a new process.
+func (w *world) open(s *slot) {
+	if s.process != nil {
+		s.process.die(false)
+	}
+	p := w.connect(100+uint32(len(w.processes)), nil)
+	parameters := map[string]string{"client_encoding": "UTF8", "server_encoding": "UTF8", "application_name": ""}
+	*s = slot{process: p, backend: NewBackend(backend.Login{ProcessID: p.id, Parameters: parameters})}
 }
 
-func (w *world) Acquire(Want) *Backend {
-	if w.wantsBackend = w.choose(2) == 1; w.wantsBackend {
+func (w *world) logIn(startup map[string]string) *guest {
+	g := &guest{world: w, id: procid.First + uint32(len(w.guests)), feed: &fakeFeed{passAt: -1}}
+	config := w.config
+	for name, value := range settings.Of(startup).All() {
+		config.Settings = append(config.Settings, settings.Pair{Name: name, Value: value})
+	}
+	w.guests = append(w.guests, g)
+	g.session = New(g, config)
+	g.session.Advance()
+	w.run()
+	g.toClient = nil
+	return g
+}
+
+// newLoneGuest returns the only client of a world whose catalog is unsure.
+func newLoneGuest(choose func(n int) int) *guest {
+	return newWorld(choose, &catalog.Reader{}).logIn(nil)
+}
+
+// take gives it either backend, if that is free. There are never more clients than backends.
+func (g *guest) take() *Backend {
+	at := g.choose(2)
+	if g.slots[at].holder != nil {
+		at = 1 - at
+	}
+	s := &g.slots[at]
+	if want := g.wanted; want != nil && (want.Fresh || !s.backend.Suits(want.Client)) {
+		g.open(s)
+	}
+	if s.last != nil && s.last != g {
+		g.happened["a backend changes client"]++
+	}
+	s.holder, s.last = g, g
+	g.slot, g.lastProcess, g.wanted = s, s.process, nil
+	return s.backend
+}
+
+func (g *guest) Acquire(want Want) *Backend {
+	g.wanted = &want
+	if g.choose(2) == 1 {
 		return nil
 	}
-	return w.take()
+	return g.take()
 }
 
-func (w *world) StopWaiting() bool {
-	w.wantsBackend = false
+func (g *guest) StopWaiting() bool {
+	g.wanted = nil
 	return true
 }
 
-func (w *world) Release(fate Fate) {
-	p := w.processes[w.held]
+func (g *guest) Release(fate Fate) {
+	s, p := g.slot, g.slot.process
+	g.slot, s.holder = nil, nil
+	if fate != Reuse || p.dead {
+		if p.dead && g.reason == "" {
+			g.happened["a client outlives its backend"]++
+		}
+		g.open(s)
+		return
+	}
 	p.in = bytes.TrimPrefix(p.in, wire.Append(nil, 'H')) // unlike Postgres, a process answers without waiting for it
-	if fate == Reuse && (len(p.channels)+len(p.in)+len(p.out) > 0 || p.status != 'I' || p.skipping) {
-		w.faults = append(w.faults, "a backend was given back in use")
+	if len(p.channels)+len(p.in)+len(p.out) > 0 || p.status != 'I' || p.skipping {
+		g.faults = append(g.faults, "a backend was given back in use")
 	}
-	if fate != Reuse {
-		*p = process{cluster: p.cluster, id: p.id, status: 'I', channels: map[string]bool{}}
-		w.backends[w.held] = newModelBackend(p.id)
+	if s.cancels > 0 {
+		g.faults = append(g.faults, "a backend was given back that a cancel request may yet reach")
 	}
 }
 
-func (w *world) Subscribe() channels.Feed {
-	w.feed = &fakeFeed{channels: map[string]bool{}, passAt: -1, log: &w.log, position: len(w.log)}
-	return w.feed
+func (g *guest) Subscribe() channels.Feed {
+	g.feed = &fakeFeed{channels: map[string]bool{}, passAt: -1, log: &g.log}
+	return g.feed
 }
 
-func (w *world) Flush() bool {
-	if w.session.Out.Len() > 0 {
-		w.toClient, w.full = append(w.toClient, w.session.Out.Bytes()...), w.choose(4) == 3
+func (g *guest) Flush() bool {
+	if g.session.Out.Len() > 0 {
+		g.toClient, g.full = append(g.toClient, g.session.Out.Bytes()...), g.choose(4) == 3
 	}
-	w.session.Out.Reset()
-	return !w.full
+	g.session.Out.Reset()
+	return !g.full
 }
 
-func (w *world) Exhausted() bool                   { return false }
-func (w *world) Contended() bool                   { return w.choose(2) == 1 }
-func (w *world) Welcome() (uint32, []byte)         { return clientID, []byte("1234") }
-func (w *world) Announce(Announcement)             {}
-func (w *world) Disconnect(reason Reason, _ error) { w.reason = reason }
-func (w *world) AwaitCatalog()                     { w.wantsCatalog = true }
-func (w *world) AwaitTypes()                       { w.wantsCatalog = true }
-func (w *world) Signal(uint32, wire.Signal)        {}
-func (w *world) WakeAfter(time.Duration)           { w.wakes = true }
-func (w *world) Finished()                         { w.finished = true }
+func (g *guest) Exhausted() bool                   { return g.choose(4) == 3 }
+func (g *guest) Contended() bool                   { return g.choose(2) == 1 }
+func (g *guest) Welcome() (uint32, []byte)         { return g.id, []byte("1234") }
+func (g *guest) Announce(Announcement)             {}
+func (g *guest) Disconnect(reason Reason, _ error) { g.reason = reason }
+func (g *guest) AwaitCatalog()                     { g.wantsCatalog = true }
+func (g *guest) AwaitTypes()                       { g.wantsCatalog = true }
+func (g *guest) Signal(uint32, wire.Signal)        {}
+func (g *guest) WakeAfter(time.Duration)           { g.wakes = true }
+func (g *guest) Finished()                         { g.finished = true }
 
 // cut takes a piece of any size from the start of data.
 func (w *world) cut(data *[]byte) []byte {
@@ -355,50 +189,106 @@ func (w *world) cut(data *[]byte) []byte {
 	return piece
 }
 
+// events are the things that could happen next.
+type events []func()
+
+func (e *events) when(possible bool, event func()) {
+	if possible {
+		*e = append(*e, event)
+	}
+}
+
 // run plays events, in an order of choose's, until none is left.
 func (w *world) run() {
-	for {
-		s, f, p := w.session, w.feed, w.processes[w.held]
-		if w.Flush(); s.backend != nil {
-			p.in = append(p.in, s.backend.Out.Bytes()...)
-			s.backend.Out.Reset()
+	for range maxEvents {
+		var next events
+		for _, g := range w.guests {
+			g.write()
+			g.offer(&next)
 		}
-		var events []func()
-		when := func(possible bool, event func()) {
-			if possible {
-				events = append(events, event)
-			}
+		for i := range w.slots {
+			p := w.slots[i].process
+			next.when(p.canStep(), p.step)
 		}
-		when(len(w.toSession) > 0, func() { s.FromClient(w.cut(&w.toSession)) })
-		when(w.wantsBackend, func() { s.Attach(w.take()) })
-		when(w.wantsCatalog, func() { w.wantsCatalog = false; s.CatalogRead() })
-		when(w.full, func() { w.full = false; s.Advance() })
-		when(s.backend != nil && len(p.out) > 0, func() { s.FromBackend(w.cut(&p.out)) })
-		if len(p.in) >= wire.HeaderSize {
-			_, size := wire.Header(p.in)
-			when(len(p.in) >= size, func() { p.step() })
-		}
-		when(f.channels != nil && f.position < len(w.log), func() {
-			n := w.log[f.position]
-			if f.position++; n.sender == f.own[0] {
-				n.sender = f.own[1]
-			}
-			if f.channels[n.channel] {
-				f.queue = append(f.queue, n)
-				s.Advance()
-			}
-		})
-		when(f.passAt >= 0 && f.position >= f.passAt, func() {
-			for _, name := range f.joining {
-				f.channels[name] = true
-			}
-			f.passAt = -1
-			s.FeedPassed(nil)
-		})
-		when(w.wakes && s.waiting == forFeed && s.backend != nil, func() { w.wakes = false; s.Wake() })
-		if len(events) == 0 {
+		next.when(w.heard < len(w.log), w.hear)
+		next.when(w.victim != nil && (len(next) == 0 || w.choose(4) == 0), w.kill)
+		if len(next) == 0 {
 			return
 		}
-		events[w.choose(len(events))]()
+		next[w.choose(len(next))]()
+	}
+	w.faults = append(w.faults, "the events do not end")
+}
+
+// hear gives the next notification to every feed.
+func (w *world) hear() {
+	n := w.log[w.heard]
+	w.heard++
+	for _, g := range w.guests {
+		if g.feed.hear(n) {
+			g.session.Advance()
+		}
+	}
+}
+
+func (w *world) kill() {
+	if !w.victim.dead {
+		w.victim.die(w.choose(2) == 0)
+	}
+	w.victim = nil
+}
+
+// write takes what the session has for either side.
+func (g *guest) write() {
+	g.Flush()
+	if b := g.session.Backend(); b != nil {
+		g.slot.process.in = append(g.slot.process.in, b.Out.Bytes()...)
+		b.Out.Reset()
+	}
+}
+
+func (g *guest) offer(next *events) {
+	s, f := g.session, g.feed
+	next.when(len(g.toSession) > 0, func() { s.FromClient(g.cut(&g.toSession)) })
+	next.when(g.wanted != nil, func() { s.Attach(g.take()) })
+	next.when(g.wantsCatalog, func() { g.wantsCatalog = false; s.CatalogRead() })
+	next.when(g.full, func() { g.full = false; s.Advance() })
+	if g.slot != nil {
+		p := g.slot.process
+		next.when(len(p.out) > 0, func() { s.FromBackend(g.cut(&p.out)) })
+		next.when(len(p.out) == 0 && p.dead, func() { s.BackendEnded(io.EOF) })
+	}
+	next.when(f.passAt >= 0 && g.heard >= f.passAt, func() { f.pass(); s.FeedPassed(nil) })
+	next.when(g.wakes && g.slot != nil, func() { g.wakes = false; s.Wake() })
+	g.impatient = g.impatient && !slices.Contains(transcript(g.toClient, g.id), "E 57014")
+	next.when(g.impatient && g.cancelling == nil && len(g.toSession) == 0, g.cancel)
+	next.when(g.cancelling != nil, g.cancelling)
+}
+
+// cancel starts a request, which reaches Postgres and is confirmed in two later events.
+func (g *guest) cancel() {
+	waited := g.wanted != nil
+	b := g.session.Cancel()
+	if b == nil {
+		if waited && g.wanted == nil {
+			g.happened["a cancel ends the wait for a backend"]++
+		}
+		return
+	}
+	s, p := g.slot, g.slot.process
+	s.cancels++
+	g.cancelling = func() {
+		p.cancel()
+		g.happened["a cancel reaches Postgres"]++
+		g.cancelling = func() {
+			confirmed := g.choose(4) > 0
+			if !confirmed {
+				g.happened["a cancel is not confirmed"]++
+			} else if s.process == p {
+				s.cancels--
+			}
+			g.cancelling = nil
+			g.session.Cancelled(b, confirmed)
+		}
 	}
 }
