@@ -11,18 +11,17 @@ import (
 
 const (
 	// calmly is how many streams connect at a time, where that is not what is measured.
-	calmly = 100
-	// messagesInATurn follow a channel's first, which pgherald reads from history.
-	messagesInATurn = 7
+	calmly          = 100
+	messagesInATurn = 9
 	missedMessages  = 10
 )
 
 func layouts() []int { return []int{1, *streams} }
 
 func (l *lab) delivery(ctx context.Context) error {
-	fmt.Printf("| Channels | Server | KiB for an idle stream | Last delivery of the first message | Of later ones |\n|--:|---|--:|--:|--:|\n")
+	fmt.Printf("| Channels | Server | KiB for an idle stream | Last delivery |\n|--:|---|--:|--:|\n")
 	for _, channels := range layouts() {
-		var samples [2][3][]float64
+		var samples [2][2][]float64
 		for range *rounds {
 			for side := range samples {
 				figures, err := l.deliveryTurn(ctx, l.newChannels(channels), side == 1)
@@ -36,7 +35,7 @@ func (l *lab) delivery(ctx context.Context) error {
 		}
 		for side, name := range []string{"pgherald", "centrifuge"} {
 			s := samples[side]
-			fmt.Printf("| %d | %s | %.1f | %.0f ms | %.0f ms |\n", channels, name, median(s[0]), median(s[1]), median(s[2]))
+			fmt.Printf("| %d | %s | %.1f | %.0f ms |\n", channels, name, median(s[0]), median(s[1]))
 		}
 	}
 	fmt.Println()
@@ -67,7 +66,7 @@ func (l *lab) deliveryTurn(ctx context.Context, channels []string, onPeer bool) 
 		return nil, err
 	}
 	var delays []float64
-	for position := 1; position <= 1+messagesInATurn; position++ {
+	for position := 1; position <= messagesInATurn; position++ {
 		time.Sleep(100 * time.Millisecond)
 		delay, err := c.await(1, func() error { return l.publish(ctx, channels, position, position) })
 		if err != nil {
@@ -76,56 +75,60 @@ func (l *lab) deliveryTurn(ctx context.Context, channels []string, onPeer bool) 
 		delays = append(delays, delay.Seconds()*1000)
 	}
 	after, err := s.residentKiB()
-	return []float64{(after - before) / float64(*streams), delays[0], median(delays[1:])}, err
+	return []float64{(after - before) / float64(*streams), median(delays)}, err
 }
 
 func (l *lab) reconnect(ctx context.Context) error {
-	fmt.Printf("| Channels | All current after | Most connections to Postgres |\n|--:|--:|--:|\n")
+	fmt.Printf("| Channels | All current after | Most connections to Postgres for streams | Of the whole process |\n|--:|--:|--:|--:|\n")
 	for _, channels := range layouts() {
 		var seconds []float64
-		most := 0
+		var most connections
 		for range *rounds {
-			took, connections, err := l.reconnectTurn(ctx, l.newChannels(channels))
+			took, err := l.reconnectTurn(ctx, l.newChannels(channels), &most)
 			if err != nil {
 				return err
 			}
-			seconds, most = append(seconds, took.Seconds()), max(most, connections)
+			seconds = append(seconds, took.Seconds())
 		}
-		fmt.Printf("| %d | %.1f s | %d |\n", channels, median(seconds), most)
+		fmt.Printf("| %d | %.1f s | %d | %d |\n", channels, median(seconds), most.forStreams, most.all)
 	}
 	fmt.Println()
 	return nil
 }
 
+type connections struct{ forStreams, all int }
+
+// countConnections leaves out the backends of an earlier process, which may linger.
+const countConnections = `SELECT count(*) FILTER (WHERE application_name IN ('pgherald listener', 'pgherald history')), count(*)
+	FROM pg_stat_activity WHERE backend_type = 'client backend' AND backend_start > $1`
+
 // reconnectTurn has every stream miss some messages, and come back at once to a process that has just started.
-func (l *lab) reconnectTurn(ctx context.Context, channels []string) (took time.Duration, connections int, err error) {
+func (l *lab) reconnectTurn(ctx context.Context, channels []string, most *connections) (time.Duration, error) {
 	c := newCrowd(*streams, channels, 1)
 	defer c.disconnect()
 	if err := l.missMessages(ctx, c, channels); err != nil {
-		return 0, 0, err
+		return 0, err
 	}
 	s, err := l.startPgherald(ctx)
 	if err != nil {
-		return 0, 0, err
+		return 0, err
 	}
 	defer s.stop()
 	counting, stopCounting := context.WithCancel(ctx)
 	var counter errgroup.Group
 	counter.Go(func() error {
 		for ; counting.Err() == nil; time.Sleep(20 * time.Millisecond) {
-			var now int
-			const others = "SELECT count(*) FROM pg_stat_activity WHERE backend_type = 'client backend' AND backend_start > $1"
-			if err := l.conn.QueryRow(ctx, others, s.started).Scan(&now); err != nil {
+			var now connections
+			if err := l.conn.QueryRow(ctx, countConnections, s.started).Scan(&now.forStreams, &now.all); err != nil {
 				return err
 			}
-			connections = max(connections, now)
+			*most = connections{max(most.forStreams, now.forStreams), max(most.all, now.all)}
 		}
 		return nil
 	})
-	took, err = c.connect(ctx, s, *streams, missedMessages)
+	took, err := c.connect(ctx, s, *streams, missedMessages)
 	stopCounting()
-	err = errors.Join(err, counter.Wait())
-	return took, connections, err
+	return took, errors.Join(err, counter.Wait())
 }
 
 func (l *lab) missMessages(ctx context.Context, c *crowd, channels []string) error {

@@ -178,13 +178,12 @@ func TestSlowSubscribersShareHistory(t *testing.T) {
 func TestStreamsThatKeepUpAskPostgresNothing(t *testing.T) {
 	f := newFixture(t)
 	s := f.serveEvents()
-	f.Exec(publishSeries, 1, 1)
-	f.cursorAt("a", 1)
+	f.Await("1", "SELECT count(sequencer) FROM pgherald._epochs")
 	e := s.open("channel=a")
 	e.ready()
 	f.Exec("DROP FUNCTION pgherald._read_pages") // so that any read would end the stream
-	f.Exec(publishSeries, 2, 20)
-	for position := 2; position <= 20; position++ {
+	f.Exec(publishSeries, 1, 20)
+	for position := 1; position <= 20; position++ {
 		e.message("a", position, strconv.Itoa(position))
 	}
 }

@@ -102,8 +102,7 @@ func TestAThousandSubscribersThatKeepUpReadNoHistory(t *testing.T) {
 	f := newFixture(t)
 	const subscribers, messages = 1000, 20
 	serve := cmdtest.Serve(t, f.dsn, "--pool-size", "4")
-	f.Exec(publishSeries, 1, 1) // a channel's first message is always read from history
-	f.cursorAt("a", 1)
+	f.Await("1", "SELECT count(sequencer) FROM pgherald._epochs")
 	config, err := pgxpool.ParseConfig(serve.DSN(f.database))
 	f.OK(err)
 	var log queryLog
@@ -115,7 +114,7 @@ func TestAThousandSubscribersThatKeepUpReadNoHistory(t *testing.T) {
 	var all sync.WaitGroup
 	for range subscribers {
 		all.Go(func() {
-			want := int64(2)
+			want := int64(1)
 			for m, err := range client.Subscribe(f.ctx, "a", channels.Latest) {
 				if err != nil || m.Position != want || m.Payload != strconv.FormatInt(want, 10) {
 					t.Errorf("got %+v and %v, want %d", m, err, want)
@@ -131,7 +130,7 @@ func TestAThousandSubscribersThatKeepUpReadNoHistory(t *testing.T) {
 		return log.count("_read_page") == subscribers && pool.Stat().AcquiredConns() == 0
 	})
 	before := log.count("")
-	for n := 2; n <= messages; n++ {
+	for n := 1; n <= messages; n++ {
 		f.Exec(publishSeries, n, n)
 	}
 	all.Wait()

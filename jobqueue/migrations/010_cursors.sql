@@ -3,7 +3,8 @@ CREATE TABLE pgherald._epochs (
     epoch     bigint PRIMARY KEY, -- grows, and is near the microsecond at which it began, so that no other history has it
     place     text NOT NULL,      -- the start of Postgres and the database that it belongs to
     writer    xid,                -- the transaction that wrote this row; a restored row has another xmin
-    sequencer int                 -- the process id of the latest leading scheduler
+    sequencer int,                -- the process id of the latest leading scheduler
+    mixed     boolean NOT NULL DEFAULT false -- as in _channels, for all the channels that have no row there
 );
 INSERT INTO pgherald._epochs VALUES ((extract(epoch FROM clock_timestamp()) * 1e6)::bigint, '');
 

@@ -163,8 +163,7 @@ BEGIN
         ORDER BY id
     LOOP
         IF message.misleads THEN
-            UPDATE pgherald._channels SET mixed = true WHERE channel = message.channel AND NOT mixed;
-            PERFORM pg_notify('pgherald_epoch', '') WHERE FOUND;
+            PERFORM pgherald._mark_mixed(message.channel, present);
         END IF;
         PERFORM pg_notify(message.channel, message.payload);
     END LOOP;

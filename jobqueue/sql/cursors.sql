@@ -11,7 +11,7 @@
 -- Any role may NOTIFY any channel, so subscribers believe only the process id of the leading scheduler, whose
 -- connection sends nothing else. They also listen on pgherald_epoch, which tells them to ask again.
 -- The scheduler sends the payloads of pgherald.notify too. So they believe nothing on a channel that has had
--- one that looks published, or that has no row yet in which to note that.
+-- one that looks published; see _mark_mixed.
 
 -- _enter_epoch returns the epoch that the sequencer writes in. The caller holds the channels' lock.
 CREATE OR REPLACE FUNCTION pgherald._enter_epoch() RETURNS bigint LANGUAGE plpgsql AS $$
@@ -35,6 +35,20 @@ BEGIN
     END IF;
     PERFORM pg_notify('pgherald_epoch', '');
     RETURN present;
+END $$;
+
+-- _mark_mixed comes before a notification of pgherald.notify that starts with a number and a space. The channels
+-- that have never been published to share one mark, which costs each a read of its first message.
+CREATE OR REPLACE FUNCTION pgherald._mark_mixed(name text, present bigint) RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+    IF EXISTS (SELECT FROM pgherald._channels WHERE channel = name COLLATE "C") THEN
+        UPDATE pgherald._channels SET mixed = true WHERE channel = name COLLATE "C" AND NOT mixed;
+    ELSE
+        UPDATE pgherald._epochs SET mixed = true, writer = pg_current_xact_id()::xid WHERE epoch = present AND NOT mixed;
+    END IF;
+    IF FOUND THEN
+        PERFORM pg_notify('pgherald_epoch', '');
+    END IF;
 END $$;
 
 -- The functions below run with their caller's rights, so that the grants of history and last_position stay the only
@@ -77,13 +91,15 @@ DECLARE
     room       int := 4194304;
     page_end   int; -- the room that is left when this page is full
     leader     int;
+    new_mixed  boolean; -- the mark of the channels that have no row
+    is_mixed   boolean;
     wanted     text COLLATE "C";
     written_in bigint; -- the epoch of the message at the reader's position
 BEGIN
     IF NOT has_function_privilege('pgherald.history(text, bigint, int)', 'EXECUTE') THEN
         RAISE insufficient_privilege USING MESSAGE = 'permission denied for function history';
     END IF;
-    SELECT e.epoch, e.sequencer INTO epoch, leader FROM pgherald._epochs e ORDER BY e.epoch DESC LIMIT 1;
+    SELECT e.epoch, e.sequencer, e.mixed INTO epoch, leader, new_mixed FROM pgherald._epochs e ORDER BY e.epoch DESC LIMIT 1;
     epoch := coalesce(epoch, 0);
     -- The process id of a leader that has gone may be anybody's by now.
     IF NOT EXISTS (SELECT FROM pg_locks l WHERE (l.locktype, l.classid, l.objid, l.pid) = ('advisory', 1885825124, 2, leader)
@@ -94,9 +110,9 @@ BEGIN
     FOR i IN 1 .. cardinality(channels) LOOP
         reader := i;
         wanted := channels[i];
-        SELECT c.last_pos, c.pruned_pos, c.pruned_epoch, CASE WHEN NOT c.mixed THEN leader END INTO last, pruned, written_in, sequencer
+        SELECT c.last_pos, c.pruned_pos, c.pruned_epoch, c.mixed INTO last, pruned, written_in, is_mixed
         FROM pgherald._readable_channels c WHERE c.channel = wanted;
-        sequencer := coalesce(sequencer, 0);
+        sequencer := CASE WHEN coalesce(is_mixed, new_mixed) THEN 0 ELSE leader END;
         last := coalesce(last, 0);
         pruned := coalesce(pruned, 0);
         after := CASE afters[i] WHEN -1 THEN last WHEN -2 THEN pruned ELSE afters[i] END;
