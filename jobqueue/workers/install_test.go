@@ -4,12 +4,9 @@ package workers
 
 import (
 	"fmt"
-	"io/fs"
 	"os"
 	"os/exec"
 	"path/filepath"
-	"slices"
-	"strings"
 	"testing"
 )
 
@@ -28,26 +25,38 @@ var installers = map[string]func(in installation) []string{
 		return []string{filepath.Join(in.dir, "scenario")}
 	},
 	"node": func(in installation) []string {
-		in.copy("node", "source")
-		in.copy("node/test/scenario.mjs", "app/scenario.mjs")
-		in.ok(os.WriteFile(filepath.Join(in.dir, "app/package.json"), []byte("{}"), 0o644))
-		in.run("npm", "install", "--prefix", "app", "--prefer-offline", "--no-audit", "--no-fund", "--install-links", filepath.Join(in.dir, "source"), "pg@8.23.1")
-		in.ok(os.RemoveAll(filepath.Join(in.dir, "source")))
-		return []string{"node", filepath.Join(in.dir, "app/scenario.mjs")}
+		in.copy("node/test/scenario.mjs", "scenario.mjs")
+		in.ok(os.WriteFile(filepath.Join(in.dir, "package.json"), []byte("{}"), 0o644))
+		in.run("npm", "install", "--prefer-offline", "--no-audit", "--no-fund", in.build("node"), "pg@8.23.1")
+		in.run("npm", "ci", "--prefer-offline", "--no-audit", "--no-fund")
+		return []string{"node", filepath.Join(in.dir, "scenario.mjs")}
 	},
-	"python": func(in installation) []string {
-		python := "/usr/bin/python3" // the one that the system's packages install for
-		if exec.Command(python, "-c", "import psycopg").Run() != nil {
-			python = "python3"
-		}
-		in.copy("python", "source")
-		in.copy("python/tests/scenario.py", "app/scenario.py")
-		in.run(python, "-m", "pip", "install", "--no-index", "--no-build-isolation", "--no-deps", "--target", "app", "./source")
-		in.ok(os.RemoveAll(filepath.Join(in.dir, "source")))
-		_, err := os.Stat(filepath.Join(in.dir, "app/pgherald/py.typed"))
-		in.ok(err)
-		return []string{python, filepath.Join(in.dir, "app/scenario.py")}
-	},
+	"python": func(in installation) []string { return in.python("scenario.py") },
+}
+
+func (in installation) python(program string) []string {
+	python := "/usr/bin/python3" // the one that the system's packages install for
+	if exec.Command(python, "-c", "import psycopg").Run() != nil {
+		python = "python3"
+	}
+	in.copy("python/tests/"+program, program)
+	in.run(python, "-m", "pip", "install", "--no-index", "--no-deps", "--target", ".", in.build("python"))
+	_, err := os.Stat(filepath.Join(in.dir, "pgherald/py.typed"))
+	in.ok(err)
+	return []string{python, filepath.Join(in.dir, program)}
+}
+
+// build makes a language's package as `make dist` does, and returns its path.
+func (in installation) build(language string) string {
+	script, err := filepath.Abs("../../packaging/workers")
+	in.ok(err)
+	dist := in.TempDir()
+	in.run(script, language, "0.0.0-20260102030405.a1b2c3d", dist)
+	built, err := filepath.Glob(dist + "/pgherald-0.0.0*")
+	if err != nil || len(built) != 1 {
+		in.Fatalf("built %q: %v", built, err)
+	}
+	return built[0]
 }
 
 type installation struct {
@@ -71,27 +80,9 @@ func (in installation) run(command ...string) {
 	}
 }
 
-// copy leaves out what a fresh checkout lacks.
 func (in installation) copy(from, to string) {
 	in.Helper()
-	in.ok(filepath.WalkDir(from, func(path string, entry fs.DirEntry, err error) error {
-		if err != nil {
-			return err
-		}
-		if entry.IsDir() {
-			if slices.Contains([]string{"node_modules", "dist", "build"}, entry.Name()) {
-				return fs.SkipDir
-			}
-			return nil
-		}
-		content, err := os.ReadFile(path)
-		if err != nil {
-			return err
-		}
-		target := filepath.Join(in.dir, to, strings.TrimPrefix(path, from))
-		if err := os.MkdirAll(filepath.Dir(target), 0o755); err != nil {
-			return err
-		}
-		return os.WriteFile(target, content, 0o644)
-	}))
+	content, err := os.ReadFile(from)
+	in.ok(err)
+	in.ok(os.WriteFile(filepath.Join(in.dir, to), content, 0o644))
 }
