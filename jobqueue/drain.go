@@ -20,6 +20,11 @@ func (w *Worker) Drain(ctx context.Context) error {
 	if err := w.checkAccess(ctx); err != nil {
 		return wrap("drain", err)
 	}
+	closeShared, err := w.openShared(ctx)
+	if err != nil {
+		return wrap("drain", err)
+	}
+	defer closeShared()
 	ctx, cancel := context.WithCancel(ctx)
 	var support sync.WaitGroup
 	defer support.Wait()

@@ -11,6 +11,8 @@ import (
 	"unicode/utf8"
 
 	"github.com/jackc/pgx/v5"
+
+	"github.com/pgherald/pgherald/internal/utf8sql"
 )
 
 // DB runs statements through pgx: a pgx.Tx, a *pgx.Conn or a *pgxpool.Pool.
@@ -114,7 +116,7 @@ const (
 func Enqueue(ctx context.Context, db DB, job Spec) (id int64, err error) {
 	parameters, err := job.parameters()
 	if err == nil {
-		err = db.QueryRow(ctx, enqueueSQL, parameters...).Scan(&id)
+		err = utf8sql.QueryRow(ctx, db, enqueueSQL, parameters...).Scan(&id)
 	}
 	return id, wrap("enqueue", err)
 }
@@ -123,7 +125,7 @@ func Enqueue(ctx context.Context, db DB, job Spec) (id int64, err error) {
 func EnqueueSQL(ctx context.Context, db SQLDB, job Spec) (id int64, err error) {
 	parameters, err := job.parameters()
 	if err == nil {
-		err = db.QueryRowContext(ctx, enqueueSQL, parameters...).Scan(&id)
+		err = utf8sql.QueryRowSQL(ctx, db, enqueueSQL, parameters...).Scan(&id)
 	}
 	return id, wrap("enqueue", err)
 }
@@ -135,7 +137,7 @@ func EnqueueMany(ctx context.Context, db DB, jobs []Spec) ([]int64, error) {
 	if err != nil || len(jobs) == 0 {
 		return nil, wrap("enqueue", err)
 	}
-	rows, err := db.Query(ctx, enqueueManySQL, encoded)
+	rows, err := utf8sql.Query(ctx, db, enqueueManySQL, encoded)
 	if err != nil {
 		return nil, wrap("enqueue", err)
 	}
@@ -149,7 +151,7 @@ func EnqueueManySQL(ctx context.Context, db SQLDB, jobs []Spec) ([]int64, error)
 	if err != nil || len(jobs) == 0 {
 		return nil, wrap("enqueue", err)
 	}
-	rows, err := db.QueryContext(ctx, enqueueManySQL, encoded)
+	rows, err := utf8sql.QuerySQL(ctx, db, enqueueManySQL, encoded)
 	if err != nil {
 		return nil, wrap("enqueue", err)
 	}
@@ -171,13 +173,13 @@ func EnqueueManySQL(ctx context.Context, db SQLDB, jobs []Spec) ([]int64, error)
 // Once records that consumer has seen the message, and reports whether this is the
 // first time. Call it in the transaction that holds the message's effects.
 func Once(ctx context.Context, tx DB, consumer, messageID string) (first bool, err error) {
-	err = tx.QueryRow(ctx, onceSQL, consumer, messageID).Scan(&first)
+	err = utf8sql.QueryRow(ctx, tx, onceSQL, consumer, messageID).Scan(&first)
 	return first, wrap("record message", err)
 }
 
 // OnceSQL is [Once] for database/sql.
 func OnceSQL(ctx context.Context, tx SQLDB, consumer, messageID string) (first bool, err error) {
-	err = tx.QueryRowContext(ctx, onceSQL, consumer, messageID).Scan(&first)
+	err = utf8sql.QueryRowSQL(ctx, tx, onceSQL, consumer, messageID).Scan(&first)
 	return first, wrap("record message", err)
 }
 

@@ -13,6 +13,8 @@ var (
 	// ErrSuspended is what [Job.Sleep] and [Job.AwaitSignal] return once they have ended the attempt, which does not count.
 	// The handler should return it. Middleware should not take it for a failure.
 	ErrSuspended = errors.New("the job is suspended")
+	// ErrReleased matches the errors of [Release], which middleware should not take for failures either.
+	ErrReleased = errors.New("the job is released")
 	// ErrNotFound means that no job has that id, or that retention has removed it.
 	ErrNotFound = errors.New("no such job")
 )
@@ -36,6 +38,8 @@ func Release(delay time.Duration) error { return releaseError{max(delay, 0)} }
 type releaseError struct{ delay time.Duration }
 
 func (e releaseError) Error() string { return "released for " + e.delay.String() }
+
+func (e releaseError) Is(target error) bool { return target == ErrReleased }
 
 // wrap says what failed, and adds the sentinel that matches the schema's own SQLSTATEs.
 func wrap(action string, err error) error {

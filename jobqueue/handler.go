@@ -44,7 +44,7 @@ const completeSQL = "SELECT pgherald.complete($1, $2, nullif($3, '')::jsonb)"
 func (j *Job[T]) Complete(ctx context.Context, tx DB) error {
 	result, err := j.encodeResult()
 	if err == nil {
-		err = tx.QueryRow(ctx, completeSQL, j.ID, j.Attempt, string(result)).Scan(nil)
+		err = j.askAsWorker(askThrough(ctx, tx), nil, completeSQL, j.ID, j.Attempt, string(result))
 	}
 	return j.completed(err)
 }
@@ -53,17 +53,17 @@ func (j *Job[T]) Complete(ctx context.Context, tx DB) error {
 func (j *Job[T]) CompleteSQL(ctx context.Context, tx SQLDB) error {
 	result, err := j.encodeResult()
 	if err == nil {
-		err = tx.QueryRowContext(ctx, completeSQL, j.ID, j.Attempt, string(result)).Scan(new(any))
+		err = j.askAsWorker(askThroughSQL(ctx, tx), new(any), completeSQL, j.ID, j.Attempt, string(result))
 	}
 	return j.completed(err)
 }
 
 // Progress stores a value, as JSON of at most 1 MiB, for others to read while the job runs. It uses a
-// connection of the worker's pool, outside the handler's transaction. It may return [ErrLeaseLost].
+// connection of the worker's own, outside the handler's transaction. It may return [ErrLeaseLost].
 func (j *Job[T]) Progress(ctx context.Context, progress any) error {
 	encoded, err := json.Marshal(progress)
 	if err == nil && j.attempt != nil {
-		err = j.attempt.pool.QueryRow(ctx, "SELECT pgherald.progress($1, $2, $3::text::jsonb)", j.ID, j.Attempt, string(encoded)).Scan(nil)
+		err = j.attempt.shared.QueryRow(ctx, "SELECT pgherald.progress($1, $2, $3::text::jsonb)", j.ID, j.Attempt, string(encoded)).Scan(nil)
 	}
 	return wrap("store progress", err)
 }
@@ -73,7 +73,7 @@ func (j *Job[T]) Results(ctx context.Context) ([]Outcome, error) {
 	if j.attempt == nil {
 		return nil, nil
 	}
-	return ResultsOf(ctx, j.attempt.pool, j.ID)
+	return ResultsOf(ctx, j.attempt.shared, j.ID)
 }
 
 func (j *Job[T]) encodeResult() ([]byte, error) {
@@ -102,8 +102,9 @@ func (j *Job[T]) completed(err error) error {
 
 // Handle registers the handler for a kind of job, in all the worker's queues. Returning nil
 // completes the job; an error or a panic fails the attempt (see also [GiveUp] and [Release]).
-// Arguments that do not decode into T fail the job at once. A kind without a handler fails the
-// attempt, so that in a rolling deploy the job is retried until a worker that knows it takes it.
+// Arguments that do not decode into T fail the job at once, as does a number that a float64, and
+// so `any`, would round. A kind without a handler fails the attempt,
+// so that in a rolling deploy the job is retried until a worker that knows it takes it.
 //
 // Handle panics if the kind has a handler already, or the worker has started.
 func Handle[T any](w *Worker, kind string, handler func(ctx context.Context, job *Job[T]) error) {
@@ -129,7 +130,7 @@ func Handle[T any](w *Worker, kind string, handler func(ctx context.Context, job
 func newJob[T any](a *attempt) (job *Job[T], err error) {
 	job = &Job[T]{ID: a.id, Attempt: int(a.number), MaxAttempts: int(a.maxAttempts), AttemptsLeft: int(a.attemptsLeft),
 		Queue: a.queue, Kind: a.kind, Key: a.key, Tenant: a.tenant, Priority: int(a.priority), CreatedAt: a.createdAt, attempt: a}
-	if err := json.Unmarshal(a.args, &job.Args); err != nil {
+	if err := decodeExactly(a.args, &job.Args); err != nil {
 		return nil, GiveUp(fmt.Errorf("the arguments do not decode into %T: %w", job.Args, err))
 	}
 	job.Meta, err = decodeMeta(a.meta)
@@ -144,7 +145,7 @@ func newJob[T any](a *attempt) (job *Job[T], err error) {
 // nil, and which is rolled back otherwise.
 func HandleTx[T any](w *Worker, kind string, handler func(ctx context.Context, tx pgx.Tx, job *Job[T]) error) {
 	Handle(w, kind, func(ctx context.Context, job *Job[T]) error {
-		err := pgx.BeginFunc(ctx, w.pool, func(tx pgx.Tx) error {
+		err := w.transact(ctx, func(tx pgx.Tx) error {
 			if err := handler(ctx, tx, job); err != nil || job.attempt.completedItself.Load() {
 				return err
 			}
@@ -168,7 +169,8 @@ type attempt struct {
 	args, meta                          []byte
 	priority, maxAttempts, attemptsLeft int32
 	createdAt                           time.Time
-	pool                                *pgxpool.Pool
+	worker                              *Worker
+	shared                              *pgxpool.Pool
 	steps                               savedSteps
 
 	cancel          context.CancelCauseFunc

@@ -12,6 +12,8 @@ import (
 	"time"
 
 	"github.com/jackc/pgx/v5"
+
+	"github.com/pgherald/pgherald/internal/utf8sql"
 )
 
 // Record is a row of the view pgherald.jobs.
@@ -57,8 +59,8 @@ type Outcome struct {
 
 // ResultsOf returns the jobs of a job's [Spec.After], in that order. Their results are kept for as long as that job is.
 func ResultsOf(ctx context.Context, db DB, id int64) ([]Outcome, error) {
-	rows, _ := db.Query(ctx, "SELECT id, status, result FROM pgherald.results_of($1)", id) // rows carries the error
-	outcomes, err := pgx.CollectRows(rows, pgx.RowToStructByPos[Outcome])
+	rows, _ := utf8sql.Query(ctx, db, "SELECT id, status, "+utf8sql.Column("result")+" FROM pgherald.results_of($1)", id) // rows carries the error
+	outcomes, err := pgx.CollectRows(rows, utf8sql.RowTo[Outcome])
 	return outcomes, wrap("read results", err)
 }
 
@@ -83,16 +85,17 @@ type Filter struct {
 }
 
 // A start is kept to the years that JSON can hold in any zone, or one job would spoil the encoding of a whole list.
-const selectRecords = `SELECT id, queue, kind, args, key, status, attempt, max_attempts, priority, errors, created_at,
-	greatest('0001-01-02Z', least(run_at, '9999-12-30Z')), finished_at, started_at, worker, result, progress, unique_key, after,
-	if_failed, tenant, meta, attempts_left, awaited_signal, blocked FROM pgherald.jobs WHERE `
+var selectRecords = "SELECT id, queue, " + utf8sql.Columns("kind, args, key") + ", status, attempt, max_attempts, priority, " +
+	utf8sql.Column("errors") + ", created_at, greatest('0001-01-02Z', least(run_at, '9999-12-30Z')), finished_at, started_at, " +
+	utf8sql.Columns("worker, result, progress, unique_key") + ", after, if_failed, " +
+	utf8sql.Columns("tenant, meta") + ", attempts_left, " + utf8sql.Column("awaited_signal") + ", blocked FROM pgherald.jobs WHERE "
 
 var statuses = []string{"pending", "in_progress", "completed", "failed", "cancelled", "blocked", "suspended"}
 
 // Get returns a job, or [ErrNotFound].
 func Get(ctx context.Context, db DB, id int64) (Record, error) {
-	rows, _ := db.Query(ctx, selectRecords+"id = $1", id) // rows carries the error
-	job, err := pgx.CollectExactlyOneRow(rows, pgx.RowToStructByPos[Record])
+	rows, _ := utf8sql.Query(ctx, db, selectRecords+"id = $1", id) // rows carries the error
+	job, err := pgx.CollectExactlyOneRow(rows, utf8sql.RowTo[Record])
 	if errors.Is(err, pgx.ErrNoRows) {
 		return job, fmt.Errorf("%w: job %d does not exist", ErrNotFound, id)
 	}
@@ -134,7 +137,7 @@ func List(ctx context.Context, db DB, filter Filter) ([]Record, error) {
 	// The view reads every match before it gives the first. find_jobs does not, but has fewer filters, and needs a grant.
 	var findable bool
 	if filter.UniqueKey == "" && filter.Args == nil {
-		if err := db.QueryRow(ctx, "SELECT has_function_privilege('pgherald.find_jobs'::regproc, 'EXECUTE')").Scan(&findable); err != nil {
+		if err := utf8sql.QueryRow(ctx, db, "SELECT has_function_privilege('pgherald.find_jobs'::regproc, 'EXECUTE')").Scan(&findable); err != nil {
 			return nil, wrap("list jobs", err)
 		}
 	}
@@ -143,7 +146,7 @@ func List(ctx context.Context, db DB, filter Filter) ([]Record, error) {
 			nullif($6::bigint, 0), $1::int, nullif($7, ''))))`
 		parameters = append(parameters[:1], filter.Queue, filter.Status, filter.Kind, filter.Key, filter.Before, filter.Tenant)
 	}
-	rows, _ := db.Query(ctx, selectRecords+conditions+" ORDER BY id DESC LIMIT $1::int", parameters...) // rows carries the error
-	jobs, err := pgx.CollectRows(rows, pgx.RowToStructByPos[Record])
+	rows, _ := utf8sql.Query(ctx, db, selectRecords+conditions+" ORDER BY id DESC LIMIT $1::int", parameters...) // rows carries the error
+	jobs, err := pgx.CollectRows(rows, utf8sql.RowTo[Record])
 	return jobs, wrap("list jobs", err)
 }

@@ -78,8 +78,11 @@ func (w *Worker) subscribe(ctx context.Context, conn *pgx.Conn) error {
 	ctx, cancel := context.WithTimeout(ctx, answerTimeout)
 	defer cancel()
 	for channel, r := range w.runners {
-		if _, err := conn.Exec(ctx, "LISTEN "+channel); err != nil {
-			return err
+		// A pooler that needs polling would give the LISTEN, and its notifications, to other clients.
+		if w.config.PollInterval == 0 {
+			if _, err := conn.Exec(ctx, "LISTEN "+channel); err != nil {
+				return err
+			}
 		}
 		r.ring() // for whatever rang while nobody listened
 	}

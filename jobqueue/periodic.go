@@ -4,6 +4,8 @@ import (
 	"context"
 	"errors"
 	"time"
+
+	"github.com/pgherald/pgherald/internal/utf8sql"
 )
 
 // Periodic describes a job that is enqueued on a schedule.
@@ -30,7 +32,7 @@ func Schedule(ctx context.Context, db DB, periodic Periodic) (next time.Time, er
 	}
 	args, meta, err := job.encodeArgsAndMeta()
 	if err == nil {
-		err = db.QueryRow(ctx, `SELECT pgherald.schedule($1, $2, $3, $4, $5::text::jsonb, nullif($6, ''), $7, nullif($8, 0), nullif($9, ''),
+		err = utf8sql.QueryRow(ctx, db, `SELECT pgherald.schedule($1, $2, $3, $4, $5::text::jsonb, nullif($6, ''), $7, nullif($8, 0), nullif($9, ''),
 			nullif($10, ''), nullif($11, '')::jsonb, nullif($12, ''))`,
 			periodic.Name, periodic.Cron, job.Queue, job.Kind, args, job.Key, job.Priority, job.MaxAttempts, periodic.TimeZone,
 			job.Tenant, meta, string(job.IfFailed)).Scan(&next)
@@ -40,6 +42,6 @@ func Schedule(ctx context.Context, db DB, periodic Periodic) (next time.Time, er
 
 // Unschedule removes a periodic job, and reports whether there was one. Jobs it has enqueued stay.
 func Unschedule(ctx context.Context, db DB, name string) (found bool, err error) {
-	err = db.QueryRow(ctx, "SELECT pgherald.unschedule($1)", name).Scan(&found)
+	err = utf8sql.QueryRow(ctx, db, "SELECT pgherald.unschedule($1)", name).Scan(&found)
 	return found, wrap("unschedule", err)
 }

@@ -272,7 +272,7 @@ func (r *runner) readClaims(rows pgx.Rows, lost map[claim]bool) (claimed []*atte
 		}
 		claimed = append(claimed, &attempt{claim: row.claim, queue: r.queue, kind: row.kind.String, key: row.key.String,
 			tenant: row.tenant.String, args: row.args, meta: row.meta, priority: row.priority, maxAttempts: row.maxAttempts,
-			attemptsLeft: row.attemptsLeft, createdAt: row.createdAt.Time, pool: r.pool})
+			attemptsLeft: row.attemptsLeft, createdAt: row.createdAt.Time, worker: r.Worker, shared: r.shared})
 		return nil
 	})
 	return claimed, err

@@ -8,6 +8,8 @@ import (
 	"time"
 
 	"github.com/jackc/pgx/v5"
+
+	"github.com/pgherald/pgherald/internal/utf8sql"
 )
 
 // savedSteps are the steps of an attempt's job. A handler may run several at once.
@@ -20,7 +22,7 @@ type savedSteps struct {
 // work sets: it is saved with encoding/json, to at most 1 MiB, and a later attempt gets it back in place of the work.
 //
 // The work runs again if the worker dies before the step is saved, so give a remote call an idempotency key. The step
-// is saved at once, on a connection of the worker's pool. For database effects use [Job.StepTx], not another transaction.
+// is saved at once, on a connection of the worker's own. For database effects use [Job.StepTx], not another transaction.
 func (j *Job[T]) Step(ctx context.Context, name string, value any, work func(context.Context) error) error {
 	if j.attempt == nil {
 		return work(ctx)
@@ -29,7 +31,7 @@ func (j *Job[T]) Step(ctx context.Context, name string, value any, work func(con
 		if err := work(ctx); err != nil {
 			return nil, err
 		}
-		return j.saveStep(ctx, j.attempt.pool, name, value)
+		return j.saveStep(askThrough(ctx, j.attempt.shared), name, value)
 	})
 }
 
@@ -40,11 +42,14 @@ func (j *Job[T]) StepTx(ctx context.Context, name string, value any, work func(c
 		return work(ctx, nil)
 	}
 	return j.step(ctx, name, value, func() (saved json.RawMessage, err error) {
-		err = pgx.BeginFunc(ctx, j.attempt.pool, func(tx pgx.Tx) error {
+		err = j.attempt.worker.transact(ctx, func(tx pgx.Tx) error {
 			if err := work(ctx, tx); err != nil {
 				return err
 			}
-			saved, err = j.saveStep(ctx, tx, name, value)
+			asWorker := func(into any, sql string, args ...any) error {
+				return j.askAsWorker(askThrough(ctx, tx), into, sql, args...)
+			}
+			saved, err = j.saveStep(asWorker, name, value)
 			return err
 		})
 		return saved, err
@@ -70,19 +75,19 @@ func (j *Job[T]) step(ctx context.Context, name string, value any, workAndSave f
 	return decodeInto(value, saved, "the step "+name)
 }
 
-func (j *Job[T]) saveStep(ctx context.Context, db DB, name string, value any) (saved json.RawMessage, err error) {
+func (j *Job[T]) saveStep(ask askFunc, name string, value any) (saved json.RawMessage, err error) {
 	encoded, err := json.Marshal(value)
 	if err != nil {
 		return nil, GiveUp(fmt.Errorf("the step %s ran, but its value cannot be stored: %w", name, err))
 	}
-	var text string
-	err = db.QueryRow(ctx, "SELECT coalesce(pgherald.save_step($1, $2, $3, $4::text::jsonb), 'null')::text",
-		j.ID, j.Attempt, name, string(encoded)).Scan(&text)
+	var text []byte
+	err = ask(&text, "SELECT "+utf8sql.Column("coalesce(pgherald.save_step($1, $2, $3, $4::text::jsonb), 'null')"),
+		j.ID, j.Attempt, name, string(encoded))
 	if refusesData(err) {
 		// Another attempt would repeat the work, and end the same way.
 		return nil, GiveUp(fmt.Errorf("the step %s ran, but cannot be stored: %w", name, err))
 	}
-	return json.RawMessage(text), wrap("save step", err)
+	return text, wrap("save step", err)
 }
 
 func (a *attempt) savedStep(ctx context.Context, name string) (value json.RawMessage, found bool, err error) {
@@ -91,7 +96,7 @@ func (a *attempt) savedStep(ctx context.Context, name string) (value json.RawMes
 	a.steps.mu.Unlock()
 	var earlier []SavedStep
 	if !known && a.number > 1 {
-		earlier, err = Steps(ctx, a.pool, a.id)
+		earlier, err = Steps(ctx, a.shared, a.id)
 		if err != nil {
 			return nil, false, err
 		}
@@ -118,7 +123,7 @@ func decodeInto(target any, value json.RawMessage, what string) error {
 	if target == nil || len(value) == 0 {
 		return nil
 	}
-	if err := json.Unmarshal(value, target); err != nil {
+	if err := decodeExactly(value, target); err != nil {
 		return GiveUp(fmt.Errorf("%s does not decode into %T: %w", what, target, err))
 	}
 	return nil
@@ -131,7 +136,7 @@ func (j *Job[T]) Sleep(ctx context.Context, name string, d time.Duration) error 
 		return nil
 	}
 	var state string
-	err := j.attempt.pool.QueryRow(ctx, "SELECT pgherald.sleep($1, $2, $3, $4::bigint * interval '1 microsecond')",
+	err := j.attempt.shared.QueryRow(ctx, "SELECT pgherald.sleep($1, $2, $3, $4::bigint * interval '1 microsecond')",
 		j.ID, j.Attempt, name, max(d, 0).Microseconds()).Scan(&state)
 	return j.attempt.afterWaiting("sleep", state, err)
 }
@@ -148,7 +153,7 @@ func (j *Job[T]) AwaitSignal(ctx context.Context, name string, timeout time.Dura
 		microseconds = max(timeout, 0).Microseconds()
 	}
 	var state, text string
-	err = j.attempt.pool.QueryRow(ctx, `SELECT state, coalesce(payload::text, '')
+	err = j.attempt.shared.QueryRow(ctx, `SELECT state, coalesce(payload::text, '')
 		FROM pgherald.await_signal($1, $2, $3, $4::bigint * interval '1 microsecond')`, j.ID, j.Attempt, name, microseconds).Scan(&state, &text)
 	if err := j.attempt.afterWaiting("await signal", state, err); err != nil {
 		return false, err
@@ -176,8 +181,9 @@ type SavedStep struct {
 
 // Steps returns a job's steps, the oldest first.
 func Steps(ctx context.Context, db DB, id int64) ([]SavedStep, error) {
-	rows, _ := db.Query(ctx, "SELECT name, value, attempt, saved_at FROM pgherald.steps($1)", id) // rows carries the error
-	steps, err := pgx.CollectRows(rows, pgx.RowToStructByPos[SavedStep])
+	rows, _ := utf8sql.Query(ctx, db, // rows carries the error
+		"SELECT "+utf8sql.Columns("name, value")+", attempt, saved_at FROM pgherald.steps($1)", id)
+	steps, err := pgx.CollectRows(rows, utf8sql.RowTo[SavedStep])
 	return steps, wrap("list steps", err)
 }
 
@@ -188,7 +194,7 @@ const signalSQL = "SELECT pgherald.signal($1, nullif($2, '')::jsonb)"
 func Signal(ctx context.Context, db DB, name string, payload any) (first bool, err error) {
 	encoded, err := encodePayload(payload)
 	if err == nil {
-		err = db.QueryRow(ctx, signalSQL, name, encoded).Scan(&first)
+		err = utf8sql.QueryRow(ctx, db, signalSQL, name, encoded).Scan(&first)
 	}
 	return first, wrap("signal", err)
 }
@@ -197,7 +203,7 @@ func Signal(ctx context.Context, db DB, name string, payload any) (first bool, e
 func SignalSQL(ctx context.Context, db SQLDB, name string, payload any) (first bool, err error) {
 	encoded, err := encodePayload(payload)
 	if err == nil {
-		err = db.QueryRowContext(ctx, signalSQL, name, encoded).Scan(&first)
+		err = utf8sql.QueryRowSQL(ctx, db, signalSQL, name, encoded).Scan(&first)
 	}
 	return first, wrap("signal", err)
 }

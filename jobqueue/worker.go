@@ -15,7 +15,6 @@ import (
 	"time"
 
 	"github.com/jackc/pgx/v5"
-	"github.com/jackc/pgx/v5/pgconn"
 	"github.com/jackc/pgx/v5/pgxpool"
 
 	"github.com/pgherald/pgherald/internal/scheduler"
@@ -34,8 +33,8 @@ type WorkerConfig struct {
 	// ShutdownTimeout is how long running handlers may go on once Run's context has ended.
 	// Then their contexts end, and jobs that they fail are released. Default: 20 s.
 	ShutdownTimeout time.Duration
-	// PollInterval makes an idle worker claim this often. It is for poolers through
-	// which LISTEN does not work. Default: an idle worker waits to be rung.
+	// PollInterval makes an idle worker claim this often, and keeps it from listening. It is for poolers
+	// through which LISTEN does not work. Default: an idle worker waits to be rung.
 	PollInterval time.Duration
 	// DisableScheduler leaves delays, retries, takeovers, periodic jobs and retention to
 	// `pgherald serve` or to other workers. By default a worker steps in when nobody does them.
@@ -66,11 +65,16 @@ type Worker struct {
 	runners  map[string]*runner // by channel
 	leases   leases
 	remind   time.Duration
+
+	// These are set before the first claim.
+	shared *pgxpool.Pool // for the attempts' short statements
+	role   string        // that the pool's hooks take, or ""
 }
 
 // NewWorker returns a worker that takes the transactions of [HandleTx] from pool. So that
 // busy handlers cannot starve it, it opens connections of its own with the pool's
-// configuration: one for each queue, one to listen and extend leases, and one for the scheduler.
+// configuration: one for each queue, one to listen and extend leases, one for the scheduler,
+// and up to four for progress, steps and waits.
 func NewWorker(pool *pgxpool.Pool, config WorkerConfig) (*Worker, error) {
 	config.Queues = maps.Clone(config.Queues)
 	config.Middleware = slices.Clone(config.Middleware)
@@ -132,6 +136,11 @@ func (w *Worker) Run(ctx context.Context) error {
 	if err := w.checkAccess(ctx); err != nil && ctx.Err() == nil {
 		return wrap("run worker", err)
 	}
+	closeShared, err := w.openShared(ctx)
+	if err != nil {
+		return wrap("run worker", err)
+	}
+	defer closeShared()
 
 	// Shutdown ends these in turn: claims (ctx), handlers, then everything else.
 	alive, quit := context.WithCancel(context.WithoutCancel(ctx))
@@ -144,7 +153,7 @@ func (w *Worker) Run(ctx context.Context) error {
 	support.Go(func() { w.keep(alive, "listener", w.listen) })
 	support.Go(func() { w.watchLeases(alive) })
 	if !w.config.DisableScheduler {
-		clock := &scheduler.Scheduler{Connect: w.connect, Remind: w.remind}
+		clock := &scheduler.Scheduler{Connect: w.connectScheduler, Remind: w.remind, Poll: w.config.PollInterval}
 		support.Go(func() { w.keep(ctx, "scheduler", clock.Run) })
 	}
 	support.Go(func() {
@@ -178,13 +187,8 @@ func (w *Worker) checkAccess(ctx context.Context) error {
 	}
 	return scheduler.Transact(ctx, conn, func(batch *pgx.Batch) {
 		batch.Queue("SELECT pgherald._exchange('any', '{}', '{}', 0, '1s', false, $1)", w.config.Name)
+		batch.Queue("SELECT coalesce(nullif(current_setting('role'), 'none'), '')").QueryRow(func(row pgx.Row) error { return row.Scan(&w.role) })
 	})
-}
-
-func (w *Worker) connect(ctx context.Context, notified pgconn.NotificationHandler) (*pgx.Conn, error) {
-	ctx, cancel := context.WithTimeout(ctx, connectTimeout)
-	defer cancel()
-	return scheduler.ConnectBeside(ctx, w.pool, func(config *pgx.ConnConfig) { config.OnNotification = notified })
 }
 
 // keep restarts a part that works until its connection fails.

@@ -17,6 +17,7 @@ func ConnectBeside(ctx context.Context, pool *pgxpool.Pool, adjust func(*pgx.Con
 			return nil, err
 		}
 	}
+	config.ConnConfig.RuntimeParams["client_encoding"] = "UTF8" // pgx would leave it to the database's default
 	adjust(config.ConnConfig)
 	conn, err := pgx.ConnectConfig(ctx, config.ConnConfig)
 	if err != nil || config.AfterConnect == nil {

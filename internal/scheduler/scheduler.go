@@ -54,6 +54,8 @@ type Scheduler struct {
 	Connect Connector
 	Remind  time.Duration // see DefaultRemind
 	Yield   bool          // return ErrInTheWay, in time for that statement to succeed
+	// Poll, if set, is how often to look for work in place of a LISTEN, behind a pooler that would give that to others.
+	Poll time.Duration
 
 	makeWay func() bool // may be nil; true ends Run once the work that is due is done
 	active  atomic.Bool
@@ -108,7 +110,7 @@ func (s *Scheduler) Run(ctx context.Context) error {
 			return err
 		}
 	}
-	if c.standIn {
+	if c.standIn && s.Poll == 0 {
 		if err := c.exec(ctx, "LISTEN pgherald_scheduler; LISTEN "+stagedChannel); err != nil {
 			return err
 		}
@@ -284,7 +286,18 @@ func (c *session) rest(ctx context.Context) error {
 	if c.gate == open {
 		until = time.Now().Add(lookEvery)
 	}
+	if c.standIn && c.Poll > 0 {
+		return c.poll(ctx, until)
+	}
 	return c.wait(ctx, until)
+}
+
+// poll waits, and then assumes whatever a notification could have said.
+func (c *session) poll(ctx context.Context, until time.Time) error {
+	sleep(ctx, min(time.Until(until), c.Poll))
+	c.sequencer.mayHaveStaged = true
+	c.tickBy(time.Now())
+	return ctx.Err()
 }
 
 func (c *session) notified(_ *pgconn.PgConn, n *pgconn.Notification) {

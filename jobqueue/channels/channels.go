@@ -13,6 +13,7 @@ import (
 	"github.com/pgherald/pgherald/internal/notification"
 	"github.com/pgherald/pgherald/internal/published"
 	"github.com/pgherald/pgherald/internal/scheduler"
+	"github.com/pgherald/pgherald/internal/utf8sql"
 	"github.com/pgherald/pgherald/jobqueue"
 )
 
@@ -33,7 +34,7 @@ var (
 
 // Notify is pg_notify without the commit lock. The payload has at most 7,999 bytes, and is not kept.
 func Notify(ctx context.Context, db jobqueue.DB, channel, payload string) error {
-	if err := db.QueryRow(ctx, "SELECT pgherald.notify($1, $2)", channel, payload).Scan(nil); err != nil {
+	if err := utf8sql.QueryRow(ctx, db, "SELECT pgherald.notify($1, $2)", channel, payload).Scan(nil); err != nil {
 		return fmt.Errorf("notify: %w", err)
 	}
 	return nil
@@ -41,7 +42,7 @@ func Notify(ctx context.Context, db jobqueue.DB, channel, payload string) error 
 
 // Publish sends a message of at most 1 MiB, which is numbered and kept once db's transaction has committed.
 func Publish(ctx context.Context, db jobqueue.DB, channel, payload string) error {
-	if err := db.QueryRow(ctx, "SELECT pgherald.publish($1, $2)", channel, payload).Scan(nil); err != nil {
+	if err := utf8sql.QueryRow(ctx, db, "SELECT pgherald.publish($1, $2)", channel, payload).Scan(nil); err != nil {
 		return fmt.Errorf("publish: %w", err)
 	}
 	return nil

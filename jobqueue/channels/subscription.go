@@ -14,6 +14,7 @@ import (
 
 	"github.com/pgherald/pgherald/internal/published"
 	"github.com/pgherald/pgherald/internal/scheduler"
+	"github.com/pgherald/pgherald/internal/utf8sql"
 )
 
 const (
@@ -125,7 +126,11 @@ func (s *subscription) listen(ctx context.Context, in *inbox) (*pgx.Conn, error)
 			}
 		}
 		// With on_loss = "warn", pgherald tells of a loss by a warning.
-		config.OnNotice = func(*pgconn.PgConn, *pgconn.Notice) { in.add(nil) }
+		config.OnNotice = func(_ *pgconn.PgConn, notice *pgconn.Notice) {
+			if notice.Code == "08006" || notice.Code == "54000" {
+				in.add(nil)
+			}
+		}
 	})
 	if err != nil {
 		return nil, err
@@ -194,9 +199,10 @@ func (s *subscription) read(ctx context.Context, in *inbox) error {
 func (s *subscription) query(ctx context.Context, cursor string) ([]pageRow, error) {
 	ctx, cancel := context.WithTimeout(ctx, queryTimeout)
 	defer cancel()
-	rows, _ := s.pool.Query(ctx, // rows carries the error
-		"SELECT stem, sequencer, after, last, payload FROM pgherald._read_page($1, nullif($2, ''), $3)", s.channel, cursor, s.start.Position)
-	page, err := pgx.CollectRows(rows, pgx.RowToStructByPos[pageRow])
+	rows, _ := utf8sql.Query(ctx, s.pool, // rows carries the error
+		"SELECT stem, sequencer, after, last, "+utf8sql.Column("payload")+" FROM pgherald._read_page($1, nullif($2, ''), $3)",
+		s.channel, cursor, s.start.Position)
+	page, err := pgx.CollectRows(rows, utf8sql.RowTo[pageRow])
 	refusal, refused := errors.AsType[*pgconn.PgError](err)
 	switch {
 	case refused && refusal.Code == "PH003":
