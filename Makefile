@@ -32,7 +32,8 @@ test-drivers:
 	$(WITH_POSTGRES) .ci/test-drivers
 
 test-recipes:
-	$(WITH_POSTGRES) tools=$$(.ci/install recipes) && PATH=$$tools:$$PATH go test -C compat_tests -count=1 -tags recipes ./recipes
+	$(WITH_POSTGRES) tools=$$(.ci/install recipes) && old=$$(.ci/install old-psycopg) && \
+		PGHERALD_OLD_PSYCOPG=$$old PATH=$$tools:$$PATH go test -C compat_tests -count=1 -tags recipes ./recipes
 
 soak:
 	$(WITH_POSTGRES) PGHERALD_SOAK=$(SOAKTIME) go test -C compat_tests -count=1 -timeout 0 -v ./soak

@@ -67,6 +67,11 @@ func (a *app) ok(err error) {
 func (a *app) command(words []string) *exec.Cmd {
 	cmd := exec.CommandContext(context.Background(), words[0], words[1:]...)
 	cmd.Dir, cmd.Env = a.dir, append(os.Environ(), "RAILS_ENV=production", "DJANGO_SETTINGS_MODULE=shop.settings")
+	if a.proxy != nil {
+		cmd.Env = append(cmd.Env, "DATABASE_URL=postgres://app@"+a.proxy.Addr+"/app")
+	}
+	// Prisma would look for updates, and download an engine that only its migrations need.
+	cmd.Env = append(cmd.Env, "CHECKPOINT_DISABLE=1", "PRISMA_SCHEMA_ENGINE_BINARY="+os.DevNull)
 	return cmd
 }
 
@@ -89,11 +94,15 @@ func (a *app) await(condition string) {
 	})
 }
 
-// source copies a worker's package, since installing it builds in its folder.
-func (a *app) source(language string) string {
-	dir := a.TempDir()
-	a.run("sh", "-c", `git -C "$1" ls-files -z | tar -C "$1" --null -cT - | tar -C "$2" -x`, "sh", a.abs("../../jobqueue/workers/"+language), dir)
-	return dir
+// build makes a worker's package as `make dist` does, and returns its path.
+func (a *app) build(language string) string {
+	dist := a.TempDir()
+	a.run(a.abs("../../packaging/workers"), language, "1.2.3-rc.1", dist)
+	built, err := filepath.Glob(dist + "/pgherald-1.2.3*")
+	if err != nil || len(built) != 1 {
+		a.Fatalf("built %q: %v", built, err)
+	}
+	return built[0]
 }
 
 func (a *app) abs(path string) string {
@@ -103,12 +112,12 @@ func (a *app) abs(path string) string {
 }
 
 func (a *app) installPython() {
-	a.run("python3", "-m", "pip", "install", "--no-index", "--no-build-isolation", "--no-deps", "--target", ".", a.source("python"))
+	a.run("python3", "-m", "pip", "install", "--no-index", "--no-deps", "--target", ".", a.build("python"))
 }
 
 func (a *app) installNode(packages ...string) {
 	a.ok(os.WriteFile(filepath.Join(a.dir, "package.json"), []byte("{}"), 0o644))
-	a.run(append([]string{"npm", "install", "--no-audit", "--no-fund"}, packages...)...)
+	a.run(append([]string{"npm", "install", "--ignore-scripts", "--prefer-offline", "--no-audit", "--no-fund"}, packages...)...)
 }
 
 const listenerIsUp = "EXISTS (SELECT FROM pg_stat_activity WHERE application_name = 'pgherald listener')"
@@ -163,7 +172,9 @@ func TestDjango(t *testing.T) {
 	a.run("python3", "-m", "django", "shell", "-c", "import shop.exercise")
 	a.await("(SELECT count(*) = 20 AND bool_and(confirmed) FROM shop_order)")
 	a.await("(SELECT count(*) = 20 AND bool_and(status = 'completed' AND attempt = 1) FROM pgherald.jobs)")
+	a.await("(SELECT array_agg(payload) = '{100%}' FROM pgherald.history('orders'))")
 	a.ok(worker.Stop())
+	a.logsNothing(worker)
 }
 
 func TestGraphileWorker(t *testing.T) {
@@ -180,22 +191,5 @@ func TestGraphileWorker(t *testing.T) {
 		worker.AwaitLogCount("Hello, Ada", round)
 		a.await("NOT EXISTS (TABLE graphile_worker.jobs)")
 		pgtest.Exec(t, a.postgres.DSN("app"), "SELECT pg_terminate_backend(pid, 10000) FROM pg_stat_activity WHERE application_name = 'pgherald listener'")
-	}
-}
-
-func TestTheWorkersOfTheManual(t *testing.T) {
-	for program, file := range map[string]string{"node": "worker.mjs", "python3": "worker.py"} {
-		t.Run(program, func(t *testing.T) {
-			a := newApp(t, "workers.md", "")
-			if program == "node" {
-				a.installNode("--install-links", a.source("node"), "pg")
-			} else {
-				a.installPython()
-			}
-			pgtest.Exec(t, a.postgres.DSN("app"), "SET ROLE app; CREATE TABLE greeted (id int)")
-			worker := a.start(program, file)
-			a.await(`(SELECT result = '{"sent": true}' FROM pgherald.jobs) AND (SELECT id = 7 FROM greeted)`)
-			a.ok(worker.Stop())
-		})
 	}
 }

@@ -17,6 +17,7 @@ var installers = map[string]func(in installation) []string{
 		root, err := filepath.Abs("../..")
 		in.ok(err)
 		in.copy("scenario/main.go", "main.go")
+		in.copy("scenario/features.go", "features.go")
 		in.copy("../../go.sum", "go.sum")
 		in.copy("../../go.mod", "go.mod") // for the versions, which are then in the module cache
 		const module = "github.com/pgherald/pgherald"
@@ -31,7 +32,8 @@ var installers = map[string]func(in installation) []string{
 		in.run("npm", "ci", "--prefer-offline", "--no-audit", "--no-fund")
 		return []string{"node", filepath.Join(in.dir, "scenario.mjs")}
 	},
-	"python": func(in installation) []string { return in.python("scenario.py") },
+	"python":       func(in installation) []string { return in.python("scenario.py") },
+	"async python": func(in installation) []string { return in.python("scenario_async.py") },
 }
 
 func (in installation) python(program string) []string {
@@ -40,6 +42,7 @@ func (in installation) python(program string) []string {
 		python = "python3"
 	}
 	in.copy("python/tests/"+program, program)
+	in.copy("python/tests/common.py", "common.py")
 	in.run(python, "-m", "pip", "install", "--no-index", "--no-deps", "--target", ".", in.build("python"))
 	_, err := os.Stat(filepath.Join(in.dir, "pgherald/py.typed"))
 	in.ok(err)

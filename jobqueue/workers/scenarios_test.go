@@ -15,6 +15,7 @@ import (
 
 	"github.com/jackc/pgx/v5"
 
+	"github.com/pgherald/pgherald/internal/localpg"
 	"github.com/pgherald/pgherald/internal/testkit/cmdtest"
 	"github.com/pgherald/pgherald/internal/testkit/pgtest"
 	"github.com/pgherald/pgherald/internal/testkit/sqltest"
@@ -33,17 +34,42 @@ var scenarios = map[string]func(*scene){
 	"cursors":             (*scene).cursors,
 	"enqueue":             (*scene).enqueue,
 	"odd jobs":            (*scene).oddJobs,
+
+	"pool full of handlers": (*scene).poolFullOfHandlers,
+	"pool full of others":   (*scene).poolFullOfOthers,
+	"numbers":               (*scene).numbers,
+	"odd defaults":          (*scene).oddDefaults,
+	"standby":               (*scene).onStandby,
+	"silent server":         (*scene).silentServer,
+	"tenant's role":         (*scene).tenantRole,
+
+	"fields of a job":             (*scene).fieldsOfAJob,
+	"workflow":                    (*scene).workflow,
+	"own transaction":             (*scene).ownTransaction,
+	"wait in an open transaction": (*scene).waitInOpenTransaction,
+	"test helpers":                (*scene).testHelpers,
 }
 
 func TestWorkersInEveryLanguage(t *testing.T) {
+	server := pgtest.Start(t, localpg.Options{})
+	standby := pgtest.Start(t, localpg.Options{StandbyOf: server})
+	// The scenarios mostly wait, so this many run together whatever the number of processors.
+	turns := make(chan struct{}, 12)
 	for language, install := range installers {
 		t.Run(language, func(t *testing.T) {
 			t.Parallel()
 			program := install(installation{t, t.TempDir()})
-			// The scenarios mostly wait, so they run together whatever the number of processors.
 			var all sync.WaitGroup
 			for _, name := range slices.Sorted(maps.Keys(scenarios)) {
-				all.Go(func() { t.Run(name, func(t *testing.T) { scenarios[name](newScene(t, program)) }) })
+				turns <- struct{}{}
+				all.Go(func() {
+					defer func() { <-turns }()
+					t.Run(name, func(t *testing.T) {
+						s := &scene{Session: sqltest.Session{T: t}, language: language, program: program, server: server, standby: standby}
+						s.setUp()
+						scenarios[name](s)
+					})
+				})
 			}
 			all.Wait()
 		})
@@ -53,25 +79,24 @@ func TestWorkersInEveryLanguage(t *testing.T) {
 // scene is a database of its own, with serve as its proxy and its scheduler.
 type scene struct {
 	sqltest.Session
+	language                  string
 	program                   []string
+	server, standby           *localpg.Server
 	database, direct, proxied string
 	conn                      *pgx.Conn
 }
 
-func newScene(t *testing.T, program []string) *scene {
-	server := pgtest.Shared(t)
-	s := &scene{Session: sqltest.Session{T: t}, program: program, database: pgtest.Database(t, server)}
-	s.direct = server.DSN(s.database)
-	s.conn = pgtest.Connect(t, s.direct)
+func (s *scene) setUp() {
+	s.database = pgtest.Database(s, s.server)
+	s.direct = s.server.DSN(s.database)
+	s.conn = pgtest.Connect(s, s.direct)
 	s.DB = s.conn
-	if _, _, err := jobqueue.Migrate(t.Context(), s.conn); err != nil {
-		t.Fatal(err)
-	}
+	_, _, err := jobqueue.Migrate(s.Context(), s.conn)
+	s.OK(err)
 	s.Exec("CREATE TABLE effects (n serial, name text NOT NULL, attempt int); SELECT pgherald.configure('retry_base', '20 ms')")
 	s.Exec("ALTER DATABASE " + s.database + " SET default_transaction_isolation = serializable")
-	s.proxied = cmdtest.Serve(t, s.direct, "--pool-size", "6").DSN(s.database)
+	s.proxied = cmdtest.Serve(s, s.direct, "--pool-size", "6").DSN(s.database)
 	s.direct += "&application_name=scenario"
-	return s
 }
 
 // The leases, in milliseconds. With the long one no scenario can pass by a takeover.
@@ -101,7 +126,7 @@ const (
 	waiting     = `SELECT count(*) FROM pg_locks l JOIN pg_database d ON d.oid = l.database
 		WHERE datname = current_database() AND (locktype, classid, objid) = ('advisory', 0, 1) AND NOT granted`
 	killConnections = `SELECT count(pg_terminate_backend(pid, 10000)) > 0 FROM pg_stat_activity
-		WHERE datname = current_database() AND application_name = 'scenario'`
+		WHERE datname = current_database() AND application_name LIKE 'scenario%'`
 )
 
 func (s *scene) orderByKey() {
@@ -162,7 +187,7 @@ func (s *scene) killedWorker() {
 func (s *scene) oddJobs() {
 	latin := s.database + "_latin"
 	s.Exec("CREATE DATABASE " + latin + " ENCODING LATIN1 TEMPLATE template0")
-	dsn := pgtest.Shared(s).DSN(latin) + "&client_encoding=UTF8"
+	dsn := s.server.DSN(latin) + "&client_encoding=UTF8"
 	s.DB = pgtest.Connect(s, dsn)
 	s.Exec(jobqueue.MigrationSQL())
 	huge := s.add("end", `{"how": "well", "n": 1e5000}`) // more digits than Python reads
@@ -272,21 +297,24 @@ func (s *scene) cursors() {
 	s.start("tail", s.direct, first).AwaitLog("message 2 new")
 }
 
+// enqueuedJob is what the command enqueue leaves.
+const enqueuedJob = `FROM pgherald.jobs WHERE (args, key, priority, max_attempts, run_at, unique_key, tenant, meta)
+	= ('["COMMIT", "Zoë", 4611686018427387905]', 'é''', -1, 3, '2100-01-02T03:04:05Z', 'u', '€', '{"by": "middleware"}')`
+
 func (s *scene) enqueue() {
 	s.Exec("LISTEN b")
 	program := s.start("enqueue", s.proxied)
 	s.exitsWell(program.Wait())
-	program.AwaitLog("enqueued " + s.Text(`SELECT id FROM pgherald.jobs
-		WHERE (args, key, priority, max_attempts, run_at, unique_key) = ('["COMMIT"]', 'é''', -1, 3, '2100-01-02T03:04:05Z', 'u')`))
+	program.AwaitLog("enqueued " + s.Text("SELECT id "+enqueuedJob))
 	s.Expect("1", "SELECT count(*) FROM pgherald.jobs")
-	s.Await("COMMIT", "SELECT string_agg(payload, ' ') FROM pgherald.history('a')")
+	s.Await("COMMIT é", "SELECT string_agg(payload, ' ') FROM pgherald.history('a')")
 	ctx, cancel := context.WithTimeout(s.Context(), pgtest.Patience)
 	defer cancel()
 	if n, err := s.conn.WaitForNotification(ctx); err != nil || n.Payload != "COMMIT" {
 		s.Errorf("got %+v and %v", n, err)
 	}
 
-	bare := s.start("work", pgtest.Shared(s).DSN("postgres"), longLease)
+	bare := s.start("work", s.server.DSN("postgres"), longLease)
 	bare.AwaitLog("pgherald migrate")
 	if bare.Wait() == nil {
 		s.Error("a worker without the schema exited with 0")

@@ -41,6 +41,8 @@ type args struct {
 	Wait     bool
 	Failures int
 	How      string
+	Role     string
+	Timeout  int
 }
 
 func work(ctx context.Context, pool *pgxpool.Pool, milliseconds string) error {
@@ -48,13 +50,19 @@ func work(ctx context.Context, pool *pgxpool.Pool, milliseconds string) error {
 	if err != nil {
 		return err
 	}
-	worker, err := jobqueue.NewWorker(pool, jobqueue.WorkerConfig{Queues: map[string]int{"q": 4}, Lease: lease, ShutdownTimeout: time.Second})
+	worker, err := jobqueue.NewWorker(pool, jobqueue.WorkerConfig{Queues: map[string]int{"q": 4}, Lease: lease, ShutdownTimeout: time.Second,
+		Middleware: []jobqueue.Middleware{announce("outer"), announce("inner")}})
 	if err != nil {
 		return err
 	}
 	jobqueue.HandleTx(worker, "record", record)
 	jobqueue.Handle(worker, "linger", linger)
 	jobqueue.Handle(worker, "end", end)
+	jobqueue.Handle(worker, "echo", echo)
+	jobqueue.Handle(worker, "describe", describe)
+	jobqueue.Handle(worker, "signalled", signalled)
+	jobqueue.Handle(worker, "flow", func(ctx context.Context, job *jobqueue.Job[args]) error { return flow(ctx, pool, job) })
+	jobqueue.Handle(worker, "own", func(ctx context.Context, job *jobqueue.Job[args]) error { return own(ctx, pool, job) })
 	return worker.Run(ctx)
 }
 
@@ -63,7 +71,7 @@ func record(ctx context.Context, tx pgx.Tx, job *jobqueue.Job[args]) error {
 	if job.Args.How == "bad result" {
 		job.Result = "\x00"
 	}
-	_, err := tx.Exec(ctx, "INSERT INTO effects (name, attempt) VALUES ($1, $2)", job.Args.Name, job.Attempt)
+	err := effect(ctx, tx, job.Args.Name, job)
 	if err == nil && job.Args.Wait {
 		_, err = tx.Exec(ctx, "SELECT pg_advisory_xact_lock_shared(1)")
 	}
@@ -102,13 +110,16 @@ func enqueue(ctx context.Context, pool *pgxpool.Pool, _ string) error {
 		return err
 	}
 	defer conn.Release()
+	enqueuer := jobqueue.Enqueuer{Middleware: []jobqueue.EnqueueMiddleware{stamp}}
 	for _, end := range []string{"ROLLBACK", "COMMIT"} {
 		if _, err := conn.Exec(ctx, "BEGIN"); err != nil {
 			return err
 		}
-		id, err := jobqueue.Enqueue(ctx, conn, jobqueue.Spec{Queue: "q", Kind: "k", Args: []string{end}, Key: "é'",
-			Priority: -1, MaxAttempts: 3, RunAt: time.Date(2100, 1, 2, 3, 4, 5, 0, time.UTC), UniqueKey: "u"})
-		if err := errors.Join(err, channels.Publish(ctx, conn, "a", end), channels.Notify(ctx, conn, "b", end)); err != nil {
+		id, err := enqueuer.Enqueue(ctx, conn, jobqueue.Spec{Queue: "q", Kind: "k", Args: []any{end, "Zoë", 1<<62 + 1}, Key: "é'",
+			Priority: -1, MaxAttempts: 3, RunAt: time.Date(2100, 1, 2, 3, 4, 5, 0, time.UTC), UniqueKey: "u",
+			Tenant: "€", IfFailed: jobqueue.RunIfFailed})
+		_, notSignalled := jobqueue.Signal(ctx, conn, "é", end+" €")
+		if err := errors.Join(err, notSignalled, channels.Publish(ctx, conn, "a", end+" é"), channels.Notify(ctx, conn, "b", end)); err != nil {
 			return err
 		}
 		fmt.Println("enqueued", id)

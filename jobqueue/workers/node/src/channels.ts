@@ -1,5 +1,6 @@
 import type pg from "pg";
-import { Backoff, Bell, type Logger, type Queryable, Session, sqlState } from "./connection.js";
+import { Backoff, Bell, type Logger, Session } from "./connection.js";
+import { column, type Database, sqlState } from "./database.js";
 
 export interface Message {
   /** Counts from 1 in each channel, without holes. */
@@ -20,13 +21,13 @@ export class AheadError extends Error {
 }
 
 /** pg_notify without the commit lock. The payload has at most 7,999 bytes, and is not kept. */
-export async function notify(db: Queryable, channel: string, payload = ""): Promise<void> {
-  await db.query("SELECT pgherald.notify($1, $2)", [channel, payload]);
+export async function notify(db: Database, channel: string, payload = ""): Promise<void> {
+  await column(db, "SELECT pgherald.notify($1::text, $2::text)::text AS value", [channel, payload]);
 }
 
 /** Sends a message of at most 1 MiB, which is numbered and kept once the transaction has committed. */
-export async function publish(db: Queryable, channel: string, payload: string): Promise<void> {
-  await db.query("SELECT pgherald.publish($1, $2)", [channel, payload]);
+export async function publish(db: Database, channel: string, payload: string): Promise<void> {
+  await column(db, "SELECT pgherald.publish($1::text, $2::text)::text AS value", [channel, payload]);
 }
 
 export interface SubscribeOptions {
@@ -47,7 +48,7 @@ const NAMED_STARTS = new Map([
   ["oldest", -2],
 ]);
 // The first row has no payload.
-const PAGE = "SELECT stem, sequencer, after::text, last::text, payload FROM pgherald._read_page($1, $2, $3)";
+const PAGE = "SELECT stem, sequencer, after, last, payload FROM pgherald._read_page($1, $2, $3)";
 
 /** Where a subscription stands. It has a cursor from the first read on. */
 interface Place {
@@ -94,6 +95,7 @@ async function* followThroughOutages(
     try {
       yield* follow(pool, channel, place, signal);
     } catch (error) {
+      if (signal.aborted) return;
       if (sqlState(error) === "PH003") throw new PrunedError((error as Error).message, { cause: error });
       if (sqlState(error) === "PH004") throw new AheadError((error as Error).message, { cause: error });
       if (LASTING.test(sqlState(error))) throw error;
@@ -121,8 +123,7 @@ async function* follow(
     else waiting.push(notification);
     bell.ring();
   });
-  // With on_loss = "warn", pgherald tells of a loss by a warning.
-  session.client.on("notice", () => {
+  session.onLoss(() => {
     mustRead = true;
     bell.ring();
   });
@@ -142,13 +143,18 @@ async function* follow(
     mustRead = false;
     waiting.length = 0; // the read covers them
     const [head, ...rows] = (await session.client.query(PAGE, [channel, place.cursor, place.position])).rows;
-    ({ stem, sequencer } = head);
+    stem = head.stem;
+    sequencer = Number(head.sequencer);
     yield moveTo(Number(head.after));
     for (const row of rows) yield advance(row.payload);
     mustRead ||= place.position < Number(head.last);
   }
 
-  signal.addEventListener("abort", bell.ring);
+  const interrupt = (): void => {
+    bell.ring();
+    void session.close(); // a query may be waiting for a silent server
+  };
+  signal.addEventListener("abort", interrupt);
   try {
     await session.open([EPOCH_CHANNEL, channel]);
     while (!signal.aborted) {
@@ -168,7 +174,7 @@ async function* follow(
       else mustRead = Number(announced) > place.position;
     }
   } finally {
-    signal.removeEventListener("abort", bell.ring);
+    signal.removeEventListener("abort", interrupt);
     await session.close();
   }
 }

@@ -1,17 +1,9 @@
+import type { Duplex } from "node:stream";
 import { setTimeout } from "node:timers/promises";
 import pg from "pg";
 
-/** A pool, or a client, which may be in a transaction. */
-export interface Queryable {
-  query(text: string, values: unknown[]): Promise<{ rows: pg.QueryResultRow[] }>;
-}
-
 export interface Logger {
   warn(message: string): void;
-}
-
-export function sqlState(error: unknown): string {
-  return error instanceof Error && "severity" in error && "code" in error ? String(error.code) : "";
 }
 
 /** Waits, or stops waiting once the signal is aborted. */
@@ -51,44 +43,81 @@ export class Bell {
   }
 }
 
-/** Adds the limits with which a connection to a host that has vanished fails. */
-export function settingsOf(pool: pg.Pool): pg.PoolConfig {
-  return {
-    connectionTimeoutMillis: 10_000,
-    query_timeout: 30_000,
-    keepAlive: true,
-    keepAliveInitialDelayMillis: 10_000,
-    ...pool.options,
-    password: pool.options.password, // the pool hides it from a copy
-  };
+/** Waits for work, but no longer than ms. Resolves to whether it has ended. */
+export async function endsWithin(ms: number, work: Promise<unknown>): Promise<boolean> {
+  const ended = new AbortController();
+  const end = (): void => ended.abort();
+  work.then(end, end);
+  await sleep(ms, ended.signal);
+  return ended.signal.aborted;
 }
+
+// A server that is there closes its side at once.
+const GOODBYE_MS = 1000;
+// The codes of the warnings by which pgherald, with on_loss = "warn", tells that notifications were lost.
+const LOSSES = ["08006", "54000"];
 
 /** A connection with the pool's settings but outside it, so that busy handlers cannot starve its user. */
 export class Session {
+  /** Its columns come as text, whatever parsers the application has given to node-postgres. */
   readonly client: pg.Client;
   #failure: Error | undefined;
+  #loggedIn = false;
 
-  /** The bell rings when the connection fails. */
-  constructor(pool: pg.Pool, bell?: Bell) {
-    this.client = new pg.Client(settingsOf(pool));
+  /** The bell rings when the connection fails. The suffix is added to its application_name. */
+  constructor(pool: pg.Pool, bell?: Bell, suffix = "") {
+    this.client = new pg.Client({
+      // With these a connection to a host that has vanished fails.
+      connectionTimeoutMillis: 10_000,
+      query_timeout: 30_000,
+      keepAlive: true,
+      keepAliveInitialDelayMillis: 10_000,
+      ...pool.options,
+      password: pool.options.password, // the pool hides it from a copy
+      types: { getTypeParser: () => String },
+    });
+    // A connection string and pg.defaults would override these if they were given above.
+    const client = this.client as unknown as { binary: boolean; connectionParameters: pg.ClientConfig };
+    const parameters = client.connectionParameters;
+    client.binary = false;
+    parameters.application_name =
+      `${parameters.application_name || parameters.fallback_application_name || ""} ${suffix}`.trim();
     this.client.on("error", (error) => {
       this.#failure ??= error;
       bell?.ring();
     });
   }
 
+  get failed(): boolean {
+    return this.#failure !== undefined;
+  }
+
   async open(channels: string[] = []): Promise<void> {
     await this.client.connect();
+    this.#loggedIn = true;
     // A claim needs this level, whatever the database's default.
     await this.client.query("SET default_transaction_isolation = 'read committed'");
     for (const channel of channels) await this.client.query(`LISTEN ${this.client.escapeIdentifier(channel)}`);
+  }
+
+  /** Calls lost whenever pgherald tells that notifications may have been lost. */
+  onLoss(lost: () => void): void {
+    this.client.on("notice", ({ code = "" }) => LOSSES.includes(code) && lost());
   }
 
   throwIfFailed(): void {
     if (this.#failure) throw this.#failure;
   }
 
-  async close(): Promise<void> {
-    await this.client.end().catch(() => {});
+  /** Fails whatever waits on the connection, a login too. Resolves to false if the server has not answered. */
+  async close(): Promise<boolean> {
+    const answered = this.#loggedIn && (await endsWithin(GOODBYE_MS, this.client.end()));
+    socketOf(this.client)?.destroy(new Error("the connection was given up"));
+    return answered;
   }
+}
+
+/** Client.end waits for the server to close its side, for ever if that is silent. Destroying the socket does not. */
+export function socketOf(client: pg.ClientBase): Duplex | undefined {
+  return (client as pg.Client).connection?.stream;
 }

@@ -1,4 +1,6 @@
-import type { Queryable } from "./connection.js";
+import { column, type Database } from "./database.js";
+import { toJSON } from "./json.js";
+import { around, type Middleware } from "./middleware.js";
 
 /** The arguments of pgherald.enqueue. */
 export interface JobSpec {
@@ -21,16 +23,51 @@ export interface JobSpec {
   onDuplicate?: "keep" | "replace" | "debounce";
   /** The ids of jobs that must complete first. */
   after?: string[];
+  /** What becomes of the job when one of `after` has failed. Default: "wait". */
+  ifFailed?: "wait" | "cancel" | "run";
+  /** The tenants of a queue take turns, and may have limits. */
+  tenant?: string;
+  /** For middleware, such as the context of a trace. */
+  meta?: Record<string, unknown>;
 }
 
-/** Adds a job and returns its id. Given a client in a transaction, the job exists only if that commits. */
-export async function enqueue(db: Queryable, job: JobSpec): Promise<string> {
+/** Enqueues through middleware. Without any, the functions enqueue and enqueueMany do the same. */
+export class Client {
+  readonly #middleware: Middleware[];
+
+  /** The first middleware is the outermost. */
+  constructor({ middleware = [] }: { middleware?: Middleware[] } = {}) {
+    this.#middleware = [...middleware];
+  }
+
+  async enqueue(db: Database, job: JobSpec): Promise<string> {
+    const [id] = await this.enqueueMany(db, [job]);
+    return id as string;
+  }
+
+  async enqueueMany(db: Database, jobs: JobSpec[]): Promise<string[]> {
+    const copies = jobs.map((job) => ({ ...job, meta: job.meta && { ...job.meta } })); // for middleware to change
+    let ids: string[] | undefined;
+    await around(
+      this.#middleware.map((layer) => layer.enqueue?.bind(layer)),
+      copies,
+      async () => {
+        ids = await enqueueMany(db, copies);
+      },
+    );
+    if (!ids) throw new Error("a middleware returned although the jobs were not enqueued");
+    return ids;
+  }
+}
+
+/** Adds a job and returns its id. Given a transaction, the job exists only if that commits. */
+export async function enqueue(db: Database, job: JobSpec): Promise<string> {
   const [id] = await enqueueMany(db, [job]);
   return id as string;
 }
 
 /** Adds all the jobs or none, and returns their ids in order. */
-export async function enqueueMany(db: Queryable, jobs: JobSpec[]): Promise<string[]> {
+export async function enqueueMany(db: Database, jobs: JobSpec[]): Promise<string[]> {
   // Every field is passed on, so that Postgres refuses a misspelt one.
   const named = jobs.map((job) => {
     if (job.runAt instanceof Date && Number.isNaN(job.runAt.getTime()))
@@ -39,6 +76,17 @@ export async function enqueueMany(db: Queryable, jobs: JobSpec[]): Promise<strin
       Object.entries(job).map(([name, value]) => [name.replace(/[A-Z]/g, (c) => `_${c.toLowerCase()}`), value]),
     );
   });
-  const { rows } = await db.query("SELECT id::text FROM pgherald.enqueue_many($1) id", [JSON.stringify(named)]);
-  return rows.map((row) => row.id);
+  const ids = await column(db, "SELECT id::text AS value FROM pgherald.enqueue_many($1::text::jsonb) id", [
+    toJSON(named),
+  ]);
+  return ids as string[];
+}
+
+/** Wakes the jobs that await this name, now or later. The first signal of a name wins: any other resolves to false. */
+export async function signal(db: Database, name: string, payload?: unknown): Promise<boolean> {
+  const [first] = await column(db, "SELECT pgherald.signal($1::text, $2::text::jsonb)::text AS value", [
+    name,
+    toJSON(payload),
+  ]);
+  return first === "true";
 }

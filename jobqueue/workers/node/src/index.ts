@@ -7,7 +7,9 @@ export {
   type SubscribeOptions,
   subscribe,
 } from "./channels.js";
-export type { Logger, Queryable } from "./connection.js";
-export { enqueue, enqueueMany, type JobSpec } from "./enqueue.js";
-export { GiveUp, type Job, Release } from "./job.js";
+export type { Logger } from "./connection.js";
+export type { Database, Queryable } from "./database.js";
+export { Client, enqueue, enqueueMany, type JobSpec, signal } from "./enqueue.js";
+export { GiveUp, type Job, type Predecessor, Release, type Signal, Suspended } from "./job.js";
+export type { Middleware } from "./middleware.js";
 export { Worker, type WorkerOptions } from "./worker.js";

@@ -1,5 +1,6 @@
 """The connections that a worker or a subscriber opens for itself."""
 
+import asyncio
 import logging
 import random
 import selectors
@@ -11,8 +12,10 @@ from typing import Any
 import psycopg
 from psycopg import sql
 from psycopg.conninfo import conninfo_to_dict
+from psycopg.pq import PGnotify
 
 Connection = psycopg.Connection[Any]
+AsyncConnection = psycopg.AsyncConnection[Any]
 
 log = logging.getLogger("pgherald")
 
@@ -25,6 +28,8 @@ _DEFAULTS = {
     "tcp_user_timeout": 30_000,
     "client_encoding": "UTF8",
 }
+# The codes of the warnings by which pgherald, with on_loss = "warn", tells that notifications were lost.
+_LOSSES = ("08006", "54000")
 
 
 def connect(conninfo: str) -> Connection:
@@ -32,30 +37,28 @@ def connect(conninfo: str) -> Connection:
     return psycopg.connect(autocommit=True, **settings)
 
 
-def set_read_committed(conn: Connection) -> None:
-    conn.execute("SET default_transaction_isolation = 'read committed'")
+async def connect_async(conninfo: str) -> AsyncConnection:
+    settings: dict[str, Any] = _DEFAULTS | conninfo_to_dict(conninfo)
+    return await psycopg.AsyncConnection.connect(autocommit=True, **settings)
+
+
+def listen_to(channels: Iterable[str]) -> sql.Composed:
+    return sql.SQL("; ").join(sql.SQL("LISTEN {}").format(sql.Identifier(channel)) for channel in channels)
 
 
 class Listener:
-    """Calls notified(channel, payload, sender), and lost() at a warning, by which pgherald may tell of a loss.
+    """Calls notified(channel, payload, sender), and lost() when pgherald tells that notifications may have been lost.
 
     The calls happen during the connection's queries, and in wait.
     """
 
     def __init__(
-        self,
-        conn: Connection,
-        channels: Iterable[str],
-        notified: Callable[[str, str, int], None],
-        lost: Callable[[], None],
+        self, conn: Connection | AsyncConnection, notified: Callable[[str, str, int], None], lost: Callable[[], None]
     ) -> None:
         self._conn, self._notified = conn, notified
-        conn.add_notify_handler(
-            lambda notification: notified(notification.channel, notification.payload, notification.pid)
-        )
-        conn.add_notice_handler(lambda _: lost())
-        for channel in channels:
-            conn.execute(sql.SQL("LISTEN {}").format(sql.Identifier(channel)))
+        # Beside calling the handlers of add_notify_handler, psycopg 3.2.4 to 3.2.9 keeps each notification for good.
+        conn.pgconn.notify_handler = self._pass_on
+        conn.add_notice_handler(lambda notice: lost() if notice.sqlstate in _LOSSES else None)
 
     def wait(self, timeout: float | None = None, bell: socket.socket | None = None) -> None:
         if self._dispatch():  # libpq may have read some along with the last answer
@@ -71,13 +74,28 @@ class Listener:
         self._conn.pgconn.consume_input()
         self._dispatch()
 
+    async def wait_async(self) -> None:
+        if self._dispatch():
+            return
+        loop, descriptor, readable = asyncio.get_running_loop(), self._conn.fileno(), asyncio.Event()
+        loop.add_reader(descriptor, readable.set)
+        try:
+            await readable.wait()
+        finally:
+            loop.remove_reader(descriptor)
+        self._conn.pgconn.consume_input()
+        self._dispatch()
+
     def _dispatch(self) -> bool:
-        encoding, found = self._conn.info.encoding, False
+        found = False
         while notification := self._conn.pgconn.notifies():
-            channel, payload = notification.relname.decode(encoding), notification.extra.decode(encoding)
-            self._notified(channel, payload, notification.be_pid)
+            self._pass_on(notification)
             found = True
         return found
+
+    def _pass_on(self, notification: PGnotify) -> None:
+        encoding = self._conn.info.encoding
+        self._notified(notification.relname.decode(encoding), notification.extra.decode(encoding), notification.be_pid)
 
 
 class Backoff:

@@ -1,80 +1,168 @@
-"""The Python side of the scenarios in jobqueue/workers: scenario.py work|enqueue|tail DSN [ARGUMENT]"""
+"""The plain Python side of the scenarios in jobqueue/workers: work|enqueue|tail|helpers DSN [ARGUMENT]"""
 
-import asyncio
 import signal
 import sys
 import threading
-from datetime import datetime, timezone
+from contextlib import contextmanager
 
 import psycopg
+from common import DSN, OPTIONS, Announce, fails, say
 from psycopg.rows import dict_row
 
 import pgherald
+from pgherald import testing
 
 
-def work(dsn, lease):
-    worker = pgherald.Worker(dsn, {"q": 4}, lease=int(lease) / 1000, shutdown_timeout=1)
-
-    @worker.handle_tx("record")
-    def record(job, conn):
-        conn.execute("INSERT INTO effects (name, attempt) VALUES (%s, %s)", [job.args["name"], job.attempt])
-        if job.args.get("wait"):
-            conn.execute("SELECT pg_advisory_xact_lock_shared(1)")
-        if job.attempt <= job.args.get("failures", 0):
-            raise ValueError("it's\0broken")
-        return "\0" if job.args.get("how") == "bad result" else {"name": job.args["name"]}
-
-    @worker.handle("linger")
-    def linger(job):
-        job.progress({"attempt": job.attempt})
-        job.cancelled.wait()
-        print(f"interrupted {job.id}", flush=True)
-        raise InterruptedError
-
-    @worker.handle("end")
-    def end(job):
-        if job.args["how"] == "give up":
-            raise pgherald.GiveUp("no use €")
-        if job.args["how"] == "release" and job.attempt == 1:
-            raise pgherald.Release(0.02)
-        return "\0" if job.args["how"] == "bad result" else job.key
-
-    worker.run()
+@contextmanager
+def transact(job, roll_back=False):
+    with psycopg.connect(DSN) as conn, conn.transaction(force_rollback=roll_back):
+        if "role" in job.args:
+            conn.execute(f"SET LOCAL ROLE {job.args['role']}")
+        yield conn
 
 
-def enqueue(dsn):
-    run_at = datetime(2100, 1, 2, 3, 4, 5, tzinfo=timezone.utc)
-    options = {"key": "é'", "priority": -1, "max_attempts": 3, "run_at": run_at, "unique_key": "u"}
+def effect(conn, name, job):
+    conn.execute("INSERT INTO effects (name, attempt) VALUES (%s, %s)", [name, job.attempt])
+    return job.attempt
 
-    async def repeat():
-        async with await psycopg.AsyncConnection.connect(dsn, row_factory=dict_row) as conn:
-            return await pgherald.enqueue_async(conn, "q", "k", **options)
 
-    with psycopg.connect(dsn) as conn:
+def record(job, conn):
+    if "role" in job.args:
+        conn.execute(f"SET LOCAL ROLE {job.args['role']}")
+    effect(conn, job.args["name"], job)
+    if job.args.get("wait"):
+        conn.execute("SELECT pg_advisory_xact_lock_shared(1)")
+    if job.attempt <= job.args.get("failures", 0):
+        raise ValueError("it's\0broken")
+    return "\0" if job.args.get("how") == "bad result" else {"name": job.args["name"]}
+
+
+def linger(job):
+    job.progress({"attempt": job.attempt})
+    job.cancelled.wait()
+    say(f"interrupted {job.id}")
+    raise InterruptedError
+
+
+def end(job):
+    if job.args["how"] == "give up":
+        raise pgherald.GiveUp("no use €")
+    if job.args["how"] == "release" and job.attempt == 1:
+        raise pgherald.Release(0.02)
+    return "\0" if job.args["how"] == "bad result" else job.key
+
+
+def echo(job):
+    return job.args
+
+
+def describe(job):
+    fields = {"key": job.key, "tenant": job.tenant, "meta": job.meta, "left": job.attempts_left}
+    return {**fields, "created": job.created_at.timestamp(), "results": job.results()}
+
+
+def signalled(job):
+    step = job.step("ë", lambda: "ë")
+    outcome = job.await_signal(job.args["name"], 3600)
+    return [step, outcome.payload]
+
+
+def flow(job):
+    def step_a():
+        with transact(job) as conn:
+            return effect(conn, "a", job)
+
+    def step_b(roll_back=False):
+        with transact(job, roll_back) as conn:
+            return job.step_tx(conn, "b", lambda: effect(conn, "b", job))
+
+    a = job.step("a", step_a)
+    step_b(roll_back=True)
+    if job.attempt == 1:
+        raise ValueError("broken")
+    step_b()
+    b = step_b()
+    job.sleep("nap", 0.05)
+    timed_out, payload = job.await_signal(job.args["name"], job.args["timeout"] / 1000)
+    return {"a": a, "b": b, "payload": payload, "timed_out": timed_out}
+
+
+def locked(job):
+    with transact(job) as conn:
+        job.step_tx(conn, "a", lambda: 1)
+        job.sleep("nap", 1)
+
+
+def own(job):
+    with transact(job, job.args.get("how") == "roll back") as conn:
+        job.step_tx(conn, "effect", lambda: effect(conn, job.args["name"], job))
+        job.complete(conn, job.args["name"])
+
+
+def new_worker(lease=30):
+    middleware = [Announce("outer"), Announce("inner")]
+    worker = pgherald.Worker(DSN, {"q": 4}, lease=lease, shutdown_timeout=1, middleware=middleware)
+    worker.handle_tx("record")(record)
+    for handler in (linger, end, echo, describe, signalled, flow, locked, own):
+        worker.handle(handler.__name__)(handler)
+    return worker
+
+
+def work(lease):
+    new_worker(int(lease) / 1000).run()
+
+
+def enqueue():
+    client = pgherald.Client(middleware=[Announce("")])
+    with psycopg.connect(DSN, row_factory=dict_row) as conn:
         for end in ["ROLLBACK", "COMMIT"]:
-            job_id = pgherald.enqueue(conn, "q", "k", [end], **options)
-            print("enqueued", job_id)
-            pgherald.publish(conn, "a", end)
+            print("enqueued", client.enqueue(conn, "q", "k", [end, "Zoë", 2**62 + 1], **OPTIONS))
+            pgherald.publish(conn, "a", f"{end} é")
             pgherald.notify(conn, "b", end)
+            pgherald.signal(conn, "é", f"{end} €")
             conn.execute(end)
-    assert asyncio.run(repeat()) == job_id
 
 
-def tail(dsn, after):
+def helpers():
+    worker = new_worker()
+
+    @worker.handle_tx("parent")
+    def parent(job, conn):
+        pgherald.enqueue(conn, "q", "echo", {"v": 1, "w": 2})
+
+    with psycopg.connect(DSN, autocommit=True) as conn:
+        pgherald.enqueue(conn, "q", "parent")
+        testing.require_not_enqueued(conn, kind="echo")
+        with fails("parent in q"):
+            testing.require_enqueued(conn, kind="echo")
+        testing.drain(conn, worker)
+        job = testing.require_enqueued(conn, args={"v": 1})
+        assert job["result"] == {"v": 1, "w": 2}
+        with fails("more than one"):
+            testing.require_enqueued(conn, queue="q")
+        with fails("jobs match"):
+            testing.require_not_enqueued(conn, kind="echo")
+        pgherald.enqueue(conn, "q", "end", {"how": "give up"})
+        with fails("no use"):
+            testing.drain(conn, worker)
+        testing.drain(conn, worker)
+
+    assert testing.run(signalled, {"name": "s"}, steps={"ë": "saved"}, signals={"s": 5}) == ["saved", 5]
+    assert testing.run(signalled, {"name": "s"}) == ["ë", None]
+
+
+def tail(after):
     stop = threading.Event()
     signal.signal(signal.SIGTERM, lambda *_: threading.Thread(target=stop.set).start())
+    after = int(after) if after.isdigit() else after
     try:
-        after = int(after) if after.isdigit() else after
-        for message in pgherald.subscribe(
-            dsn, 'A "b', after, on_start=lambda c: print("cursor", c, flush=True), stop=stop
-        ):
+        for message in pgherald.subscribe(DSN, 'A "b', after, on_start=lambda c: say(f"cursor {c}"), stop=stop):
             position, payload = message
-            print("cursor", message.cursor)
-            print("message", position, payload[:10], len(payload), flush=True)
+            say(f"cursor {message.cursor}\nmessage {position} {payload[:10]} {len(payload)}")
     except pgherald.PrunedError:
-        print("pruned")
+        say("pruned")
     except pgherald.AheadError:
-        print("ahead")
+        say("ahead")
 
 
-{"work": work, "enqueue": enqueue, "tail": tail}[sys.argv[1]](*sys.argv[2:])
+{"work": work, "enqueue": enqueue, "tail": tail, "helpers": helpers}[sys.argv[1]](*sys.argv[3:])
