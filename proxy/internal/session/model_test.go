@@ -170,7 +170,11 @@ func (m *model) play(t *rapid.T, c *twin, messages []byte) {
 
 func (m *model) query(t *rapid.T) {
 	c := m.anyClient(t)
-	m.play(t, c, query(strings.Join(rapid.SliceOfN(m.statement(c), 1, 4).Draw(t, "sql"), ";")))
+	sql := strings.Join(rapid.SliceOfN(m.statement(c), 1, 4).Draw(t, "sql"), ";")
+	if c.reference.status == 'E' && strings.Contains(sql, ";EXECUTE") {
+		t.Skip("docs/guarantees.md lists EXECUTE after the end of a failed transaction, in one query, as a difference")
+	}
+	m.play(t, c, query(sql))
 }
 
 // loneQuery sends one of the statements that are not combined with others.
