@@ -16,6 +16,9 @@ import (
 	"github.com/pgherald/pgherald/internal/localpg"
 )
 
+// scramRole must give its password, which is its name.
+const scramRole = "app"
+
 // lab is a Postgres and the binary under test.
 type lab struct {
 	postgres *localpg.Server
@@ -34,14 +37,30 @@ func inLab(ctx context.Context, benchmark func(context.Context, *lab) error) (er
 	if output, err := exec.CommandContext(ctx, "go", "build", "-C", "..", "-o", l.binary, "./cmd/pgherald").CombinedOutput(); err != nil {
 		return fmt.Errorf("go build: %w\n%s", err, output)
 	}
-	if l.postgres, err = localpg.Start(ctx, localpg.Options{Settings: map[string]string{"max_connections": "2100", "shared_buffers": "256MB"}}); err != nil {
+	l.postgres, err = localpg.Start(ctx, localpg.Options{
+		Settings: map[string]string{"max_connections": "2100", "shared_buffers": "256MB"},
+		HBA:      "local all all trust\nhost all " + scramRole + " 127.0.0.1/32 scram-sha-256\nhost all all 127.0.0.1/32 trust\n",
+	})
+	if err != nil {
 		return err
 	}
 	defer func() { err = errors.Join(err, l.postgres.Close()) }()
 	if err := os.Chmod(l.dir, 0o755); err != nil {
 		return err
 	}
+	if err := l.exec(ctx, "CREATE ROLE "+scramRole+" LOGIN PASSWORD '"+scramRole+"' IN ROLE pg_read_all_data"); err != nil {
+		return err
+	}
 	return benchmark(ctx, l)
+}
+
+// exec runs SQL straight on Postgres.
+func (l *lab) exec(ctx context.Context, sql string) error {
+	c, err := dial(ctx, l.postgres.Port)
+	if err != nil {
+		return err
+	}
+	return errors.Join(c.exec(sql), c.Close())
 }
 
 // pooler is a running process.
@@ -51,9 +70,15 @@ type pooler struct {
 }
 
 func (l *lab) startPgherald(ctx context.Context, flags ...string) (*pooler, error) {
+	return l.startPgheraldWith(ctx, nil, flags...)
+}
+
+func (l *lab) startPgheraldWith(ctx context.Context, environment []string, flags ...string) (*pooler, error) {
 	return start(ctx, func(port int) (*exec.Cmd, error) {
-		return exec.CommandContext(ctx, l.binary, append([]string{"serve", "--upstream", l.postgres.DSN("postgres"),
-			"--listen", address(port), "--auth", "trust", "--log-level", "warn"}, flags...)...), nil
+		cmd := exec.CommandContext(ctx, l.binary, append([]string{"serve", "--upstream", l.postgres.DSN("postgres"),
+			"--listen", address(port), "--auth", "trust", "--log-level", "warn"}, flags...)...)
+		cmd.Env = append(os.Environ(), environment...)
+		return cmd, nil
 	})
 }
 
@@ -81,7 +106,7 @@ func start(ctx context.Context, command func(port int) (*exec.Cmd, error)) (*poo
 		return nil, err
 	}
 	for deadline := time.Now().Add(10 * time.Second); ; time.Sleep(10 * time.Millisecond) {
-		c, err := dial(ctx, p.port)
+		c, err := new(net.Dialer).DialContext(ctx, "tcp", address(p.port))
 		if err == nil {
 			return p, c.Close()
 		}

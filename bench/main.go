@@ -20,7 +20,7 @@ var (
 	only      = flag.String("only", "fanout,flood,queries,habits,catalog,gateway,jobs,channels,streams,outbox", "the benchmarks to run")
 	rounds    = flag.Int("rounds", 5, "turns for each contender")
 	turn      = flag.Duration("turn", 2*time.Second, "length of a timed turn, in whole seconds")
-	match     = flag.String("match", "", "run only the cases of fanout, flood, queries, habits and catalog whose title contains this")
+	match     = flag.String("match", "", "run only the cases of fanout, flood, queries, habits and catalog whose title contains this; for habits it is a regular expression")
 	plotPath  = flag.String("plot", "../docs/notify-latency.svg", "where to draw NOTIFY's latency; empty for nowhere")
 	pgbouncer = flag.String("pgbouncer", "", "the PgBouncer program (default: the one on PATH or in /usr/sbin)")
 )

@@ -307,8 +307,7 @@ func (r *Reader) publish(view View, err error, asked uint64) {
 	refusal, _ := errors.AsType[*pgconn.PgError](err)
 	switch dropped := refusal != nil && refusal.Code == "3D000"; {
 	case err != nil && !r.failing && !dropped:
-		r.options.Log.Warn("cannot tell which functions change a session; backends are scrubbed between clients, "+
-			"and a client may lose what a function has set for it", "error", err)
+		r.options.Log.Warn("cannot tell which functions change a session; a client may lose what a function has set for it", "error", err)
 	case err == nil && r.failing:
 		r.options.Log.Info("the functions that change a session are known again")
 	}

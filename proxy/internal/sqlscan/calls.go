@@ -297,7 +297,7 @@ func (s *Scanner) endSetConfig(call setConfig) {
 	switch {
 	case call.local && call.name == "":
 		r.Effects |= SetsIdentity
-		if s.nesting > 0 && !call.custom { // a summary keeps no SetsIdentity
+		if !call.custom {
 			r.Effects |= SetsPath | SetsDialect
 		}
 	case call.local:
