@@ -72,10 +72,11 @@ func (p *rolePool) Open(ctx context.Context, place *pool.Backend, _ pool.Owner) 
 }
 
 // release gives the backend back to its pool.
-func (b *backend) release(fate session.Fate, g *pool.Grants) {
+func (b *backend) release(fate session.Fate, from *client) {
 	b.statements.Store(int32(b.state.Cache.Len()))
-	if b.fate = fate; fate == session.Reuse && !b.dead.Load() {
-		b.pool.Release(b.place, b.state.Tag(), g)
+	b.fate = fate
+	if fate == session.Reuse && !b.dead.Load() {
+		b.pool.Release(b.place, &from.place, b.state.Tag(), &from.grants)
 	} else {
 		b.pool.Discard(b.place)
 	}

@@ -41,7 +41,7 @@ func (c *client) Granted(place *pool.Backend, err error) {
 	switch {
 	case c.stage >= finished: // only after an internal error
 		if place != nil {
-			place.Conn.(*backend).release(session.Reuse, &c.grants)
+			place.Conn.(*backend).release(session.Reuse, c)
 		}
 	case err != nil:
 		c.session.AcquireFailed(err, pool.IsPermanent(err))
@@ -55,7 +55,7 @@ func (c *client) Granted(place *pool.Backend, err error) {
 // bind makes b the client's, or closes it if it has died meanwhile.
 func (c *client) bind(b *backend) bool {
 	if !b.setOwner(c) {
-		b.release(session.Discard, &c.grants)
+		b.release(session.Discard, c)
 		return false
 	}
 	c.backend = b
@@ -73,7 +73,7 @@ func (h *host) Release(fate session.Fate) {
 	h.backend = nil
 	b.pause(false)
 	b.owner.Store(nil)
-	b.release(fate, &h.grants)
+	b.release(fate, (*client)(h))
 }
 
 func (h *host) Flush() bool {

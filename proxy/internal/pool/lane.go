@@ -74,7 +74,7 @@ func (p *Pool) openWithLane() int {
 
 // routeFor returns where a client is to get its backend.
 func (p *Pool) routeFor(c *Client, now time.Time) *Pool {
-	if !c.mayUseLane || len(p.idle) > 0 || p.opensOneForNextWaiter(now) {
+	if !c.mayUseLane || p.lastFree(now) >= 0 || p.opensOneForNextWaiter(now) {
 		return p
 	}
 	if lane := p.lane; lane.open > lane.closing || lane.fullLimit() == nil && !now.Before(lane.notBefore) {

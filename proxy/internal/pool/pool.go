@@ -50,6 +50,7 @@ type Backend struct {
 	since      time.Time // it was last taken or released
 	used       bool      // until then it does not age, or a short Lifetime would replace it over and over
 	tag        any
+	heldFor    *Client // while it is idle, for a moment
 }
 
 // Pool holds the backends of one database and role.
@@ -75,6 +76,8 @@ type Pool struct {
 	retries                int         // an attempt that began before the latest says nothing of the key
 	checkingKey            bool
 	keyChecked             time.Time
+	trial                  trial
+	backstopped            bool // endHolds will run
 	// unwelcome is set from the loss or refusal of a backend until a client gets one.
 	// Whoever has terminated the backends may want to drop the database, so none is opened unasked.
 	unwelcome bool
@@ -107,7 +110,9 @@ func (p *Pool) Acquire(c *Client, want Want, g *Grants) *Backend {
 	defer p.set.mu.Unlock()
 	c.want = want
 	p = p.routeFor(c, now)
-	if i := p.preferredBy(c); i >= 0 {
+	c.habit.returned(now)
+	// A hold that has just run out is for those who were waiting.
+	if i := p.preferredBy(c, now); i >= 0 && (p.waiters.length == 0 || p.idle[i].heldFor == c) {
 		return p.assign(p.takeIdle(i), c, now)
 	}
 	p.enqueue(c, now)
@@ -123,16 +128,26 @@ func (p *Pool) enqueue(c *Client, now time.Time) {
 	}
 }
 
-// preferredBy returns an index into p.idle, or -1 if the client accepts none.
-func (p *Pool) preferredBy(c *Client) int {
-	chosen, tagged := -1, false
+// preferredBy returns an index into p.idle, or -1 if the client can have none. Beyond its own it prefers one with
+// its tag, and then the most recently used, which is warm. In a busy pool it spares those whose clients may be right back.
+func (p *Pool) preferredBy(c *Client, now time.Time) int {
+	chosen, best := -1, 0
 	for i, b := range slices.Backward(p.idle) {
-		switch {
-		case chosen >= 0 && !c.hadLast(b) && (tagged || !c.wantsTagOf(b)), !c.accepts(b):
-		case c.hadLast(b):
-			return i
-		default:
-			chosen, tagged = i, c.wantsTagOf(b)
+		if b.heldFor == c || c.hadLast(b) && !b.isHeld(now) {
+			if c.accepts(b) {
+				return i
+			}
+			continue
+		}
+		score, recent := 1, p.trial.busy && now.Sub(b.since) < moment
+		if c.wantsTagOf(b) {
+			score++
+		}
+		if !recent {
+			score += 2
+		}
+		if (score > best || score == best && recent) && !b.isHeld(now) && c.accepts(b) {
+			chosen, best = i, score
 		}
 	}
 	return chosen
@@ -140,7 +155,7 @@ func (p *Pool) preferredBy(c *Client) int {
 
 func (p *Pool) takeIdle(i int) *Backend {
 	b := p.idle[i]
-	p.idle = slices.Delete(p.idle, i, i+1)
+	p.idle, b.heldFor = slices.Delete(p.idle, i, i+1), nil
 	return b
 }
 
@@ -157,18 +172,20 @@ func (p *Pool) Withdraw(c *Client) bool {
 	return c.queued && c.waitsIn.waiters.remove(c)
 }
 
-// Release gives a backend back. The tag stands for the state that it is in.
-func (p *Pool) Release(b *Backend, tag any, g *Grants) {
+// Release gives a backend back from a client. The tag stands for the state that it is in.
+func (p *Pool) Release(b *Backend, c *Client, tag any, g *Grants) {
 	p = b.pool
 	now := quickNow()
 	p.set.mu.Lock()
 	defer p.set.mu.Unlock()
 	p.limits[ofDatabase].totals.InUse += now.Sub(b.since)
-	if b.tag = tag; p.outworn(b, now) || p.owesAnother(now, now.Sub(b.opened)) {
+	b.tag = tag
+	if p.outworn(b, now) || p.owesAnother(now, now.Sub(b.opened)) {
 		p.close(b)
 		return
 	}
 	b.since, p.idle = now, append(p.idle, b)
+	p.hold(b, c, now)
 	if p.waiters.length > 0 {
 		p.dispatch(now, g)
 	}
@@ -240,9 +257,13 @@ func (p *Pool) update(change func()) {
 
 // dispatch gives idle backends to waiters, and opens backends for the rest.
 func (p *Pool) dispatch(now time.Time, g *Grants) {
-	for len(p.idle) > 0 && p.waiters.length > 0 {
-		c := p.waiters.popFor(p.idle[len(p.idle)-1])
-		switch i := p.preferredBy(c); {
+	for p.waiters.length > 0 {
+		free := p.lastFree(now)
+		if free < 0 {
+			break
+		}
+		c := p.waiters.popFor(p.idle[free])
+		switch i := p.preferredBy(c, now); {
 		case i >= 0:
 			p.grant(p.takeIdle(i), c, now, g)
 		case p.open < p.settings.Size && p.fullLimit() == nil:

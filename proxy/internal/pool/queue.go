@@ -32,8 +32,9 @@ type Owner interface{ Granted(*Backend, error) }
 type Client struct {
 	Owner Owner
 
-	want Want
-	last uint64 // a Backend.number, which keeps no closed backend in memory
+	want  Want
+	habit habit
+	last  uint64 // a Backend.number, which keeps no closed backend in memory
 
 	mayUseLane bool // set before any Acquire, and never changed
 

@@ -161,6 +161,6 @@ func take(t testing.TB, p *Pool) *Backend {
 
 func release(p *Pool, b *Backend, tag any) {
 	var g Grants
-	p.Release(b, tag, &g)
+	p.Release(b, &Client{}, tag, &g)
 	g.Deliver()
 }

@@ -7,6 +7,7 @@ import (
 
 	"github.com/pgherald/pgherald/proxy/internal/pgtext"
 	"github.com/pgherald/pgherald/proxy/internal/session/pipeline"
+	"github.com/pgherald/pgherald/proxy/internal/session/settings"
 )
 
 // The statements that a guard prepares: those of clears, and these.
@@ -32,6 +33,9 @@ type guard struct {
 	steps   []pipeline.Step
 	inBlock bool
 	exist   uint16 // bit n: fixed[n] is prepared on the backend
+	// statements make the last change of settings, which is often the next too.
+	change     [2]settings.Set
+	statements []string
 }
 
 func (g *guard) begin() {
@@ -60,7 +64,11 @@ func (g *guard) prepared(n int) {
 }
 
 // apply adds the statements that give the backend a client's settings.
-func (g *guard) apply(statements []string) {
+func (g *guard) apply(from, to settings.Set) {
+	if change := [2]settings.Set{from, to}; change != g.change {
+		g.change, g.statements = change, settings.Difference(from, to)
+	}
+	statements := g.statements
 	if len(statements) > 0 && !g.inBlock {
 		g.inBlock = true
 		g.control(begin, slices.ContainsFunc(statements, takesSnapshot))

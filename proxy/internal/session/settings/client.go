@@ -33,7 +33,8 @@ type Client struct {
 
 	// What was derived from those, and from which.
 	dialect     Set
-	dialectFrom [2]Set
+	dialectOf   Set
+	dialectFrom [2]Set // the parameters that it was told, and the settings that matter among the rest
 	traits      Traits
 	traitsFrom  Set
 
@@ -84,15 +85,17 @@ func (c *Client) Parameter(name string) string { return c.told.Get(name) }
 
 // Dialect returns the settings that decide what a statement's literals, and the constants made of them, mean.
 func (c *Client) Dialect() Set {
-	if from := [2]Set{c.told, c.current}; from != c.dialectFrom {
+	if c.dialectOf == c.current && c.dialectFrom[0] == c.told {
+		return c.dialect
+	}
+	c.dialectOf = c.current
+	unreported := c.current.only(func(name, _ string) bool { return slices.Contains(unreportedDialect, name) })
+	if from := [2]Set{c.told, unreported}; from != c.dialectFrom {
 		c.dialectFrom = from
-		values := c.current.only(func(name, _ string) bool { return slices.Contains(unreportedDialect, name) }).Values()
-		for name, value := range c.told.All() {
-			if slices.Contains(reportedDialect, name) {
-				values[name] = value
-			}
+		c.dialect = c.told.only(func(name, _ string) bool { return slices.Contains(reportedDialect, name) })
+		for name, value := range unreported.All() {
+			c.dialect = c.dialect.With(name, value)
 		}
-		c.dialect = Of(values)
 	}
 	return c.dialect
 }

@@ -113,7 +113,8 @@ func (s Set) replace(name, pair string) Set {
 
 // only returns the set of the pairs that are chosen.
 func (s Set) only(chosen func(name, value string) bool) Set {
-	var joined []byte
+	var buffer [256]byte
+	joined := buffer[:0]
 	for name, value := range s.All() {
 		if chosen(name, value) {
 			joined = append(append(append(append(joined, name...), 0), value...), 0)
