@@ -31,6 +31,7 @@ type mirror struct {
 	// These follow from the objects.
 	privatePlans bool
 	settingNames []string
+	foldsForGood bool
 }
 
 // builtins is what every backend of the server has.
@@ -57,7 +58,7 @@ func (m *mirror) read(ctx context.Context, connect func(context.Context) (*pgcon
 	view := View{
 		PrivatePlans: m.privatePlans, SettingNames: m.settingNames, extensions: m.builtins.extensions,
 		TypesVersion: m.types.version, DeclaresTypes: len(m.types.declared) > 0, PathMatters: m.types.pathMatters,
-		HasCode: len(m.objects.classes[functionClass].byID) > 0,
+		FoldsForGood: m.foldsForGood, HasCode: len(m.objects.classes[functionClass].byID) > 0,
 	}
 	if err == nil || errors.Is(err, errCutShort) {
 		view.Functions = m.library.Functions()
@@ -114,7 +115,18 @@ func (m *mirror) readChanges(ctx context.Context) error {
 	if typesErr != nil {
 		return typesErr
 	}
+	if err := m.readFolding(ctx); err != nil {
+		return err
+	}
 	return m.links.read(ctx, &m.conn, &m.library)
+}
+
+func (m *mirror) readFolding(ctx context.Context) error {
+	if !m.privatePlans {
+		m.foldsForGood = false
+		return nil
+	}
+	return m.conn.query(ctx, foldingSQL, func(r row) { m.foldsForGood = r.flag(0) })
 }
 
 // hasSameTypes reports whether one query shows that neither a function nor a declared type has changed since the last read.

@@ -154,6 +154,7 @@ const (
 	immutableColumn
 	setClauseColumn
 	computedDefaultColumn
+	jobSchemaColumn
 	treesColumn = languageColumn
 )
 
@@ -192,7 +193,7 @@ func (o *object) readFunction(r row, source *sqlscan.Source) {
 		tokens := sqlscan.Tokens(r[textColumn])
 		o.body, o.settings = readBody(tokens), settingsInSource(tokens)
 		o.folded = immutable && language != "aggregate"
-		if language == "plpgsql" {
+		if language == "plpgsql" && !r.flag(jobSchemaColumn) { // a migration that changes its types also replaces its functions
 			o.declares = declarationsIn(tokens)
 		}
 	case "c", "internal":

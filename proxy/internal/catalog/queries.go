@@ -56,7 +56,8 @@ var classQueries = [classCount]classQuery{
 			CASE WHEN pronargs-pronargdefaults<=1 AND (SELECT typtype='c' FROM pg_type WHERE oid=proargtypes[0])
 				THEN 'named' ELSE 'called' END,
 			CASE prokind WHEN 'a' THEN 'aggregate' ELSE lanname END, provolatile='i', array_to_string(proconfig, E'\n'),
-			proargdefaults::text~':funcformat [03]|SQLVALUEFUNCTION'` + wantedIDs + `pg_proc o ON o.oid=wanted
+			proargdefaults::text~':funcformat [03]|SQLVALUEFUNCTION',
+			pronamespace IS NOT DISTINCT FROM to_regnamespace('pgherald')` + wantedIDs + `pg_proc o ON o.oid=wanted
 			JOIN pg_language l ON l.oid=prolang`,
 	},
 	// Views, rules and policies are printed only if they have an effect by themselves. The rest is up to links.
@@ -124,6 +125,11 @@ const shapesSQL = `SELECT position::int, s.* FROM unnest($1::name[], $2::name[])
 
 // shapesAndFunctionsSQL adds the digest of the functions, at position 0.
 var shapesAndFunctionsSQL = shapesSQL + ` UNION ALL SELECT 0, 0, digest FROM ` + classQueries[functionClass].listSQL()
+
+// foldingSQL tells whether a domain, an index or a partition key calls an IMMUTABLE function that needs no argument, so that the call becomes its result.
+const foldingSQL = `SELECT EXISTS (SELECT FROM pg_proc p JOIN pg_depend d ON d.refclassid=p.tableoid AND d.refobjid=p.oid
+	WHERE p.oid>=16384 AND provolatile='i' AND pronargs=pronargdefaults AND (d.classid='pg_class'::regclass AND d.objsubid=0
+		OR d.classid='pg_constraint'::regclass AND (SELECT contypid<>0 FROM pg_constraint WHERE oid=d.objid)))`
 
 // dependenciesSQL has a result that changes when that of linksSQL may have, while the objects stay the same.
 const dependenciesSQL = `SELECT concat_ws(' ', (SELECT hash_array_extended(array_agg(xmin), 0) FROM pg_depend),

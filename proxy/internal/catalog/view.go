@@ -43,6 +43,8 @@ type View struct {
 	DeclaresTypes bool
 	// PathMatters is set if search_path decides which type such a declaration means.
 	PathMatters bool
+	// FoldsForGood is set if such a value may also stay where no DISCARD reaches: in the check of a domain or the expression of an index.
+	FoldsForGood bool
 	// HasCode is set if the database has functions of its own, whose plans a backend keeps.
 	HasCode bool
 	// SettingNames has up to 64 custom settings that functions and policies read, sorted and in lower case.

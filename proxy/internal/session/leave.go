@@ -52,6 +52,7 @@ func (s *Session) clean() {
 	}
 	check := func(_ [][]string, err error) { b.SpoilIf(err) }
 	if s.tx.Status() != txn.Idle {
+		s.client.MayUndo()
 		b.Ask([]string{"ROLLBACK"}, check)
 	}
 	if b.MayDefer() {

@@ -27,11 +27,23 @@ func (s *forwarder) begin(m *input.Message, found *sqlscan.Result) outcome {
 	if !m.Whole() && m.Kind != 'B' {
 		found = nil // only its start has been scanned
 	}
+	if s.backend.MustReplan(profile, found) && !s.tx.StillAborted() {
+		return s.replan(m)
+	}
 	s.backend.Runs(profile, found)
 	if found == nil || found.Count != found.Configures || len(found.Statements) > 0 {
 		s.tx.Root()
 	}
 	return done
+}
+
+// replan is the step that discards the backend's plans.
+func (s *forwarder) replan(m *input.Message) outcome {
+	if o := s.drain(); o != done {
+		return o
+	}
+	b := s.backend
+	return s.runFor(m, []string{backend.DiscardPlans}, func([][]string) { b.DiscardedPlans() })
 }
 
 // consultCatalog is the step that waits for a catalog that has been resting.
@@ -47,7 +59,7 @@ func (s *forwarder) consultCatalog() outcome {
 // place is the step that obtains a backend whose imprint suits the client. A transaction
 // that has only begun and configured itself can still move to another, as for SET LOCAL temp_buffers.
 func (s *forwarder) place(profile *backend.Client) outcome {
-	const callsForImprint = sqlscan.SetsPath | sqlscan.SetsTempBuffers
+	const callsForImprint = sqlscan.SetsPath | sqlscan.SetsIdentity | sqlscan.SetsTempBuffers
 	switch b := s.backend; {
 	case b == nil || b == s.placedOn:
 	case !s.tx.Begun():

@@ -115,9 +115,10 @@ func (b *State) HandTo(c *Client) Handover {
 	unwanted := b.residue.unwanted(c, h.Returning, b.client == c.ID)
 	if !h.Returning {
 		h.Close = b.Cache.ClearNamed()
-		if c.Stay == Transaction && !b.plans.suit(c) {
-			unwanted |= Plans
-		}
+		b.plans.inherited = b.plans.made
+	}
+	if c.Stay == Transaction && b.plans.inherited && !b.plans.suit(c) {
+		unwanted |= Plans
 	}
 	b.client = c.ID
 	if c.Stay != Transaction {
@@ -125,7 +126,7 @@ func (b *State) HandTo(c *Client) Handover {
 	}
 	b.guard.begin()
 	b.scrub(unwanted, c)
-	if !h.Returning && !b.plans.made {
+	if !b.plans.made {
 		b.plans = plans{alterations: c.Alterations}
 	}
 	if b.settings != c.Settings {

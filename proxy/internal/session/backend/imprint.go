@@ -12,40 +12,60 @@ const several = math.MaxUint64
 
 // imprint is what only the end of the process clears.
 //
-// PL/pgSQL fixes the types of a function's variables when it first compiles it, by the
-// catalog and the search_path of that moment. And temp_buffers cannot be set once a temporary table has been used.
+// PL/pgSQL compiles a function once, by the catalog, the search_path and some settings of that moment. Postgres
+// plans the expressions of a domain or an index once, with the results of IMMUTABLE functions. And temp_buffers
+// cannot be set once a temporary table has been used.
 type imprint struct {
 	client       uint64 // who has run code: 0, one client, or several
-	typesVersion uint64 // the catalog's, when the first did
-	path         settings.Set
-	pathMixed    bool // code has run under more than one
-	pathChanged  bool // in this transaction
-	usedTemp     bool
+	typesVersion uint64 // the catalog's when the first did, or 0 if types may have come and gone since
+	// These are the settings under which code has run.
+	path, compiler, identity uniform
+	pathChanged              bool // in this transaction
+	usedTemp                 bool
 	// revealed is set if its client has read its process id, and may signal that at any time.
 	revealed bool
 }
 
+// uniform is a value that has been the same whenever it was seen, unless it is mixed.
+type uniform struct {
+	value       settings.Set
+	seen, mixed bool
+}
+
+func (u *uniform) add(value settings.Set) {
+	u.mixed = u.mixed || u.seen && u.value != value
+	u.value, u.seen = value, true
+}
+
+func (u *uniform) is(value settings.Set) bool { return !u.mixed && u.value == value }
+
 func (i *imprint) add(c *Client) {
 	switch i.client {
 	case 0:
-		i.client, i.typesVersion, i.path = c.ID, c.Catalog.TypesVersion, c.Traits.Path
+		i.client, i.typesVersion = c.ID, c.Catalog.TypesVersion
 	case c.ID:
 	default:
 		i.client = several
 	}
-	i.pathMixed = i.pathMixed || i.pathChanged || i.path != c.Traits.Path
+	i.path.add(c.Traits.Path)
+	i.path.mixed = i.path.mixed || i.pathChanged
+	i.compiler.add(c.Traits.Compiler)
+	i.identity.add(c.Traits.Identity)
 }
 
 func (i *imprint) follow(found *sqlscan.Result) {
 	if found.Effects.Has(sqlscan.SetsPath) {
 		i.pathChanged = true
-		i.pathMixed = i.pathMixed || runsCode(found)
+		i.path.mixed = i.path.mixed || runsCode(found)
 	}
+	i.identity.mixed = i.identity.mixed || changesIdentity(found)
+	// A rollback removes the temporary schema, by which the read-back would tell.
+	i.usedTemp = i.usedTemp || found.Effects.Has(sqlscan.Pins) && found.Effects.Has(sqlscan.Creates)
 }
 
 // Suits reports whether its imprint could not change what a client is about to run.
 func (b *State) Suits(c *Client) bool {
-	i := &b.imprint
+	i, view := &b.imprint, c.Catalog
 	switch {
 	case i.revealed && b.client != c.ID:
 		return false
@@ -55,17 +75,22 @@ func (b *State) Suits(c *Client) bool {
 		return true
 	case c.NeedsUnused:
 		return false
-	case !c.Catalog.DeclaresTypes:
-		return true
-	case c.Stay == Session: // types and path may change before it first calls a function
+	case c.Stay == Session && (view.DeclaresTypes || view.FoldsForGood): // whatever it sets, it cannot move
 		return false
-	case i.typesVersion != c.Catalog.TypesVersion:
+	case view.DeclaresTypes && i.typesVersion != view.TypesVersion:
 		return false
-	case !c.Catalog.PathMatters || i.client == c.ID:
+	case i.client == c.ID: // as on Postgres, a client lives with its own
 		return true
+	case view.HasCode && !i.compiler.is(c.Traits.Compiler):
+		return false
+	case view.FoldsForGood && (!i.identity.is(c.Traits.Identity) || c.Effects.Has(identityEffects)):
+		return false
 	}
-	return !i.pathMixed && i.path == c.Traits.Path && !c.Effects.Has(sqlscan.SetsPath)
+	return !view.PathMatters || i.path.is(c.Traits.Path) && !c.Effects.Has(sqlscan.SetsPath)
 }
+
+// DoubtTypes records DDL that is rolled back, after functions may have been compiled by it.
+func (b *State) DoubtTypes() { b.imprint.typesVersion = 0 }
 
 // UsedTemp records that it has a temporary schema.
 func (b *State) UsedTemp() { b.imprint.usedTemp = true }

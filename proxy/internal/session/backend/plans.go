@@ -14,6 +14,8 @@ import (
 // clients share plans only if they also have the same role and custom settings.
 type plans struct {
 	made bool
+	// inherited is set if some are an earlier client's, which the present one may use only while it stays like that.
+	inherited bool
 	// dialect and identity are those under which they were made, unless that was under several.
 	dialect, identity    settings.Set
 	mixed, mixedIdentity bool
@@ -32,16 +34,20 @@ func (p *plans) add(c *Client) {
 
 func (p *plans) follow(found *sqlscan.Result) {
 	p.mixed = p.mixed || found.Effects.Has(sqlscan.SetsDialect|sqlscan.ComputesSQL)
-	p.mixedIdentity = p.mixedIdentity || found.Effects.Has(sqlscan.SetsIdentity|sqlscan.SetsCustom|sqlscan.SetsUnknown|sqlscan.SetsPath)
+	p.mixedIdentity = p.mixedIdentity || changesIdentity(found)
+}
+
+const identityEffects = sqlscan.SetsIdentity | sqlscan.SetsCustom | sqlscan.SetsUnknown | sqlscan.SetsPath
+
+// changesIdentity reports whether a text may change the role or a custom setting.
+func changesIdentity(found *sqlscan.Result) bool {
 	for _, statement := range found.Statements {
-		switch statement.Kind {
-		case sqlscan.ResetAll:
-			p.mixed = true
-		case sqlscan.Set, sqlscan.Reset, sqlscan.SetDefault, sqlscan.SetConfig:
-			p.mixed = p.mixed || settings.IsDialect(statement.Name)
-			p.mixedIdentity = p.mixedIdentity || settings.IsIdentity(statement.Name)
+		sets := statement.Kind >= sqlscan.Set && statement.Kind <= sqlscan.SetDefault || statement.Kind == sqlscan.SetConfig
+		if sets && settings.IsIdentity(statement.Name) {
+			return true
 		}
 	}
+	return found.Effects.Has(identityEffects)
 }
 
 // suit reports whether they may serve a client that has not made them.
@@ -57,4 +63,26 @@ func (p *plans) suit(c *Client) bool {
 	return !c.Strict || !p.mixedIdentity && p.identity == c.Traits.Identity
 }
 
-func (p *plans) discard() { *p = plans{alterations: p.alterations} }
+// MustReplan reports whether a client that has changed since it got the backend is about to meet an earlier client's plans.
+func (b *State) MustReplan(c *Client, found *sqlscan.Result) bool {
+	if !b.plans.inherited || found != nil && !runsCode(found) {
+		return false
+	}
+	after := b.plans
+	after.add(c)
+	if found != nil {
+		after.follow(found)
+	}
+	return after.mixed || c.Strict && after.mixedIdentity
+}
+
+// DiscardedPlans follows DISCARD PLANS.
+func (b *State) DiscardedPlans() {
+	b.plans.discard()
+	b.Cache.PlansDiscarded()
+}
+
+// discard leaves a change of settings in force that the transaction has already made.
+func (p *plans) discard() {
+	*p = plans{alterations: p.alterations, mixed: p.mixed, mixedIdentity: p.mixedIdentity}
+}

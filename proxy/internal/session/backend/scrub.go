@@ -8,6 +8,9 @@ import (
 // DiscardAll rids a backend of every kind of Residue, and of its cached statements. It commits at once.
 const DiscardAll = "DISCARD ALL"
 
+// DiscardPlans rids it of the plans of prepared statements, functions and foreign keys.
+const DiscardPlans = "DISCARD PLANS"
+
 // DiscardSequences rids it of what currval and lastval return.
 const DiscardSequences = "DISCARD SEQUENCES"
 
@@ -34,7 +37,7 @@ const (
 // clears has the statement for each kind of residue. The last fails if it finds something, and the backend is then closed.
 var clears = [...]string{
 	"SET SESSION AUTHORIZATION DEFAULT", "RESET ALL", "CLOSE ALL", "UNLISTEN *", "DISCARD TEMP", DiscardSequences,
-	"SELECT pg_catalog.pg_advisory_unlock_all()", "DISCARD PLANS",
+	"SELECT pg_catalog.pg_advisory_unlock_all()", DiscardPlans,
 	"SELECT pg_catalog.int4in(pg_catalog.textout(pg_catalog.textcat('left by another client: ', name)))" +
 		" FROM pg_catalog.pg_prepared_statement() WHERE from_sql",
 }
@@ -121,8 +124,7 @@ func (b *State) cleared(what Residue) {
 		b.DiscardedSequences()
 	}
 	if what&Plans != 0 {
-		b.plans.discard()
-		b.Cache.PlansDiscarded()
+		b.DiscardedPlans()
 	}
 }
 

@@ -11,7 +11,6 @@ import (
 
 // Expect tells the parts what a statement that is about to run may do out of sight of its command tags.
 func (c *Client) Expect(found *sqlscan.Result) {
-	c.ExpectEnd(found)
 	effects := found.Effects
 	for _, name := range found.Settings {
 		if !c.scanner.encodings.Same(name) || !c.Settings.MayChange(name) {
@@ -19,6 +18,7 @@ func (c *Client) Expect(found *sqlscan.Result) {
 		}
 	}
 	c.tx.MayHave(effects & (sqlscan.SetsUnknown | sqlscan.DefinesFunctions | sqlscan.Alters | sqlscan.Creates | sqlscan.SetsDialect))
+	c.ExpectEnd(found)
 	c.backend.Ran(found)
 	c.ranUnread = c.ranUnread || effects.Has(sqlscan.ComputesSQL|sqlscan.RunsUnread)
 	if effects.Has(sqlscan.ComputesSQL) {
@@ -56,10 +56,18 @@ func (c *Client) Expect(found *sqlscan.Result) {
 // ExpectEnd is the part of Expect that holds for each Execute of a portal.
 func (c *Client) ExpectEnd(found *sqlscan.Result) {
 	if found.Has(sqlscan.Rollback, sqlscan.RollbackTo, sqlscan.PrepareTransaction) {
-		c.Settings.MayUndo()
+		c.MayUndo()
 	}
 	if found.Has(sqlscan.Commit, sqlscan.Rollback, sqlscan.PrepareTransaction) {
 		c.tx.MayEndBlock()
+	}
+}
+
+// MayUndo follows an error or a rollback.
+func (c *Client) MayUndo() {
+	c.Settings.MayUndo()
+	if c.tx.Effects().Has(sqlscan.Alters) {
+		c.backend.DoubtTypes()
 	}
 }
 

@@ -195,7 +195,7 @@ func (c *Client) followCall(statement sqlscan.Statement, row []byte) {
 // Erred follows an error that the client is given. The watch may be nil.
 func (c *Client) Erred(w *Watch, frame []byte, code string) {
 	c.tx.Erred()
-	c.Settings.MayUndo()
+	c.MayUndo()
 	if code == "42804" && bytes.Contains(frame, []byte("\x00Rplpgsql_")) {
 		c.config.Catalog.Alter() // DDL that went past the proxy has left a stale plan
 	}

@@ -106,11 +106,6 @@ var (
 		xmloption xmlbinary extra_float_digits bytea_output default_text_search_config`)
 )
 
-// IsDialect reports whether a setting is part of Dialect.
-func IsDialect(name string) bool {
-	return slices.Contains(reportedDialect, reportedAs[name]) || slices.Contains(unreportedDialect, name)
-}
-
 // Report records that the client is told of parameters, and yields those that are news to it.
 func (c *Client) Report(parameters Set) iter.Seq2[string, string] {
 	news := parameters.Changes(c.told)

@@ -17,6 +17,8 @@ type Traits struct {
 	Identity Set
 	// Path has those that decide what an unqualified name means.
 	Path Set
+	// Compiler has those that PL/pgSQL reads when it compiles a function.
+	Compiler Set
 }
 
 // Traits returns those of the current settings.
@@ -36,7 +38,10 @@ func traitsOf(set Set) Traits {
 	before, _, inPath := strings.Cut(path, "pg_temp")
 	namesRole := !hasPath || strings.Contains(path, "$user")
 	return Traits{
-		Identity:    set.only(func(name, value string) bool { return IsIdentity(name) && value != afterReset }),
+		Identity: set.only(func(name, value string) bool { return IsIdentity(name) && value != afterReset }),
+		Compiler: set.only(func(name, value string) bool {
+			return strings.HasPrefix(name, "plpgsql.") && value != afterReset || name == "standard_conforming_strings" && value != "on"
+		}),
 		Path:        set.only(func(name, _ string) bool { return name == searchPath || namesRole && isPrivilege(name) }),
 		IdleTimeout: duration(set.Get("idle_session_timeout")), TempBuffers: set.Has("temp_buffers"),
 		TempInPath: inPath, TempFirst: inPath && !strings.Contains(before, ","),
