@@ -8,6 +8,9 @@
 // prefers it. Nobody is overtaken more often than there were clients before it,
 // plus one, so no wait is more than twice that of first come, first served.
 //
+// In a busy pool, a backend may instead wait a moment for the client that has
+// released it, while that raises the throughput (see hold.go). That adds about 10 ms to a wait at most.
+//
 // A client that accepts none of the idle backends gets a new one, in place of the longest idle if the pool is full.
 //
 // Pools share limits: those of a database, those of a role, and the budget of

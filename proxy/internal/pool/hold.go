@@ -8,12 +8,14 @@ import (
 // A change of client costs a scrub, which is a third of a short query. So a backend may wait a moment for the
 // client that has released it, if that has been prompt, although others are queued.
 const (
-	// moment is for how long, and how soon a client must have come back to count as prompt.
-	moment = 800 * time.Microsecond
+	// promptly is how soon a prompt client comes back.
+	promptly = 400 * time.Microsecond
+	// moment is for how long it is waited for. Where processors are scarce, it often has to wait for one itself.
+	moment = 3 * time.Millisecond
 	// backstop ends the holds of a pool in which nothing else happens.
 	backstop = 2 * time.Millisecond
 	// maxDelay is the wait in the queue up to which any prompt client may be waited for.
-	maxDelay = 5 * time.Millisecond
+	maxDelay = 10 * time.Millisecond
 	// requestLength is for how many transactions in a row a client that has paused is waited for, however long the queue.
 	requestLength = 8
 )
@@ -21,16 +23,16 @@ const (
 // habit is what a pool has seen of a client's timing.
 type habit struct {
 	released time.Time
-	// prompt has a bit for each of its latest returns, which is set if that was within a moment.
+	// prompt has a bit for each of its latest returns, which is set if that was prompt.
 	prompt uint8
 	credit uint8 // of requestLength
 }
 
 func (h *habit) returned(now time.Time) {
 	h.prompt <<= 1
-	if now.Sub(h.released) < moment {
+	if now.Sub(h.released) < promptly {
 		h.prompt |= 1
-	} else if now.Sub(h.released) > maxDelay {
+	} else if now.Sub(h.released) > moment {
 		h.credit = requestLength
 	}
 }

@@ -74,7 +74,7 @@ func TestNoWaitIsMoreThanTwiceTheFairOne(t *testing.T) {
 		for now := 1; now <= 20_000; now++ {
 			i, g := random.IntN(8), Grants{}
 			done := holding[i]
-			p.Release(done.backend, &Client{}, done.tag, &g) // for whom it is not held
+			p.Release(done.backend, &stranger, done.tag, &g)
 			next := players[g.first.client]
 			if next.backend, holding[i] = g.first.backend, next; now-next.asked > 2*next.fair {
 				t.Fatalf("of %d clients one waited for %d releases in place of %d", clients, now-next.asked, next.fair)

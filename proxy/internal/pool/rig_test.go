@@ -159,8 +159,11 @@ func take(t testing.TB, p *Pool) *Backend {
 	return newUser(t, p).ask(Want{}).get()
 }
 
+// stranger never comes back, so no backend is held for it.
+var stranger Client
+
 func release(p *Pool, b *Backend, tag any) {
 	var g Grants
-	p.Release(b, &Client{}, tag, &g)
+	p.Release(b, &stranger, tag, &g)
 	g.Deliver()
 }

@@ -41,6 +41,9 @@ func (s *preparer) materializeFor(m *input.Message, found *sqlscan.Result) outco
 		if st := s.client.Statements.Get(name); st != nil && b.Cache.Named(name) != st && !s.tx.StillAborted() {
 			return s.materialize(m, st, false)
 		}
+		if b.Cache.Named(name) == placeholder { // which must not run in its stead, if the query first ends the failed transaction
+			b.Close(name, pipeline.Undoing(b.Cache.SetNamed(name, nil)))
+		}
 	}
 	more, size := 0, 0
 	for _, statement := range found.Statements {

@@ -76,7 +76,7 @@ func TestEffects(t *testing.T) {
 		`SELECT temp, hold, listen FROM weather`:                       {},
 		`UPDATE t SET a = 'set_config(x, 1, false)'`:                   {},
 		`SET LOCAL app.x = 1; SET TRANSACTION READ ONLY`:               {SetsIdentity, nil},
-		`SELECT set_config($1, $2, true)`:                              {SetsIdentity, nil},
+		`SELECT set_config($1, $2, true)`:                              {SetsIdentity | SetsPath | SetsDialect, nil},
 		`COMMIT PREPARED 'x'`:                                          {},
 		`SELECT pg_advisory_xact_lock(1)`:                              {},
 		`SELECT set_config('a.b', '', true::pg_catalog.bool)`:          {SetsIdentity, nil},

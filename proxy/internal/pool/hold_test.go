@@ -1,0 +1,57 @@
+package pool
+
+import (
+	"math/rand/v2"
+	"testing"
+	"time"
+)
+
+// The clock is the test's own: a release takes a time that depends on whether backends are held.
+func TestHoldingGoesOnOnlyWhileItPays(t *testing.T) {
+	var tr trial
+	now, random := time.Unix(1, 0), rand.New(rand.NewPCG(1, 2))
+	shareHeld := func(with, without time.Duration) float64 {
+		held := 0
+		for i := range 200_000 {
+			cost := without
+			if tr.released(now, true) {
+				cost = with
+				if i >= 100_000 {
+					held++
+				}
+			}
+			now = now.Add(cost/2 + time.Duration(random.Int64N(int64(cost))))
+		}
+		return float64(held) / 100_000
+	}
+	for _, c := range []struct {
+		with, without time.Duration
+		least, most   float64
+	}{{40, 50, 0.9, 1}, {80, 50, 0, 0.1}, {40, 50, 0.9, 1}, {900, 1000, 0, 0}} {
+		if share := shareHeld(c.with*time.Microsecond, c.without*time.Microsecond); share < c.least || share > c.most {
+			t.Errorf("at %d µs with holding and %d without, %.2f of the releases were held", c.with, c.without, share)
+		}
+	}
+}
+
+func TestAHeldBackendIsItsClientsForAMomentOnly(t *testing.T) {
+	p := newServer(t).pool("db", "role", Settings{Size: 1})
+	owner, other := newUser(t, p), newUser(t, p)
+	b := owner.ask(Want{}).get()
+	other.ask(Want{})
+	holdUntil := func(end time.Time) {
+		p.set.mu.Lock()
+		defer p.set.mu.Unlock()
+		p.trial, owner.habit.prompt, owner.habit.credit = trial{began: end, holds: true}, 1, 1
+		b.since, p.idle = end, append(p.idle, b)
+		p.hold(b, &owner.Client, time.Now())
+	}
+	holdUntil(time.Now().Add(time.Hour))
+	if got := owner.ask(Want{}).get(); got != b || p.Stats().Waiting != 1 {
+		t.Fatal("its client has not got it back before the one that waits")
+	}
+	holdUntil(time.Now())
+	if other.get() != b {
+		t.Error("the one that waits has got another backend")
+	}
+}
