@@ -70,6 +70,7 @@ func (s *relay) guardFailed(err error) {
 // rewind makes the messages that Postgres has skipped the next to be read.
 func (s *relay) rewind() {
 	s.in.Rewind()
+	s.client.NextMessage()
 	s.tx.Rewind()
 	s.client.Statements.Unnamed.EndBatch()
 }

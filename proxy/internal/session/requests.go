@@ -97,6 +97,7 @@ var ofEarlierMessage = sqlscan.Result{Count: 1, Configures: 1}
 // consume follows a message that has been dealt with.
 func (s *forwarder) consume(m *input.Message) {
 	s.in.Consume(m)
+	s.client.NextMessage()
 	s.placedOn, s.refreshed, s.signal = nil, false, signal{}
 	s.notifier.joined, s.preparer.uncached = false, false
 }

@@ -23,6 +23,8 @@ type scanner struct {
 	streamed  func(*sqlscan.Result)
 	textEnded bool // that message's SQL has been seen to its end
 	blind     bool
+	// atHand is the result for the message at hand, until that is gone or would be read otherwise.
+	atHand *sqlscan.Result
 }
 
 func (s *scanner) scan(text []byte, complete bool) *sqlscan.Result {
@@ -120,6 +122,7 @@ func (c *Client) FollowCatalog() {
 	if old == nil || old.Edition == c.scanner.view.Edition {
 		return
 	}
+	c.scanner.atHand = nil
 	c.scanner.rescan(c.Statements.Unnamed.Inspect())
 	for _, name := range c.Statements.Names() {
 		c.scanner.rescan(c.Statements.Get(name))
@@ -145,10 +148,16 @@ var harmless = catalog.View{State: catalog.Complete, Edition: 1}
 // Catalog returns the view by which its statements are scanned.
 func (c *Client) Catalog() *catalog.View { return c.scanner.view }
 
-// Scan scans the SQL of a message, or its start. The result is valid until the next scan.
+// Scan scans the SQL of the message at hand, or its start. A message that has waited is not scanned again.
 func (c *Client) Scan(text []byte, complete bool) *sqlscan.Result {
-	return c.scanner.scan(text, complete)
+	if c.scanner.atHand == nil {
+		c.scanner.atHand = c.scanner.scan(text, complete)
+	}
+	return c.scanner.atHand
 }
+
+// NextMessage says that another message is at hand.
+func (c *Client) NextMessage() { c.scanner.atHand = nil }
 
 // ScanRest scans more of a message that is too long to hold.
 func (c *Client) ScanRest(data []byte, last bool) { c.scanner.stream(data, last) }
@@ -159,6 +168,7 @@ func (c *Client) Encodings() channels.Encodings { return c.scanner.encodings }
 // Told follows a ParameterStatus that it is sent.
 func (c *Client) Told(name, value string) {
 	s := &c.scanner
+	s.atHand = nil
 	switch name {
 	case "standard_conforming_strings":
 		s.dialect.BackslashQuotes = value == "off"
