@@ -85,17 +85,47 @@ func (f *flood) follow(c *client, interval time.Duration) (seen outcome, err err
 	return seen, nil
 }
 
-// bystanders times clients that have no part in a flood, before it and until its last listener has read it.
+// bystander is the waits of one kind of request in one round.
+type bystander struct {
+	title          string
+	before, during waits
+}
+
+// bystanders prints the medians of the rounds, and the worst round's p99.
 func bystanders(ctx context.Context, l *lab) error {
-	const listeners, payloads, readInterval, askInterval = 1000, 200, 50 * time.Millisecond, 10 * time.Millisecond
-	proxy, err := l.startPgherald(ctx, "--pool-size", "4")
+	samples, err := takeTurns("bystanders", []*lab{l}, func(l *lab) ([]bystander, error) { return bystandersRound(ctx, l) })
 	if err != nil {
 		return err
 	}
-	defer proxy.stop()
-	quiet, err := gather(ctx, proxy.port, 1, 1)
+	var rows []string
+	for i, kind := range samples[0][0] {
+		var worst float64
+		for _, round := range samples[0] {
+			worst = max(worst, round[i].during.p99())
+		}
+		before := median(samples[0], func(round []bystander) float64 { return round[i].before.p99() })
+		during := func(of func(waits) float64) float64 {
+			return median(samples[0], func(round []bystander) float64 { return of(round[i].during) })
+		}
+		rows = append(rows, fmt.Sprintf("| %s | %.1f ms | %.1f ms | %.1f ms | %.1f ms | %.1f ms |",
+			kind.title, before, during(waits.median), during(waits.p99), during(waits.longest), worst))
+	}
+	printTable([]string{"Bystander", "p99 before the flood", "Median during it", "p99", "Longest", "p99 of the worst round"}, rows)
+	return nil
+}
+
+// bystandersRound times clients that have no part in a flood, before it and until its last listener has read it.
+func bystandersRound(ctx context.Context, l *lab) ([]bystander, error) {
+	const listeners, quietListeners, payloads = 1000, 100, 200
+	const readInterval, askInterval = 50 * time.Millisecond, 10 * time.Millisecond
+	proxy, err := l.startPgherald(ctx, "--pool-size", "4")
 	if err != nil {
-		return err
+		return nil, err
+	}
+	defer proxy.stop()
+	quiet, err := gather(ctx, proxy.port, quietListeners, 1)
+	if err != nil {
+		return nil, err
 	}
 	defer quiet.close()
 	var all crowd
@@ -105,8 +135,9 @@ func bystanders(ctx context.Context, l *lab) error {
 	slow, errSlow := all.join(ctx, proxy.port, listeners, "LISTEN busy")
 	direct, errDirect := all.join(ctx, l.postgres.Port, 1, "SELECT 1")
 	if err := errors.Join(errDirect, errPlain, errListening, errSlow); err != nil {
-		return err
+		return nil, err
 	}
+	notifyQuiet := func() error { return errors.Join(quiet.publish(1), quiet.await(quiet.sent)) }
 	probes := []struct {
 		title    string
 		requests []func() error
@@ -114,7 +145,7 @@ func bystanders(ctx context.Context, l *lab) error {
 		{"`SELECT 1` straight on Postgres, which shows what the machine adds", running("SELECT 1", direct)},
 		{"`SELECT 1` of a client that listens to nothing", running("SELECT 1", plain[:1])},
 		{"`SELECT 1` of a quiet channel's listeners", running("SELECT 1", listening)},
-		{"That channel's notification, from NOTIFY to delivery", []func() error{func() error { return errors.Join(quiet.publish(1), quiet.await(quiet.sent)) }}},
+		{"That channel's notification, from NOTIFY to the last of 100 listeners", []func() error{notifyQuiet}},
 	}
 	beside := func(work func() error) ([]waits, error) {
 		ctx, cancel := context.WithCancel(ctx)
@@ -131,10 +162,9 @@ func bystanders(ctx context.Context, l *lab) error {
 		return results, errors.Join(err, group.Wait())
 	}
 
-	progress("bystanders: %d payloads to %d slow listeners", payloads, listeners)
 	before, err := beside(func() error { time.Sleep(*turn); return ctx.Err() })
 	if err != nil {
-		return err
+		return nil, err
 	}
 	f := &flood{publisher: plain[1]}
 	f.last.Store(payloads - 1)
@@ -157,14 +187,13 @@ func bystanders(ctx context.Context, l *lab) error {
 		return group.Wait()
 	})
 	if err != nil {
-		return err
+		return nil, err
 	}
-	var rows []string
+	results := make([]bystander, len(probes))
 	for i, probe := range probes {
-		rows = append(rows, fmt.Sprintf("| %s | %.1f ms | %.1f ms | %.1f ms | %.1f ms |", probe.title, before[i].p99(), during[i].median(), during[i].p99(), during[i].longest()))
+		results[i] = bystander{probe.title, before[i], during[i]}
 	}
-	printTable([]string{"Bystander", "p99 before the flood", "Median during it", "p99", "Longest"}, rows)
-	return nil
+	return results, nil
 }
 
 // endlessFlood publishes many times max_total_lag, faster than all listeners but one read.

@@ -9,8 +9,8 @@ import (
 	"github.com/pgherald/pgherald/listener"
 )
 
-// inlineWakes is how many subscribers the source's goroutine wakes by itself, those of small
-// channels first. So few cost less than the hand-over, and need not wait behind a long sweep.
+// inlineWakes is how many subscribers the source's goroutine wakes by itself, if their
+// channels are small. So few cost less than the hand-over to a sweeper.
 const inlineWakes = 8
 
 // A sweep of largeAudience sockets takes some twenty times senderHeadStart.
@@ -27,8 +27,10 @@ type database struct {
 	stop     context.CancelFunc
 	hurry    chan struct{} // signals that someone waits for a barrier
 
-	// These are the subscribers to wake at the next Flush, by itself and by the sweepers; the source's goroutine only.
-	prompt, woken []*Subscriber
+	// These belong to the source's goroutine.
+	prompt     []*Subscriber // the next Flush wakes them itself
+	woken      []*Subscriber // on their way to a line
+	needsSweep bool          // a line has grown since the last Flush
 
 	// mu guards what follows, and every channel, cursor and Subscriber of the
 	// database. It is taken before the listener's lock.
@@ -108,16 +110,31 @@ func (db *database) publish(ch *channel, frame []byte) {
 	}
 	clear(ch.caughtUp)
 	ch.caughtUp = ch.caughtUp[:0]
+	db.lineUp(&ch.line)
+}
+
+// lineUp moves the woken subscribers to a line of the sweepers.
+func (db *database) lineUp(l *line) {
+	if len(db.woken) == 0 {
+		return
+	}
+	db.router.sweepers.join(l, db.woken)
+	clear(db.woken)
+	db.woken = db.woken[:0]
+	db.needsSweep = true
 }
 
 // Flush wakes the subscribers that have got something since the last.
 func (db *database) Flush() {
-	if sweep(db.prompt); len(db.woken) > 0 {
-		db.router.sweepers.add(db.woken)
+	for _, s := range db.prompt {
+		s.sweep()
 	}
 	clear(db.prompt)
-	clear(db.woken)
-	db.prompt, db.woken = db.prompt[:0], db.woken[:0]
+	db.prompt = db.prompt[:0]
+	if db.needsSweep {
+		db.needsSweep = false
+		db.router.sweepers.start()
+	}
 }
 
 // Gap records a loss for every subscriber that listens.
@@ -145,6 +162,7 @@ func (db *database) tell(loss Loss, isNews func(*Subscriber) bool) (told int) {
 			told++
 		}
 	}
+	db.lineUp(&db.router.sweepers.losses)
 	db.mu.Unlock()
 	db.Flush()
 	return told

@@ -8,7 +8,8 @@
 // visits only the subscribers that had caught up, and hands them to a few
 // sweepers. A sweeper calls each one's wake function, which calls Read and writes
 // to a socket without blocking. Whatever arrives during a sweep joins the next
-// write, so the busier the channel, the cheaper each delivery.
+// write, so the busier the channel, the cheaper each delivery. Channels take
+// turns of equal work, so a quiet one does not wait for the sweep of a flooded one.
 //
 // The source is always read, so that no barrier and no quiet channel waits for a
 // slow subscriber. When the logs together pass their bound, the subscribers that

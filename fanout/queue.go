@@ -35,6 +35,7 @@ type channel struct {
 	last       time.Time
 	cursors    int       // active or not
 	caughtUp   []*cursor // the active cursors with nothing to read
+	line       line      // guarded by the sweepers' lock
 }
 
 func (ch *channel) append(frame []byte, sequence uint64) *entry {

@@ -29,6 +29,9 @@ type Subscriber struct {
 	wake   func()
 	queued atomic.Bool // a call of wake is on its way
 
+	bytesRead  atomic.Int64 // tells a sweeper how much work a wake was
+	nextInLine *Subscriber  // guarded by the sweepers' lock
+
 	// All below is guarded by db.mu.
 	armed       bool // the next notification calls wake
 	closed      bool
@@ -153,6 +156,7 @@ func (s *Subscriber) Read(dst []byte, limit int) ([]byte, *Loss) {
 	dst, count := s.take(dst, start+min(max(limit, 1), math.MaxInt-start), end)
 	if count > 0 {
 		s.db.router.counters.delivered.Add(count)
+		s.bytesRead.Add(int64(len(dst) - start))
 		s.stuckSince = time.Time{}
 	}
 	if len(s.losses) == 0 || len(s.queue) > 0 && s.queue[0].next.sequence < end {
