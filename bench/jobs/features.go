@@ -9,6 +9,18 @@ import (
 	"github.com/pgherald/pgherald/jobqueue"
 )
 
+func features(ctx context.Context, l *lab) error {
+	rates, err := l.compare(ctx, "Jobs with a unique key each, in a queue with both limits", "jobs/s",
+		contender{"plain", drainRate(ours(noKey))},
+		contender{"in pairs", drainRate(withFeatures(2))},
+		contender{"in chains of 10", drainRate(withFeatures(10))})
+	if err == nil {
+		ratio("in pairs / plain", rates[1], rates[0])
+		ratio("chains of 10 / plain", rates[2], rates[0])
+	}
+	return err
+}
+
 // withFeatures gives every job a unique key, and puts it in a chain of the given length, in which it waits for
 // a job from an earlier transaction. The queue has both limits, set so that only their cost shows.
 func withFeatures(length int) opener {

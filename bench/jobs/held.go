@@ -74,9 +74,11 @@ func claimCost(ctx context.Context, l *lab) error {
 	}{
 		{"beside 10,000 extended leases", "SELECT pgherald._extend_many(ids, attempts, '1 hour') FROM (%s, '1 ms')) c(ids, attempts)", 1},
 		{"40,000 into an old transaction", "SELECT pgherald._exchange('bench', ids, attempts, 0, '1s', false) FROM (%s)) c(ids, attempts)", 4},
+		{"beside 100,000 suspended jobs", `SELECT count(*) FROM (%s)) c(ids, attempts), unnest(ids, attempts) a(id, attempt),
+			pgherald.await_signal(id, attempt, id::text, '1 day')`, 10},
 	} {
 		err := l.inDatabase(ctx, "bench", func(pool *pgxpool.Pool) error {
-			if err := load(ctx, pool, 45_000, noKey); err != nil {
+			if err := load(ctx, pool, 5000+10_000*c.times, noKey); err != nil {
 				return err
 			}
 			before, err := claimOne(ctx, pool)
@@ -88,6 +90,9 @@ func claimCost(ctx context.Context, l *lab) error {
 					if _, err := pool.Exec(ctx, fmt.Sprintf(c.sql, "SELECT array_agg(id), array_agg(attempt) FROM pgherald.claim('bench', 10000")); err != nil {
 						return err
 					}
+				}
+				if _, err := pool.Exec(ctx, "SELECT pgherald._tick() FROM generate_series(1, 101)"); err != nil { // as a scheduler would have
+					return err
 				}
 				after, err := claimOne(ctx, pool)
 				fmt.Printf("  %-36s %10.2f ms against %.2f ms: %.2f x\n", c.name, after, before, after/before)

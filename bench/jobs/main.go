@@ -24,7 +24,7 @@ import (
 )
 
 var (
-	only     = flag.String("only", "throughput,latency,backlog,deep,enqueue,cost,held,held-keys", "the benchmarks to run")
+	only     = flag.String("only", "throughput,features,tenants,latency,backlog,deep,enqueue,cost,held,held-keys", "the benchmarks to run")
 	rounds   = flag.Int("rounds", 3, "turns for each contender")
 	jobCount = flag.Int("jobs", 50_000, "jobs in a round of throughput")
 	heldFor  = flag.Duration("held", time.Minute, "how long the benchmark held keeps its transaction open")
@@ -32,6 +32,7 @@ var (
 
 	benchmarks = map[string]func(context.Context, *lab) error{
 		"throughput": throughput, "latency": latency, "backlog": backlog, "deep": deepKey, "enqueue": enqueueRate, "cost": claimCost,
+		"features": features, "tenants": tenants,
 		"held":      held(map[string]opener{"pgherald": ours(noKey), "River": tunedRiver}),
 		"held-keys": held(map[string]opener{"a key each": ours(strconv.Itoa), "1,000 keys": ours(thousandKeys)}),
 	}

@@ -14,14 +14,10 @@ func throughput(ctx context.Context, l *lab) error {
 	rates, err := l.compare(ctx, fmt.Sprintf("%d no-op jobs, %d at once, from the worker's start until the last is recorded", *jobCount, slots), "jobs/s",
 		contender{"River", drainRate(tunedRiver)},
 		contender{"pgherald", drainRate(ours(noKey))},
-		contender{"pgherald, 1,000 keys", drainRate(ours(thousandKeys))},
-		contender{"pgherald, all features, in pairs", drainRate(withFeatures(2))},
-		contender{"pgherald, all features, chains of 10", drainRate(withFeatures(10))})
+		contender{"pgherald, 1,000 keys", drainRate(ours(thousandKeys))})
 	if err == nil {
 		ratio("pgherald / River", rates[1], rates[0])
 		ratio("1,000 keys / River", rates[2], rates[0])
-		ratio("in pairs / plain", rates[3], rates[1])
-		ratio("chains of 10 / plain", rates[4], rates[1])
 	}
 	return err
 }
