@@ -53,7 +53,7 @@ func (r *runner) drain(ctx context.Context) (worked bool, err error) {
 			return worked, err
 		}
 		worked = true
-		if len(r.results) > 0 {
+		if len(r.results) > 0 || r.hopeful && r.unfinished() < r.slots {
 			continue
 		}
 		select {

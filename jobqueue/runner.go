@@ -19,6 +19,12 @@ const (
 	recheckEvery = 250 * time.Millisecond
 	// maxBatchBytes keeps a batch's results far below the 256 MiB that one jsonb value can hold.
 	maxBatchBytes = 16 << 20
+	// With more free slots than these, Postgres works on the next claim while the handlers of the last one run.
+	// A tenant's new job waits for the claim in flight, and each job of a tenant takes longer to claim.
+	maxClaim       = 1000
+	maxTenantClaim = 500
+	// A batch of this size is started beside the next claim.
+	largeBatch = 200
 )
 
 // runner works one queue. It has one transaction in flight at a time, which stores every
@@ -40,6 +46,7 @@ type runner struct {
 	recheckNow bool
 	hopeful    bool // a claim may find something
 	timersAt   time.Time
+	hasTenants bool // the latest claim brought a job of a tenant
 }
 
 func newRunner(w *Worker, queue string, slots int) *runner {
@@ -142,6 +149,10 @@ func (r *runner) exchange(ctx, handlers context.Context, want int) (err error) {
 	later := r.holdBackResults()
 	defer func() { r.results = append(r.results, later...) }()
 	want = max(want-len(later), 0) // they keep their slots
+	want = min(want, maxClaim)
+	if r.hasTenants {
+		want = min(want, maxTenantClaim)
+	}
 	sent := time.Now()
 	timers := want > 0 && sent.Sub(r.timersAt) >= timersEvery
 	lost := map[claim]bool{}
@@ -173,7 +184,15 @@ func (r *runner) exchange(ctx, handlers context.Context, want int) (err error) {
 	if want > 0 {
 		r.hopeful = len(claimed) == want
 	}
-	r.start(handlers, claimed, sent)
+	if len(claimed) > 0 {
+		r.hasTenants = slices.ContainsFunc(claimed, func(a *attempt) bool { return a.tenant != "" })
+	}
+	r.running += len(claimed)
+	if r.hopeful && len(claimed) >= largeBatch {
+		go r.start(handlers, claimed, sent) // run waits for each of them
+	} else {
+		r.start(handlers, claimed, sent)
+	}
 	r.settle(lost)
 	return nil
 }
@@ -286,7 +305,6 @@ func (r *runner) start(handlers context.Context, claimed []*attempt, sent time.T
 		a.started, a.renewed = now, sent
 	}
 	r.leases.add(claimed)
-	r.running += len(claimed)
 	for i, a := range claimed {
 		go r.handle(contexts[i], a, r.finished)
 	}

@@ -49,6 +49,7 @@ type relayRunCommand struct {
 	AggregateColumn string `group:"Columns" placeholder:"aggregate_id" help:"What events are kept in order by."`
 	TypeColumn      string `group:"Columns" placeholder:"event_type" help:"The job's kind, or the end of the subject."`
 	PayloadColumn   string `group:"Columns" placeholder:"payload" help:"The job's arguments, or the message's body."`
+	MetaColumn      string `group:"Columns" placeholder:"NAME" help:"A JSON object for the job's meta, such as a trace's id."`
 
 	IgnoreTypes   []string `placeholder:"PATTERN" help:"Event types to pass over; * stands for any text."`
 	Backfill      bool     `help:"At the first start, also relay the rows that are in the table."`
@@ -96,7 +97,8 @@ func (c *relayRunCommand) relays(log *slog.Logger) ([]*outbox.Relay, error) {
 	flags := outbox.Config{
 		Name: c.Name, Table: c.Table, Mode: c.Mode, To: c.To, Routes: c.Routes, IgnoreTypes: c.IgnoreTypes,
 		IDColumn: c.IDColumn, AggregateColumn: c.AggregateColumn, TypeColumn: c.TypeColumn, PayloadColumn: c.PayloadColumn,
-		Backfill: c.Backfill, BackfillOrder: c.BackfillOrder, DeleteSent: c.DeleteSent, Redirect: c.Redirect, WarnWALMiB: c.WarnWALMiB,
+		MetaColumn: c.MetaColumn,
+		Backfill:   c.Backfill, BackfillOrder: c.BackfillOrder, DeleteSent: c.DeleteSent, Redirect: c.Redirect, WarnWALMiB: c.WarnWALMiB,
 		NATSSubject: c.NATSSubject, NATSIDPrefix: c.NATSIDPrefix, NATSCredentials: c.NATSCredentials, NATSCAFile: c.NATSCAFile,
 	}
 	configs := c.Relays

@@ -154,6 +154,7 @@ CREATE TABLE pgherald._tenants (
     keep_until    timestamptz NOT NULL,
     started       bigint NOT NULL DEFAULT 0, -- how many jobs it has started under a rate
     priority      int NOT NULL,
+    most_running  int,                  -- no more of its jobs are running; NULL: unknown
     queue         text COLLATE "C" NOT NULL,
     tenant        text COLLATE "C" NOT NULL,
     starts_at     timestamptz[] NOT NULL DEFAULT '{}', -- its recent starts, in groups: the time of a group's last,

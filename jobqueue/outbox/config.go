@@ -39,6 +39,8 @@ type Config struct {
 	TypeColumn string `toml:"type_column"`
 	// PayloadColumn defaults to "payload".
 	PayloadColumn string `toml:"payload_column"`
+	// MetaColumn holds a JSON object that becomes each job's meta. The default is none.
+	MetaColumn string `toml:"meta_column"`
 
 	// Backfill relays the rows that the table holds at the relay's first start.
 	Backfill bool `toml:"backfill"`
@@ -175,6 +177,9 @@ func (s *settings) resolveDestination() error {
 	}
 	if len(s.Routes) > 0 {
 		return errors.New("routes make jobs, so they cannot be used with a NATS destination")
+	}
+	if s.MetaColumn != "" {
+		return errors.New("meta_column fills the meta of jobs, so it cannot be used with a NATS destination")
 	}
 	s.nats = true
 	s.NATSSubject = cmp.Or(s.NATSSubject, s.Name)

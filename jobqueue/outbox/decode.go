@@ -29,7 +29,7 @@ type decoder struct {
 type layout struct {
 	names   []string
 	formats []format
-	places  [4]int // of the mapped columns; -1 for one that is missing
+	places  [5]int // of the mapped columns; -1 for one that is missing
 }
 
 // errDiverged means that the stream is not the one in which the checkpoint was made.
@@ -105,7 +105,7 @@ func formatOfType(name string) format {
 }
 
 func (d *decoder) newLayout(relation *pglogrepl.RelationMessage) *layout {
-	l := &layout{places: [4]int{-1, -1, -1, -1}}
+	l := &layout{places: [5]int{-1, -1, -1, -1, -1}}
 	for place, c := range relation.Columns {
 		l.names = append(l.names, c.Name)
 		l.formats = append(l.formats, d.formats[c.DataType])

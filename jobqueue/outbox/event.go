@@ -26,7 +26,7 @@ const (
 
 // event is one inserted row. A nil value is NULL.
 type event struct {
-	id, aggregate, eventType, payload []byte
+	id, aggregate, eventType, payload, meta []byte
 
 	// row returns all columns as a JSON object, for setting the row aside.
 	row func() []byte
@@ -46,16 +46,21 @@ type column struct {
 	present bool
 }
 
-// mapped holds a row's id, aggregate, type and payload, in that order.
-type mapped [4]column
+// mapped holds a row's id, aggregate, type, payload and meta, in that order.
+type mapped [5]column
 
-func (s *settings) mappedNames() [4]string {
-	return [4]string{s.IDColumn, s.AggregateColumn, s.TypeColumn, s.PayloadColumn}
+// mappedNames leaves out the meta if it has no column.
+func (s *settings) mappedNames() []string {
+	if s.MetaColumn == "" {
+		return []string{s.IDColumn, s.AggregateColumn, s.TypeColumn, s.PayloadColumn}
+	}
+	return []string{s.IDColumn, s.AggregateColumn, s.TypeColumn, s.PayloadColumn, s.MetaColumn}
 }
 
 // newEvent does the part of the mapping that is the same for all sources and destinations.
 func (s *settings) newEvent(columns mapped, row func() []byte) event {
-	e := event{id: columns[0].value, aggregate: columns[1].value, eventType: columns[2].value, payload: columns[3].value, row: row}
+	e := event{id: columns[0].value, aggregate: columns[1].value, eventType: columns[2].value, payload: columns[3].value,
+		meta: columns[4].value, row: row}
 	for i, name := range s.mappedNames() {
 		switch {
 		case !columns[i].present:

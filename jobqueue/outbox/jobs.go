@@ -34,8 +34,8 @@ func (s *sender) queueJobs(statements *pgx.Batch, events []event) {
 		if events[i].sendable() {
 			jobs = s.settings.appendJobs(jobs, &events[i])
 		}
-		// Routes multiply a batch, and a jsonb value has a limit.
-		if len(jobs) >= batchBytes {
+		// Routes multiply a batch. A job takes over 32 bytes, so this also stays below enqueue_many's 100,000.
+		if len(jobs) >= batchBytes/2 {
 			flush()
 		}
 	}
@@ -55,6 +55,10 @@ func (s *settings) appendJobs(dst []byte, e *event) []byte {
 	// Being one whole JSON value is also what keeps a payload inside its job.
 	if e.payload != nil && (!json.Valid(e.payload) || !utf8.Valid(e.payload)) {
 		e.problem = fmt.Sprintf("column %q is not valid JSON", s.PayloadColumn)
+		return dst
+	}
+	if e.meta != nil && !json.Valid(e.meta) {
+		e.problem = fmt.Sprintf("column %q is not valid JSON", s.MetaColumn)
 		return dst
 	}
 	before := len(dst)
@@ -94,6 +98,9 @@ func appendArgs(dst []byte, e *event, envelope bool) []byte {
 	payload := e.payload
 	if payload == nil {
 		payload = []byte("{}")
+	}
+	if e.meta != nil {
+		dst = append(append(dst, `,"meta":`...), e.meta...)
 	}
 	dst = append(dst, `,"args":`...)
 	if !envelope {

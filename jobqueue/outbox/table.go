@@ -121,7 +121,7 @@ func (l *link) inspectColumns(ctx context.Context) error {
 		return refuse("table %s has no column %q: set %s to one of %s",
 			l.table.name, name, flag, strings.Join(slices.Sorted(maps.Keys(attributes)), ", "))
 	}
-	flags := [4]string{"--id-column", "--aggregate-column", "--type-column", "--payload-column"}
+	flags := []string{"--id-column", "--aggregate-column", "--type-column", "--payload-column", "--meta-column"}
 	for i, name := range l.settings.mappedNames() {
 		switch a, found := attributes[name]; {
 		case !found:

@@ -176,7 +176,7 @@ BEGIN
     t := clock_timestamp();
     SELECT EXISTS (SELECT FROM pgherald._paused WHERE queue = q), EXISTS (SELECT FROM pgherald._limits WHERE queue = q),
            EXISTS (SELECT FROM pgherald._rounds WHERE queue = q), EXISTS (SELECT FROM pgherald._awaits WHERE queue = q),
-           EXISTS (SELECT FROM pgherald._waits WHERE predecessor = ANY (finished))
+           pgherald._any_job_has_waited() AND EXISTS (SELECT FROM pgherald._waits WHERE predecessor = ANY (finished))
                OR (SELECT true FROM pgherald._rechecks WHERE queue = q ORDER BY at DESC LIMIT 1), -- the dead are at the front
            pgherald._has_hints(mark, q),
            timers AND (mark.first_expiry <= t OR EXISTS (

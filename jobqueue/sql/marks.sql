@@ -87,13 +87,13 @@ END $$;
 -- _has_hints looks backwards, since the dead are at the front.
 CREATE OR REPLACE FUNCTION pgherald._has_hints(mark pgherald._marks, q text) RETURNS boolean LANGUAGE plpgsql STABLE AS $$
 BEGIN
-    RETURN EXISTS (SELECT FROM (
-        SELECT * FROM unnest(-2147483648 || mark.priorities, mark.priorities::bigint[] || 2147483648) s(first, next)
-        ORDER BY first DESC OFFSET 0
-    ) s, LATERAL (
-        SELECT FROM pgherald._hints
-        WHERE queue = q AND (priority, turn) >= (s.first, least(mark.first_hint, mark.look_back_to)) AND priority < s.next
-        ORDER BY priority DESC, turn DESC LIMIT 1) h);
+    -- Two probes, since a backward scan would not stop at a bound on both columns.
+    RETURN EXISTS (
+        SELECT FROM (SELECT * FROM unnest(-2147483648 || mark.priorities, mark.priorities::bigint[] || 2147483648) s(first, next)
+                     ORDER BY first DESC OFFSET 0) s
+        WHERE (SELECT true FROM pgherald._hints WHERE queue = q AND priority > s.first AND priority < s.next ORDER BY priority DESC LIMIT 1)
+           OR (SELECT true FROM pgherald._hints WHERE queue = q AND priority = s.first AND turn >= least(mark.first_hint, mark.look_back_to)
+               ORDER BY turn DESC LIMIT 1));
 END $$;
 
 -- _rewind is for heads that became ready with turns from that time on. Needs the queue's lock.

@@ -38,7 +38,14 @@ END $$;
 
 -- _make_room is for tenants whose attempts have ended. It returns how many had been full. Needs the queue's lock.
 CREATE OR REPLACE FUNCTION pgherald._make_room(q text, tenants text[]) RETURNS int LANGUAGE plpgsql AS $$
+DECLARE
+    full_ones text[] := ARRAY(
+        SELECT tenant FROM pgherald._tenants WHERE queue = q AND opens_at = 'infinity' ORDER BY priority DESC, turn DESC LIMIT cardinality(tenants) / 8);
 BEGIN
+    -- If few are full, that spares looking up each of a large batch.
+    IF cardinality(full_ones) < cardinality(tenants) / 8 THEN
+        tenants := ARRAY(SELECT unnest(full_ones) INTERSECT SELECT unnest(tenants));
+    END IF;
     -- coalesce leaves the planner only the primary key.
     RETURN pgherald._open_tenants(q, ARRAY(
         SELECT ctid FROM pgherald._tenants WHERE tenant = ANY (tenants) AND queue = q AND coalesce(opens_at, '-infinity') = 'infinity'));
@@ -48,8 +55,10 @@ END $$;
 -- tenant '' means that the limits have changed. Needs the queue's lock.
 CREATE OR REPLACE FUNCTION pgherald._wake_tenants(q text, news pgherald._tenant_news[]) RETURNS int LANGUAGE plpgsql AS $$
 DECLARE
-    -- A tenant that was idle goes before the busy ones. Not for ever, or a stream of new tenants could starve them.
-    head_start CONSTANT interval := '10 seconds';
+    -- New tenants go before the first in line, unless that has waited for long: a stream of them must not starve it.
+    head_start CONSTANT interval := (
+        SELECT least(latest - least(latest, (SELECT first_turn FROM pgherald._rounds WHERE queue = q)), '30 seconds') + '1 microsecond'
+        FROM (SELECT max(since) FROM unnest(news)) newest(latest));
     ended      text[] := ARRAY(SELECT tenant FROM unnest(news) WHERE priority IS NULL);
     opened     int;
 BEGIN
@@ -107,13 +116,14 @@ BEGIN
             SELECT ctid FROM pgherald._heads
             WHERE tenant = n.tenant AND queue = q AND state = n.ready AND (priority, due, id) >= (n.priority, n.first_due, n.first_id)
               AND priority <= worst AND (unique_key IS NULL OR xmax = '0' OR pgherald._lock_or_pass_over(ctid, id, attempt))
-            ORDER BY priority, due, id LIMIT greatest(0, least(share, free_places, free_starts)) FOR UPDATE SKIP LOCKED) AS heads
+            ORDER BY priority, due, id LIMIT greatest(0, least(share, max_running - running_now, free_starts)) FOR UPDATE SKIP LOCKED) AS heads
         FROM (
             SELECT *, ready AS ready, rate - (n.started - coalesce(starts_before[expired + 1], n.started)) AS free_starts,
-                   CASE WHEN max_running IS NOT NULL THEN max_running - (
-                       SELECT count(*) FROM pgherald._heads WHERE tenant = n.tenant AND queue = q AND state >= running) END AS free_places
+                   -- Far from the limit, an upper bound is as good as a count.
+                   CASE WHEN most_running::bigint + share < max_running THEN most_running WHEN max_running IS NOT NULL THEN (
+                       SELECT count(*) FROM pgherald._heads WHERE tenant = n.tenant AND queue = q AND state >= running) END AS running_now
             FROM (
-                SELECT n.ctid AS tid, n.tenant, priority, first_due, first_id, n.started, starts_at, starts_before,
+                SELECT n.ctid AS tid, n.tenant, priority, first_due, first_id, n.started, starts_at, starts_before, most_running,
                        CASE WHEN own.per IS NULL THEN usual.max_running ELSE own.max_running END AS max_running,
                        CASE WHEN own.per IS NULL THEN usual.rate ELSE own.rate END AS rate,
                        coalesce(own.per, usual.per, '1s') AS per,
@@ -131,11 +141,12 @@ BEGIN
         UPDATE pgherald._tenants n SET
             priority = coalesce(next.priority, s.priority), first_due = coalesce(next.due, s.first_due), first_id = coalesce(next.id, s.first_id),
             turn = CASE WHEN s.taken > 0 THEN served_at ELSE n.turn END,
+            most_running = s.running_now + s.taken,
             keep_until = t + greatest(s.per, '1 minute'),
             opens_at = CASE
                 WHEN next.id IS NULL THEN NULL
                 WHEN s.taken >= s.free_starts THEN coalesce(s.starts_at[s.expired + 1], t) + s.per
-                WHEN s.taken >= s.free_places THEN 'infinity'
+                WHEN s.running_now + s.taken >= s.max_running THEN 'infinity'
                 ELSE '-infinity' END,
             started = CASE WHEN s.counts THEN s.started + s.taken ELSE s.started END,
             starts_at = CASE WHEN s.counts THEN s.starts_at[s.expired + 1:s.groups - s.joins::int] || greatest(t, s.starts_at[s.groups])
@@ -203,8 +214,12 @@ BEGIN
             CONTINUE;
         END IF;
         plain_goes := coalesce(plain = best, false) AND (cardinality(tids) < room OR round.plain_turn < last_turn);
-        tids := tids[:room - plain_goes::int];
         share := room / (cardinality(tids) + plain_goes::int);
+        IF cardinality(tids) = room THEN
+            -- Not all can have a turn. In a large claim a turn is a few jobs, which share its cost.
+            share := least(8, greatest(1, room / 64));
+        END IF;
+        tids := tids[:room / share - plain_goes::int];
         IF plain_goes THEN
             part := pgherald._start(mark, q, share, best::bigint + 1, t, lease, claimer, under_limit);
             batch := pgherald._together(batch, part);
