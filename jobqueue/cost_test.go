@@ -15,20 +15,24 @@ import (
 // entriesRead returns the median of a few runs, each in a transaction of its own.
 func (f *fixture) entriesRead(sql string) int {
 	f.Helper()
-	const readSQL = `SELECT sum(pg_stat_get_xact_tuples_returned(oid)) FROM pg_class WHERE relnamespace = 'pgherald'::regnamespace`
 	counts := make([]int, 7)
 	for i := range counts {
-		f.OK(pgx.BeginFunc(f.Context(), f.pool, func(tx pgx.Tx) error {
-			var before int
-			f.OK(tx.QueryRow(f.Context(), readSQL).Scan(&before))
-			f.execIn(tx, sql)
-			f.OK(tx.QueryRow(f.Context(), readSQL).Scan(&counts[i]))
-			counts[i] -= before
-			return nil
-		}))
+		counts[i] = f.entriesReadOnce(sql)
 	}
 	slices.Sort(counts)
 	return counts[len(counts)/2]
+}
+
+func (f *fixture) entriesReadOnce(sql string) int {
+	f.Helper()
+	const readSQL = `SELECT sum(pg_stat_get_xact_tuples_returned(oid)) FROM pg_class WHERE relnamespace = 'pgherald'::regnamespace`
+	var before, after int
+	f.OK(pgx.BeginFunc(f.Context(), f.pool, func(tx pgx.Tx) error {
+		f.OK(tx.QueryRow(f.Context(), readSQL).Scan(&before))
+		f.execIn(tx, sql)
+		return tx.QueryRow(f.Context(), readSQL).Scan(&after)
+	}))
+	return after - before
 }
 
 const (
@@ -66,6 +70,45 @@ func TestTheCostOfAClaimDoesNotFollowAnOldTransaction(t *testing.T) {
 		if idle := f.entriesRead("SELECT pgherald.complete(id, attempt) FROM pgherald.claim('q', 1000);" + sql); idle > before {
 			t.Errorf("%s read %d entries of an empty queue", sql, idle)
 		}
+	}
+}
+
+func TestTheCostOfKeysDoesNotFollowAnOldTransaction(t *testing.T) {
+	f := aloneFixture(t)
+	const (
+		enqueue  = `SELECT pgherald.enqueue('q', 'k', key => i::text) FROM generate_series(1, 100) i;`
+		exchange = `SELECT pgherald._exchange('q', array_agg(id), array_agg(attempt), 100, '1 hour', false) FROM running;`
+	)
+	f.Exec(enqueue + enqueue + "CREATE TABLE running AS SELECT id, attempt FROM pgherald.claim('q', 100, '1 hour')")
+	const round = enqueue + exchange + "UPDATE running SET id = id + 100"
+	before := f.entriesRead(round)
+	f.execIn(f.begin(pgx.RepeatableRead), "SELECT pg_current_xact_id()")
+	for range 40 {
+		f.Exec(round)
+	}
+	if after := f.entriesRead(round); after > 2*before {
+		t.Errorf("read %d entries after 40 jobs of each key, and %d before", after, before)
+	}
+	f.Expect("5400", "SELECT count(*) FROM pgherald.jobs WHERE status = 'completed'")
+}
+
+// The search for a key's next job starts at the last one, which must not hide a job that has committed late.
+func TestALateCommitKeepsItsPlaceInItsKey(t *testing.T) {
+	f := newFixture(t)
+	for _, noticedBy := range []string{"SELECT 'nobody'", "SELECT pgherald._tick()"} {
+		tx := f.begin("")
+		late, err := Enqueue(t.Context(), tx, Spec{Queue: "q", Kind: "k", Key: "a"})
+		f.OK(err)
+		running := f.add(Spec{Key: "a"})
+		f.claims(running)
+		f.OK(tx.Commit(t.Context()))
+		last := f.add(Spec{Key: "a"})
+		f.Exec(noticedBy)
+		for _, next := range []int64{late, last} {
+			f.Expect("true", "SELECT id = $2 FROM pgherald._exchange('q', ARRAY[$1::bigint], '{1}', 9, '1h', false)", running, next)
+			running = next
+		}
+		f.complete(last)
 	}
 }
 

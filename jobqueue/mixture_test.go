@@ -12,17 +12,20 @@ var mixtures = flag.Int("mixtures", 2, "how many seeds the test of mixed calls t
 
 // Each of these names jobs that break a rule.
 const brokenRulesSQL = `SELECT string_agg(fault, ', ') FROM (
-	SELECT 'twins run: ' || array_agg(id)::text FROM pgherald.jobs WHERE status = 'in_progress' AND unique_key IS NOT NULL GROUP BY unique_key HAVING count(*) > 1
+	SELECT 'twins run: ' || array_agg(id)::text FROM pgherald._heads WHERE state >= 'running' AND unique_key IS NOT NULL GROUP BY unique_key HAVING count(*) > 1
 	UNION ALL
 	SELECT 'runs early: ' || h.id FROM pgherald._heads h JOIN pgherald._options o USING (id), unnest(after) p
-	WHERE state = 'running' AND pgherald._fate(p) <> 'completed') broken(fault)`
+	WHERE state = 'running' AND if_failed IS DISTINCT FROM 'run' AND pgherald._status(p) <> 'completed'
+	UNION ALL
+	SELECT 'over a limit: ' || tenant FROM pgherald._heads WHERE state >= 'running' AND tenant IS NOT NULL GROUP BY tenant HAVING count(*) > 2) broken(fault)`
 
-// Keys, unique keys and waits each order jobs. However they are mixed and managed, they never come to contradict each other.
+// Keys, unique keys, waits and tenants each order jobs. However they are mixed and managed, they never come to contradict each other.
 func TestNoMixtureOfCallsBreaksAnOrderOrStrandsAJob(t *testing.T) {
 	for seed := range *mixtures {
 		t.Run(strconv.Itoa(seed), func(t *testing.T) {
 			f := newFixture(t)
 			random := rand.New(rand.NewPCG(uint64(seed), 0))
+			f.OK(LimitTenants(t.Context(), f.pool, "q", Limits{MaxRunning: 2}))
 			var ids []int64
 			for range 30 {
 				f.Exec("SELECT pgherald.configure('keep_completed', '0'), pgherald._prune()")
@@ -52,7 +55,8 @@ func (f *fixture) callAtRandom(random *rand.Rand, ids []int64) []int64 {
 	oneOf := func(choices ...string) string { return choices[random.IntN(len(choices))] }
 	switch random.IntN(12) {
 	case 0, 1, 2, 3:
-		job := Spec{Key: oneOf("", "", "a", "b"), UniqueKey: oneOf("", "u", "u", "v")}
+		job := Spec{Key: oneOf("", "", "a", "b"), UniqueKey: oneOf("", "u", "u", "v"), Tenant: oneOf("", "s", "s", "t"),
+			IfFailed: IfFailed(oneOf("", "", "cancel", "run")), Priority: random.IntN(2)}
 		if random.IntN(3) == 0 {
 			job.After = AllOf(id)
 		}

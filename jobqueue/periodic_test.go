@@ -92,6 +92,39 @@ func TestAPeriodicJobFiresOnceHoweverManySchedulersTick(t *testing.T) {
 	f.Expect("0", "SELECT count(*) FROM pgherald.schedules")
 }
 
+func TestEveryFollowsTheCalendarOfItsZone(t *testing.T) {
+	f := newFixture(t)
+	for _, c := range [][3]string{ // in UTC
+		{"@every 1 month", "2024-02-10 00:00", "2024-02-29 23:00"},
+		{"@every 1 month", "2024-02-29 23:00", "2024-03-31 22:00"},
+		{"@every 3 months", "2090-04-02 00:00", "2090-06-30 22:00"},
+		{"@every 1 year", "2024-06-01 00:00", "2024-12-31 23:00"},
+		{"@every 1 day", "2024-03-30 23:00", "2024-03-31 22:00"},
+		{"@every 1 week", "2024-10-21 12:00", "2024-10-27 23:00"},
+		{"@every 24 hours", "2024-03-30 23:00", "2024-03-31 23:00"},
+	} {
+		f.Expect(c[2]+":00", "SELECT pgherald._cron_next($1, 'Europe/Berlin', ($2 || '+00')::timestamptz) AT TIME ZONE 'UTC'", c[0], c[1])
+	}
+	f.Refuses("22023", "no negative part", "SELECT pgherald.schedule('p', '@every 1 month -29 days', 'q', 'k')")
+}
+
+func TestBackslashSettingsChangeNoSchedule(t *testing.T) {
+	t.Parallel()
+	f := fixtureAt(t, emptyFixture(t).dsn+"&standard_conforming_strings=off").migrated()
+	f.Expect("true", "SELECT pgherald.schedule('p', '*/5  *	* * *', 'q', 'k') <= now() + '6 minutes'")
+}
+
+func TestTheSchedulerDoesNotPauseWhileSchedulesAreDue(t *testing.T) {
+	f := newFixture(t)
+	f.Exec(`SELECT pgherald.schedule(i::text, '@every 1 year', 'q', 'k', tenant => 't', meta => '{"a": 1}') FROM generate_series(1, 2100) i`)
+	f.Exec("UPDATE pgherald._schedules SET next_at = now()")
+	for range 2 {
+		f.Expect("true", "SELECT pgherald._tick() <= '0'")
+	}
+	f.Exec("SELECT pgherald._tick()")
+	f.Expect("2100", `SELECT count(*) FROM pgherald.jobs WHERE tenant = 't' AND meta = '{"a": 1}'`)
+}
+
 func TestAZoneMeansWhatItSaysOrIsRefused(t *testing.T) {
 	f := newFixture(t)
 	const call = "SELECT to_char(pgherald.schedule('s', '0 7 1 7 *', 'q', 'k', time_zone => $1) AT TIME ZONE 'UTC', 'HH24:MI')"

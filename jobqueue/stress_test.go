@@ -45,8 +45,10 @@ const earlySQL = `INSERT INTO early SELECT id FROM pgherald._options o, unnest(a
 const refreshSQL = `INSERT INTO refreshes SELECT $1, $2, (SELECT count(*) FROM changes WHERE id = $1), (SELECT count(*) FROM refreshes WHERE unique_key = $2)`
 
 const (
-	stressMaxRunning = 12
-	stressRate       = 20 // in 50 ms
+	stressMaxRunning       = 12
+	stressRate             = 20 // in 50 ms
+	stressTenantMaxRunning = 3
+	stressTenantRate       = 6 // in 50 ms
 )
 
 func playRole(role, dsn string) error {
@@ -98,7 +100,51 @@ func playRole(role, dsn string) error {
 		}
 		return errors.New("a failure, which may meet a duplicate")
 	})
+	Handle(w, "workflow", func(ctx context.Context, job *Job[any]) error { return playWorkflow(ctx, pool, job) })
 	return w.Run(ctx)
+}
+
+// playWorkflow has a step, a wait for the signal that is named after the job, and another step. Each step's
+// effect commits with it, at one of the isolation levels, and the wait's outcome is the job's result.
+func playWorkflow(ctx context.Context, pool *pgxpool.Pool, job *Job[any]) error {
+	step := func(name string) error {
+		return job.StepTx(ctx, name, nil, func(ctx context.Context, tx pgx.Tx) error {
+			_, err := tx.Exec(ctx, fmt.Sprintf("SET TRANSACTION ISOLATION LEVEL %s; INSERT INTO stepped VALUES (%d, '%s')", levels[rand.IntN(3)], job.ID, name))
+			return err
+		})
+	}
+	if err := step("charge"); err != nil {
+		return err
+	}
+	var payload int64
+	if _, err := job.AwaitSignal(ctx, strconv.FormatInt(job.ID, 10), 0, &payload); err != nil {
+		return err
+	}
+	if err := step("ship"); err != nil || rand.IntN(10) > 0 {
+		job.Result = payload
+		return err
+	}
+	return errors.New("a failure after the steps")
+}
+
+// runWorkflows enqueues workflows, and signals each a moment later, so that signals come before, during and after the suspension.
+func runWorkflows(ctx context.Context, conn *pgx.Conn, stopping *atomic.Bool) error {
+	for random := rand.New(rand.NewPCG(2, 0)); !stopping.Load(); {
+		id, err := Enqueue(ctx, conn, Spec{Queue: "q", Kind: "workflow", Tenant: "flow", Priority: -1, MaxAttempts: 10000})
+		if err != nil {
+			return err
+		}
+		time.Sleep(time.Duration(random.IntN(40)) * time.Millisecond)
+		err = pgx.BeginTxFunc(ctx, conn, pgx.TxOptions{IsoLevel: levels[random.IntN(3)]}, func(tx pgx.Tx) error {
+			_, err := Signal(ctx, tx, strconv.FormatInt(id, 10), id)
+			time.Sleep(time.Duration(random.IntN(40)) * time.Millisecond)
+			return err
+		})
+		if err != nil {
+			return err
+		}
+	}
+	return nil
 }
 
 // sent places a committed job's enqueue and commit on a clock that all enqueuers share.
@@ -112,14 +158,18 @@ func TestStress(t *testing.T) {
 		CREATE TABLE early (id bigint);
 		CREATE TABLE changes (id bigint, unique_key text);
 		CREATE TABLE refreshes (id bigint, unique_key text, changes bigint, place bigint);
-		CREATE TABLE starts (id bigint, at timestamptz, running bigint);
+		CREATE TABLE stepped (id bigint, name text);
+		CREATE TABLE starts (id bigint, tenant text, at timestamptz, running bigint, of_tenant bigint);
 		CREATE FUNCTION note_start() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN
-			INSERT INTO public.starts SELECT NEW.id, NEW.started_at, count(*) FROM pgherald._heads WHERE queue = 'q' AND state = 'running';
+			INSERT INTO public.starts SELECT NEW.id, NEW.tenant, NEW.started_at, count(*), count(*) FILTER (WHERE tenant = NEW.tenant)
+			FROM pgherald._heads WHERE queue = 'q' AND state = 'running' HAVING bool_or(id = NEW.id); -- unless the claim has turned it back
 			RETURN NULL;
 		END $$;
-		CREATE TRIGGER note_start AFTER INSERT OR UPDATE OF started_at ON pgherald._heads FOR EACH ROW WHEN (NEW.state = 'running') EXECUTE FUNCTION note_start();
+		CREATE CONSTRAINT TRIGGER note_start AFTER INSERT OR UPDATE OF started_at ON pgherald._heads INITIALLY DEFERRED
+			FOR EACH ROW WHEN (NEW.state = 'running') EXECUTE FUNCTION note_start();
 		SELECT pgherald.configure('retry_base', '10 ms'), pgherald.configure('retry_max', '50 ms')`)
 	f.OK(LimitQueue(t.Context(), f.pool, "q", Limits{MaxRunning: stressMaxRunning, Rate: stressRate, Per: 50 * time.Millisecond}))
+	f.OK(LimitTenants(t.Context(), f.pool, "q", Limits{MaxRunning: stressTenantMaxRunning, Rate: stressTenantRate, Per: 50 * time.Millisecond}))
 	self, err := os.Executable()
 	f.OK(err)
 	launch := func(role string) *cmdtest.Process {
@@ -160,6 +210,13 @@ func TestStress(t *testing.T) {
 		})
 	}
 
+	signaller := pgtest.Connect(t, f.dsn)
+	enqueuers.Go(func() {
+		if err := runWorkflows(t.Context(), signaller, &stopping); err != nil {
+			t.Error(err)
+		}
+	})
+
 	const takeoversSQL = "SELECT count(*) FROM pgherald._errors WHERE error LIKE 'the lease expired%'"
 	kills := 0
 	for began := time.Now(); time.Since(began) < *stressFor || kills < 2*len(roles) || f.Text(takeoversSQL) == "0"; kills++ {
@@ -194,12 +251,19 @@ func TestStress(t *testing.T) {
 	_, err = f.pool.CopyFrom(t.Context(), pgx.Identifier{"sent"}, []string{"id", "enqueuing", "committed"}, pgx.CopyFromRows(rows))
 	f.OK(err)
 	f.Exec("ANALYZE")
-	t.Logf("%d jobs, %d kills, %s takeovers; %s", len(rows), kills, f.Text(takeoversSQL), f.Text(`SELECT format('%s waited, %s duplicates, at most %s running',
-		(SELECT count(after) FROM pgherald._options), (SELECT count(*) - count(DISTINCT id) FROM changes), (SELECT max(running) FROM starts))`))
+	t.Logf("%d jobs, %d kills, %s takeovers; %s", len(rows), kills, f.Text(takeoversSQL), f.Text(`SELECT format('%s waited, %s duplicates, at most %s running, %s suspensions',
+		(SELECT count(after) FROM pgherald._options), (SELECT count(*) - count(DISTINCT id) FROM changes), (SELECT max(running) FROM starts),
+		(SELECT sum(attempt - 1 - jsonb_array_length(errors)) FROM pgherald.jobs WHERE kind = 'workflow'))`))
 	for fault, query := range map[string]string{
-		"lost, or not committed":                       "SELECT id FROM sent FULL JOIN (SELECT * FROM pgherald.jobs WHERE kind <> 'unique') j USING (id) WHERE status IS DISTINCT FROM 'completed' OR committed IS NULL",
-		"not one effect":                               "SELECT id FROM sent FULL JOIN effects USING (id) GROUP BY id HAVING count(place) <> 1 OR count(committed) <> 1",
-		"started before a predecessor":                 "SELECT id FROM early",
+		"lost, or not committed":       "SELECT id FROM sent FULL JOIN (SELECT * FROM pgherald.jobs WHERE kind NOT IN ('unique', 'workflow')) j USING (id) WHERE status IS DISTINCT FROM 'completed' OR committed IS NULL",
+		"not one effect":               "SELECT id FROM sent FULL JOIN effects USING (id) GROUP BY id HAVING count(place) <> 1 OR count(committed) <> 1",
+		"started before a predecessor": "SELECT id FROM early",
+		"missed its signal":            "SELECT id FROM pgherald.jobs WHERE kind = 'workflow' AND result IS DISTINCT FROM to_jsonb(id)",
+		"did not run each step once": `SELECT id FROM pgherald.jobs LEFT JOIN stepped USING (id) WHERE kind = 'workflow'
+			GROUP BY id HAVING string_agg(name, ' ' ORDER BY name) IS DISTINCT FROM 'charge ship'`,
+		"over its tenant's max_running": "SELECT id FROM starts WHERE of_tenant > " + strconv.Itoa(stressTenantMaxRunning),
+		"over its tenant's rate": `SELECT id FROM (SELECT id, at - lag(at, ` + strconv.Itoa(stressTenantRate) + `) OVER (PARTITION BY tenant ORDER BY at)
+			FROM starts WHERE tenant IS NOT NULL) apart(id, gap) WHERE gap < '50 ms'`,
 		"over max_running":                             "SELECT id FROM starts WHERE running > " + strconv.Itoa(stressMaxRunning),
 		"over the rate":                                "SELECT id FROM (SELECT id, at - lag(at, " + strconv.Itoa(stressRate) + ") OVER (ORDER BY at) FROM starts) apart(id, gap) WHERE gap < '50 ms'",
 		"unique, and not one effect":                   "SELECT id FROM (SELECT DISTINCT id, true AS asked FROM changes) c FULL JOIN refreshes USING (id) GROUP BY id HAVING count(place) <> 1 OR count(asked) <> 1",
@@ -232,6 +296,7 @@ func enqueueSome(ctx context.Context, conn *pgx.Conn, level pgx.TxIsoLevel, rand
 		if key := random.IntN(1 + random.IntN(40)); key > 0 {
 			specs[i].Key = strconv.Itoa(key)
 		}
+		specs[i].Tenant = []string{"", "a", "a", "b", "c"}[random.IntN(5)]
 		if random.IntN(20) == 0 {
 			specs[i].RunAt = time.Now().Add(50 * time.Millisecond)
 		}
@@ -254,7 +319,7 @@ func enqueueSome(ctx context.Context, conn *pgx.Conn, level pgx.TxIsoLevel, rand
 	}
 	if err == nil && random.IntN(3) == 0 {
 		_, err = tx.Exec(ctx, `INSERT INTO changes SELECT pgherald.enqueue('q', 'unique', to_jsonb($1::text), max_attempts => 10000,
-			run_at => clock_timestamp() + '10 ms', unique_key => $1, on_duplicate => $2, key => nullif($3, 0)::text, after => $4), $1`,
+			run_at => clock_timestamp() + '10 ms', unique_key => $1, on_duplicate => $2, key => nullif($3, 0)::text, after => $4, tenant => 'b'), $1`,
 			strconv.Itoa(random.IntN(8)), []string{"keep", "replace", "debounce"}[random.IntN(3)], -random.IntN(3), ids[:random.IntN(8)/7])
 	}
 	if err != nil {

@@ -196,6 +196,28 @@ func TestTheFeaturesOfVersion9GoOnAfterAnUpgrade(t *testing.T) {
 	f.claims(5, late)
 }
 
+func TestMigrateRepairsSequencesThatAMoveLeftBehind(t *testing.T) {
+	f := newFixture(t)
+	f.Expect("NULL", `SELECT string_agg(relname, ' ') FROM pg_class c WHERE relnamespace = 'pgherald'::regnamespace AND relkind = 'r'
+		AND NOT EXISTS (SELECT FROM pg_index WHERE indrelid = c.oid AND indisprimary)`)
+	f.OK(LimitQueue(t.Context(), f.pool, "q", Limits{MaxRunning: 1}))
+	first := f.add(Spec{Key: "a"})
+	second, third, removed := f.add(Spec{After: AllOf(first)}), f.add(Spec{Priority: 1}), f.add(Spec{})
+	f.Exec("SELECT pgherald.delete_job($1), pgherald.publish('c', 'm')", removed)
+	f.Exec("SELECT setval(oid, 1, false) FROM pg_class WHERE relnamespace = 'pgherald'::regnamespace AND relkind = 'S'")
+	f.claims(first)
+	f.complete(first)
+	const laggingSQL = "SELECT string_agg(name, ' ' ORDER BY name) FROM pgherald._lagging_sequences()"
+	f.Expect("pgherald._job_ids pgherald._message_ids pgherald._waits_used", laggingSQL)
+
+	f.migrated().Expect("NULL", laggingSQL)
+	f.claims(second)
+	f.complete(second)
+	f.claims(third)
+	f.Expect("true", "SELECT pgherald.enqueue('q', 'k') > $1", removed)
+	f.Exec("SELECT pgherald.publish('c', 'm')")
+}
+
 func TestARestoreWithoutDataOrGrantsIsRepaired(t *testing.T) {
 	for name, install := range map[string]func(*fixture){
 		"version 7": func(f *fixture) { f.installRelease(7) },

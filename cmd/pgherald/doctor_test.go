@@ -54,6 +54,8 @@ func TestDoctorSaysWhatToFix(t *testing.T) {
 		t.Fatal(err)
 	}
 	wantDoctor(t, 0, []string{"--upstream", dsn}, "warn job schema the schedule 's' does not fire: no such zone")
+	pgtest.Exec(t, dsn, "SELECT pgherald.enqueue('q', 'k'); ALTER SEQUENCE pgherald._job_ids RESTART")
+	wantDoctor(t, 1, []string{"--upstream", dsn}, "FAIL job schema a sequence is behind", "pgherald._job_ids", "fix: Run pgherald migrate")
 
 	standby := pgtest.Start(t, localpg.Options{StandbyOf: postgres, Settings: map[string]string{"wal_level": "replica"}})
 	relay := configFile(t, "[[relay]]\ntable = 'outbox'\nto = 'jobs:events'\nmode = 'wal'")

@@ -1,9 +1,9 @@
 package main
 
 import (
+	"cmp"
 	"context"
 	"encoding/json"
-	"errors"
 	"fmt"
 	"io"
 	"os"
@@ -27,12 +27,14 @@ type jobsCommand struct {
 
 	Enqueue jobsEnqueue `cmd:"" help:"Add a job and print its id."`
 	List    jobsList    `cmd:"" help:"List jobs, newest first."`
-	Show    jobsShow    `cmd:"" help:"Show a job with its arguments and errors."`
+	Show    jobsShow    `cmd:"" help:"Show a job with its arguments, steps and errors."`
 	Retry   jobsRetry   `cmd:"" help:"Run failed, cancelled or delayed jobs now."`
 	Cancel  jobsCancel  `cmd:"" help:"Cancel unfinished jobs."`
 	Delete  jobsDelete  `cmd:"" help:"Delete jobs that are not running."`
-	Limit   jobsLimit   `cmd:"" help:"Set or remove a queue's limits, which hold across all workers."`
+	Limit   jobsLimit   `cmd:"" help:"Set or remove the limits of a queue or its tenants, which hold across all workers."`
 	Limits  jobsLimits  `cmd:"" help:"List the limits of all queues."`
+	Tenants jobsTenants `cmd:"" help:"List a queue's tenants, those with the most jobs first."`
+	Signal  jobsSignal  `cmd:"" help:"Send a signal to the jobs that await it."`
 	Pause   jobsPause   `cmd:"" help:"Stop claims from a queue."`
 	Resume  jobsResume  `cmd:"" help:"Allow claims from a paused queue."`
 	Stats   jobsStats   `cmd:"" help:"Count the jobs of each queue."`
@@ -76,30 +78,61 @@ type jobsEnqueue struct {
 	UniqueKey   string        `help:"If a pending job of the queue has this, print its id and add none."`
 	OnDuplicate string        `enum:"keep,replace,debounce" default:"keep" help:"That job is kept, gets these arguments (replace), or these and this start (debounce)."`
 	After       []int64       `placeholder:"ID" help:"Start once all of these jobs have completed."`
+	IfFailed    string        `enum:"wait,cancel,run" default:"wait" help:"If one of those fails, this job waits for its retry, is cancelled, or runs."`
+	Tenant      string        `help:"Whose job it is. Tenants take turns."`
+	Meta        string        `placeholder:"JSON" help:"An object for middleware."`
 }
 
 // maxArgsInput leaves room for white space around the most that the schema accepts.
 const maxArgsInput = 16 << 20
 
-func (c *jobsEnqueue) Run(ctx context.Context, jobs *jobsCommand) (err error) {
-	args := []byte(c.Args)
-	if c.Args == "-" {
-		if args, err = io.ReadAll(io.LimitReader(os.Stdin, maxArgsInput+1)); err != nil {
-			return fmt.Errorf("read args: %w", err)
+// readJSON checks an argument, which is read from standard input if it is "-".
+func readJSON(name, argument string) (value json.RawMessage, err error) {
+	value = []byte(argument)
+	if argument == "-" {
+		value, err = io.ReadAll(io.LimitReader(os.Stdin, maxArgsInput+1))
+		if err != nil {
+			return nil, fmt.Errorf("read %s: %w", name, err)
 		}
 	}
-	if len(args) > maxArgsInput {
-		return errors.New("args must be at most 1048576 bytes of JSON")
+	if len(value) > maxArgsInput {
+		return nil, fmt.Errorf("%s must be at most 1048576 bytes of JSON", name)
 	}
-	if err := json.Unmarshal(args, new(json.RawMessage)); err != nil {
-		return fmt.Errorf("args must be JSON: %w", err)
+	if err := json.Unmarshal(value, new(json.RawMessage)); err != nil {
+		return nil, fmt.Errorf("%s must be JSON: %w", name, err)
+	}
+	return value, nil
+}
+
+// meta keeps each value's text, so that no number is rounded.
+func (c *jobsEnqueue) meta() (jobqueue.Meta, error) {
+	var fields map[string]json.RawMessage
+	if err := json.Unmarshal([]byte(cmp.Or(c.Meta, "{}")), &fields); err != nil {
+		return nil, fmt.Errorf("--meta must be a JSON object: %w", err)
+	}
+	meta := jobqueue.Meta{}
+	for name, value := range fields {
+		meta[name] = value
+	}
+	return meta, nil
+}
+
+func (c *jobsEnqueue) Run(ctx context.Context, jobs *jobsCommand) error {
+	args, err := readJSON("args", c.Args)
+	if err != nil {
+		return err
+	}
+	meta, err := c.meta()
+	if err != nil {
+		return err
 	}
 	if c.Delay < 0 {
 		return fmt.Errorf("--delay must not be negative, got %s", c.Delay)
 	}
-	job := jobqueue.Spec{Queue: c.Queue, Kind: c.Kind, Args: json.RawMessage(args), Key: c.Key, Priority: int(c.Priority),
+	job := jobqueue.Spec{Queue: c.Queue, Kind: c.Kind, Args: args, Key: c.Key, Priority: int(c.Priority),
 		RunAt: c.RunAt, MaxAttempts: int(c.MaxAttempts), DedupeKey: c.DedupeKey,
-		UniqueKey: c.UniqueKey, OnDuplicate: jobqueue.OnDuplicate(c.OnDuplicate), After: jobqueue.AllOf(c.After...)}
+		UniqueKey: c.UniqueKey, OnDuplicate: jobqueue.OnDuplicate(c.OnDuplicate), After: jobqueue.AllOf(c.After...),
+		IfFailed: jobqueue.IfFailed(c.IfFailed), Tenant: c.Tenant, Meta: meta}
 	if c.Delay > 0 {
 		job.RunAt = time.Now().Add(c.Delay)
 	}
@@ -142,7 +175,7 @@ func (c *jobsCommand) change(ctx context.Context, ids []int64, apply func(contex
 					return err
 				}
 				if !applied && done == "retried" && job.Status == "cancelled" {
-					return fmt.Errorf("job %d waits for one of %v that is cancelled or deleted, so no job was retried", id, job.After)
+					return fmt.Errorf("job %d waits for one of %v that is cancelled or deleted, or has failed, so no job was retried", id, job.After)
 				}
 				// Cancelling an earlier one may have cancelled this one, which waited for it.
 				if !applied && (job.Status != done || !slices.ContainsFunc(changed, func(c jobqueue.Record) bool { return slices.Contains(job.After, c.ID) })) {
@@ -183,52 +216,30 @@ func (c *jobsDelete) Run(ctx context.Context, jobs *jobsCommand) error {
 	})
 }
 
-type jobsLimit struct {
-	Queue      string        `arg:"" help:"Its limits are replaced. Without flags it has none."`
-	MaxRunning int32         `help:"The most jobs that may run at once."`
-	Rate       int32         `help:"The most attempts that may start within --per."`
-	Per        time.Duration `default:"1s" help:"The period of --rate."`
+type jobsSignal struct {
+	Name    string `arg:"" help:"The name that jobs await."`
+	Payload string `arg:"" optional:"" help:"JSON, or - to read it from standard input."`
 }
 
-func (c *jobsLimit) Run(ctx context.Context, jobs *jobsCommand) error {
-	return jobs.with(ctx, func(conn *pgx.Conn) error {
-		if err := jobqueue.LimitQueue(ctx, conn, c.Queue, jobqueue.Limits{MaxRunning: int(c.MaxRunning), Rate: int(c.Rate), Per: c.Per}); err != nil {
+func (c *jobsSignal) Run(ctx context.Context, jobs *jobsCommand) (err error) {
+	var payload any
+	if c.Payload != "" {
+		payload, err = readJSON("payload", c.Payload)
+		if err != nil {
 			return err
 		}
-		return jobs.printLimits(ctx, conn)
+	}
+	return jobs.with(ctx, func(conn *pgx.Conn) error {
+		first, err := jobqueue.Signal(ctx, conn, c.Name, payload)
+		if err != nil {
+			return err
+		}
+		outcome := "Sent."
+		if !first {
+			outcome = "Ignored: a signal of that name was sent before."
+		}
+		return jobs.print(map[string]any{"name": c.Name, "first": first}, []any{outcome})
 	})
-}
-
-type jobsLimits struct{}
-
-func (jobsLimits) Run(ctx context.Context, jobs *jobsCommand) error {
-	return jobs.with(ctx, func(conn *pgx.Conn) error { return jobs.printLimits(ctx, conn) })
-}
-
-func (c *jobsCommand) printLimits(ctx context.Context, conn *pgx.Conn) error {
-	type queueLimits struct {
-		Queue      string  `json:"queue"`
-		MaxRunning *int    `json:"max_running"`
-		Rate       *int    `json:"rate"`
-		Per        float64 `json:"per_seconds"`
-	}
-	rows, _ := conn.Query(ctx, "SELECT queue, max_running, rate, extract(epoch FROM per)::float8 FROM pgherald.limits ORDER BY queue") // rows carries the error
-	all, err := pgx.CollectRows(rows, pgx.RowToStructByPos[queueLimits])
-	if err != nil {
-		return err
-	}
-	table := [][]any{{"QUEUE", "MAX RUNNING", "RATE"}}
-	for _, limits := range all {
-		row := []any{limits.Queue, "", ""}
-		if limits.MaxRunning != nil {
-			row[1] = *limits.MaxRunning
-		}
-		if limits.Rate != nil {
-			row[2] = fmt.Sprintf("%d per %s", *limits.Rate, time.Duration(limits.Per*float64(time.Second)))
-		}
-		table = append(table, row)
-	}
-	return c.print(all, table...)
 }
 
 type jobsPause struct {

@@ -16,14 +16,15 @@ import (
 	"github.com/pgherald/pgherald/jobqueue"
 )
 
-var jobStatuses = []string{"pending", "in_progress", "completed", "failed", "cancelled"}
+var jobStatuses = []string{"pending", "in_progress", "completed", "failed", "cancelled", "blocked", "suspended"}
 
 type jobsList struct {
 	Queue     string `help:"Only this queue."`
-	Status    string `help:"Only pending, in_progress, completed, failed or cancelled."`
+	Status    string `help:"Only pending, in_progress, completed, failed or cancelled; or the pending that are blocked or suspended."`
 	Kind      string `help:"Only this kind."`
 	Key       string `help:"Only this key."`
 	UniqueKey string `help:"Only this unique key."`
+	Tenant    string `help:"Only this tenant."`
 	Before    int64  `placeholder:"ID" help:"Only lower ids, for the next page."`
 	Limit     int    `default:"50" min:"1" help:"The most jobs to list."`
 }
@@ -34,7 +35,7 @@ func (c *jobsList) Run(ctx context.Context, jobs *jobsCommand) error {
 	}
 	return jobs.with(ctx, func(conn *pgx.Conn) error {
 		found, err := jobqueue.List(ctx, conn, jobqueue.Filter{Queue: c.Queue, Status: c.Status, Kind: c.Kind, Key: c.Key,
-			UniqueKey: c.UniqueKey, Before: c.Before, Limit: c.Limit})
+			UniqueKey: c.UniqueKey, Tenant: c.Tenant, Before: c.Before, Limit: c.Limit})
 		if err != nil {
 			return err
 		}
@@ -64,12 +65,20 @@ func (c *jobsShow) Run(ctx context.Context, jobs *jobsCommand) error {
 		if err != nil {
 			return err
 		}
+		steps, err := jobqueue.Steps(ctx, conn, c.ID)
+		if err != nil {
+			return err
+		}
 		table := [][]any{
 			{"id", job.ID}, {"queue", job.Queue}, {"kind", job.Kind}, {"args", string(job.Args)}, {"key", job.Key},
 			{"status", job.Status}, {"attempt", job.Attempt}, {"max attempts", job.MaxAttempts}, {"priority", job.Priority},
 			{"created", job.CreatedAt}, {"run at", job.RunAt}, {"started", job.StartedAt}, {"finished", job.FinishedAt},
 			{"worker", job.Worker}, {"unique key", job.UniqueKey}, {"after", strings.Trim(fmt.Sprint(job.After), "[]")},
-			{"progress", string(job.Progress)}, {"result", string(job.Result)},
+			{"progress", string(job.Progress)}, {"result", string(job.Result)}, {"if failed", job.IfFailed}, {"blocked", job.Blocked},
+			{"tenant", job.Tenant}, {"meta", string(job.Meta)}, {"attempts left", job.AttemptsLeft}, {"awaited signal", job.AwaitedSignal},
+		}
+		for _, step := range steps {
+			table = append(table, []any{"step " + step.Name, string(step.Value)})
 		}
 		for _, failure := range job.Errors {
 			table = append(table, []any{fmt.Sprint("error ", failure.Attempt), failure.At})
@@ -77,7 +86,10 @@ func (c *jobsShow) Run(ctx context.Context, jobs *jobsCommand) error {
 				table = append(table, []any{" ", " " + strings.ReplaceAll(strings.TrimRight(line, "\r\n"), "\t", "    ")})
 			}
 		}
-		return jobs.print(job, table...)
+		return jobs.print(struct {
+			jobqueue.Record
+			Steps []jobqueue.SavedStep `json:"steps"`
+		}{job, steps}, table...)
 	})
 }
 
@@ -93,6 +105,9 @@ type queueRecord struct {
 	Completed   int64   `json:"completed"`
 	Cancelled   int64   `json:"cancelled"`
 	OldestReady float64 `json:"oldest_ready_seconds"`
+	Waiting     int64   `json:"waiting"`
+	Blocked     int64   `json:"blocked"`
+	Suspended   int64   `json:"suspended"`
 }
 
 func (jobsStats) Run(ctx context.Context, jobs *jobsCommand) error {
@@ -102,15 +117,17 @@ func (jobsStats) Run(ctx context.Context, jobs *jobsCommand) error {
 			return err
 		}
 		rows, _ := conn.Query(ctx, `SELECT queue, paused, pending, ready, in_progress, failed, completed, cancelled,
-			extract(epoch FROM oldest_ready)::float8 FROM pgherald.queue_stats()`) // rows carries the error
+			extract(epoch FROM oldest_ready)::float8, waiting, blocked, suspended FROM pgherald.queue_stats()`) // rows carries the error
 		queues, err := pgx.CollectRows(rows, pgx.RowToStructByPos[queueRecord])
 		if err != nil {
 			return err
 		}
 		age := func(seconds float64) time.Duration { return time.Duration(seconds) * time.Second }
-		table := [][]any{{"QUEUE", "PAUSED", "PENDING", "READY", "IN PROGRESS", "FAILED", "COMPLETED", "CANCELLED", "OLDEST READY"}}
+		table := [][]any{{"QUEUE", "PAUSED", "PENDING", "READY", "IN PROGRESS", "FAILED", "COMPLETED", "CANCELLED", "OLDEST READY",
+			"WAITING", "BLOCKED", "SUSPENDED"}}
 		for _, q := range queues {
-			table = append(table, []any{q.Queue, q.Paused, q.Pending, q.Ready, q.InProgress, q.Failed, q.Completed, q.Cancelled, age(q.OldestReady)})
+			table = append(table, []any{q.Queue, q.Paused, q.Pending, q.Ready, q.InProgress, q.Failed, q.Completed, q.Cancelled, age(q.OldestReady),
+				q.Waiting, q.Blocked, q.Suspended})
 		}
 		table = append(table, nil, []any{"Oldest transaction: " + age(oldest).String()})
 		return jobs.print(map[string]any{"queues": queues, "oldest_transaction_seconds": oldest}, table...)

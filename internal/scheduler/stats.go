@@ -33,6 +33,9 @@ type QueueStats struct {
 	InProgress  int64
 	Failed      int64
 	OldestReady time.Duration
+	Waiting     int64 // the pending jobs that wait for predecessors, none of which has failed
+	Blocked     int64 // those that wait for a failed one
+	Suspended   int64 // those that await a signal
 }
 
 // OldestTransactionSQL gives the age in seconds of the oldest transaction that holds
@@ -98,7 +101,7 @@ func (s *Supervisor) readStats(ctx context.Context, d *database) (Stats, error) 
 		return stats, err
 	}
 	rows, _ := conn.Query(ctx, // rows carries the error
-		"SELECT queue, paused, pending, ready, in_progress, failed, oldest_ready FROM pgherald.queue_stats(history => false)")
+		"SELECT queue, paused, pending, ready, in_progress, failed, oldest_ready, waiting, blocked, suspended FROM pgherald.queue_stats(false)")
 	stats.Queues, err = pgx.CollectRows(rows, pgx.RowToStructByPos[QueueStats])
 	return stats, err
 }

@@ -12,7 +12,7 @@ BEGIN
             ALTER VIEW IF EXISTS pgherald.schedules RESET (check_option);
             LOCK TABLE pgherald._schedules, pgherald._uniques, pgherald._jobs, pgherald._heads, pgherald._backlog, pgherald._hints,
                 pgherald._outcomes, pgherald._errors, pgherald._options, pgherald._waits, pgherald._rechecks, pgherald._removed,
-                pgherald._marks;
+                pgherald._marks, pgherald.relays;
             PERFORM set_config('lock_timeout', old_timeout, true);
             RETURN;
         EXCEPTION WHEN lock_not_available OR deadlock_detected THEN
@@ -32,9 +32,12 @@ DROP SEQUENCE pgherald._limits_used;
 
 -- Tools that move a database set the sequences that columns own. sql/sequences.sql sees to the rest.
 ALTER SEQUENCE pgherald._job_ids OWNED BY pgherald._jobs.id;
+ALTER SEQUENCE pgherald._message_ids OWNED BY pgherald._staged.id;
 
 ALTER TABLE pgherald._jobs ADD tenant text COLLATE "C", ADD meta jsonb;
 ALTER TABLE pgherald._schedules ADD tenant text, ADD meta jsonb;
+-- The rows in pg_trigger of a polling relay's triggers. Another version of one means that it was altered.
+ALTER TABLE pgherald.relays ADD trigger_versions jsonb;
 -- NULL is 'wait'.
 ALTER TABLE pgherald._options ADD if_failed text;
 ALTER TABLE pgherald._waits ADD if_failed text;

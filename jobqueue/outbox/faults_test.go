@@ -10,6 +10,61 @@ import (
 	"github.com/pgherald/pgherald/internal/testkit/pgtest"
 )
 
+func TestAPollingRelaySeesRowsThatAReplicaWrites(t *testing.T) {
+	t.Parallel()
+	for _, ddl := range []string{plainTable, partitionedTable} {
+		f := newFixture(t, modePoll, ddl)
+		f.start().stop()
+		// As the previous release left it.
+		f.exec("ALTER TABLE outbox ENABLE TRIGGER pgherald_relay_outbox; UPDATE pgherald.relays SET trigger_versions = NULL")
+		r := f.start()
+		f.exec("SET LOCAL session_replication_role = replica; INSERT INTO outbox (event_type) VALUES ('replicated')")
+		r.awaitRelayed(1)
+		f.wantKinds("replicated")
+	}
+}
+
+func TestATriggerThatWasBrieflyOffIsAGap(t *testing.T) {
+	t.Parallel()
+	const lose = "; INSERT INTO outbox (event_type) VALUES ('lost');"
+	for _, c := range []struct{ ddl, fault string }{
+		{plainTable, "ALTER TABLE outbox DISABLE TRIGGER ALL" + lose + "ALTER TABLE outbox ENABLE TRIGGER ALL"},
+		{plainTable, "ALTER TABLE outbox DISABLE TRIGGER USER" + lose + "ALTER TABLE outbox ENABLE ALWAYS TRIGGER pgherald_relay_outbox"},
+		{partitionedTable, "ALTER TABLE earliest DISABLE TRIGGER USER" + lose + "ALTER TABLE earliest ENABLE ALWAYS TRIGGER pgherald_relay_outbox"},
+		{partitionedTable, `CREATE TABLE late PARTITION OF outbox DEFAULT; ALTER TABLE late DISABLE TRIGGER USER;
+			INSERT INTO outbox (id, event_type) VALUES (500, 'lost'); ALTER TABLE late ENABLE TRIGGER USER`},
+	} {
+		f := newFixture(t, modePoll, c.ddl)
+		r := f.start()
+		f.exec(c.fault)
+		r.wantFailure("events may have been skipped", "trigger")
+		f.launch().wantFailure("events may have been skipped", "trigger")
+	}
+
+	// A new partition is none.
+	f := newFixture(t, modePoll, partitionedTable)
+	f.start().stop()
+	f.exec("CREATE TABLE late PARTITION OF outbox DEFAULT; DROP TABLE earliest; INSERT INTO outbox (id, event_type) VALUES (500, 'kept')")
+	f.start().awaitRelayed(1)
+}
+
+func TestAColumnFillsTheMetaOfJobs(t *testing.T) {
+	inBothModes(t, func(t *testing.T, mode string) {
+		for _, columnType := range []string{"jsonb", "text"} {
+			f := newFixture(t, mode, plainTable+"; ALTER TABLE outbox ADD trace "+columnType)
+			f.config.MetaColumn = "absent"
+			f.launch().wantFailure("--meta-column")
+			f.config.MetaColumn = "trace"
+			r := f.start()
+			f.exec(`INSERT INTO outbox (event_type, trace) VALUES ('a', '{"traceparent": "00-1"}'), ('b', '[1]'), ('c', NULL), ('d', 'null')`)
+			r.awaitRelayed(3)
+			f.want("SELECT concat(kind, meta) FROM pgherald.jobs ORDER BY id", `a{"traceparent": "00-1"}`, "c", "d")
+			f.want("SELECT reason FROM pgherald.relay_set_aside", "the job queue refuses it: meta must be a JSON object, got array")
+			r.stop()
+		}
+	})
+}
+
 func TestARowThatMovesBetweenPartitionsIsRelayedOnce(t *testing.T) {
 	inBothModes(t, func(t *testing.T, mode string) {
 		f := newFixture(t, mode, `

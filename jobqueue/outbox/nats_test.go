@@ -7,7 +7,6 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/nats-io/nats-server/v2/server"
 	"github.com/nats-io/nats.go"
 	"github.com/nats-io/nats.go/jetstream"
 
@@ -28,7 +27,7 @@ func wantMessages(t *testing.T, messages []jetstream.Msg, want ...string) {
 
 func TestRowsBecomeMessagesOrAreSetAside(t *testing.T) {
 	inBothModes(t, func(t *testing.T, mode string) {
-		broker := natstest.Start(t, func(o *server.Options) { o.MaxPayload = 4096 })
+		broker := natstest.Start(t, "max_payload: 4096")
 		if _, err := broker.Connect().CreateStream(t.Context(), jetstream.StreamConfig{Name: "MINE", Subjects: []string{"shop.>"}, MaxMsgSize: 1024}); err != nil {
 			t.Fatal(err)
 		}
@@ -119,9 +118,9 @@ func TestARowThatNoStreamCoversIsSetAside(t *testing.T) {
 func TestTheBrokersLoginAndCertificateAreChecked(t *testing.T) {
 	t.Parallel()
 	authority := testcert.NewAuthority(t)
-	broker := natstest.Start(t, func(o *server.Options) {
-		o.Username, o.Password, o.TLSConfig, o.TLSTimeout, o.AuthTimeout = "relay", "right-one", authority.Issue(t).ServerConfig(), 60, 60
-	})
+	certificate := authority.Issue(t)
+	broker := natstest.Start(t, `authorization { user: "relay", password: "right-one", timeout: 60 }`,
+		fmt.Sprintf("tls { cert_file: %q, key_file: %q, timeout: 60 }", certificate.CertFile, certificate.KeyFile))
 	url := func(password string) string {
 		return fmt.Sprintf("tls://relay:%s@%s", password, strings.TrimPrefix(broker.URL, "nats://"))
 	}

@@ -22,8 +22,12 @@ func (*pollSource) check(context.Context) error { return nil }
 // establish creates the trigger, or renews it if the payload is in another column now.
 func (p *pollSource) establish(ctx context.Context, started bool) error {
 	if started {
-		if current, err := p.verifyTrigger(ctx); err != nil || current {
+		current, err := p.verifyTrigger(ctx)
+		if err != nil {
 			return err
+		}
+		if current {
+			return p.alterTrigger(ctx, "")
 		}
 	}
 	if err := errors.Join(p.require(ctx, p.table.name, "TRIGGER"), p.requireFunction(ctx, "pgherald._relay_capture")); err != nil {
@@ -33,7 +37,7 @@ func (p *pollSource) establish(ctx context.Context, started bool) error {
 	if p.table.partitioned {
 		when = fmt.Sprintf("WHEN (current_setting(%s, true) IS DISTINCT FROM 'arrived')", moveSetting(p.settings.Name))
 	}
-	_, err := p.conn.Exec(ctx, briefLockWait+fmt.Sprintf(
+	err := p.alterTrigger(ctx, fmt.Sprintf(
 		"CREATE OR REPLACE TRIGGER %s AFTER INSERT ON %s FOR EACH ROW %s EXECUTE FUNCTION pgherald._relay_capture(%s, %s)",
 		objectName(p.settings.Name), p.table.name, when, quoteLiteral(p.settings.Name), quoteLiteral(p.settings.PayloadColumn)))
 	if err != nil {
@@ -60,20 +64,6 @@ func (p *pollSource) verify(ctx context.Context) error {
 		_, err := p.verifyTrigger(ctx)
 		return err
 	})
-}
-
-// verifyTrigger also reports whether the trigger has this configuration's arguments.
-func (p *pollSource) verifyTrigger(ctx context.Context) (current bool, err error) {
-	var enabled bool
-	err = p.conn.QueryRow(ctx, `
-		SELECT coalesce(bool_or(tgrelid = $1) AND bool_and(tgenabled IN ('O', 'A')), false),
-		       coalesce(bool_and((tgqual IS NOT NULL) = $5 AND tgargs = convert_to($3, getdatabaseencoding()) || '\x00' || convert_to($4, getdatabaseencoding()) || '\x00'), false)
-		FROM pg_trigger WHERE tgname = $2 AND tgrelid = ANY ($1::oid || ARRAY(SELECT relid::oid FROM pg_partition_tree($1::oid)))`,
-		p.table.oid, objectName(p.settings.Name), p.settings.Name, p.settings.PayloadColumn, p.table.partitioned).Scan(&enabled, &current)
-	if err == nil && !enabled {
-		err = p.gap("the trigger %s on %s was dropped or disabled", objectName(p.settings.Name), p.table.name)
-	}
-	return current, err
 }
 
 func (p *pollSource) run(ctx context.Context, to *sender) error {

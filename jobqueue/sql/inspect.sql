@@ -129,4 +129,29 @@ BEGIN
     ORDER BY s.pending + s.in_progress DESC, s.tenant;
 END $$;
 
-CALL pgherald._publish('queue_stats', 'tenant_stats');
+-- _finished_since sums up, for the metrics, the jobs that have finished within the period and that the snapshot `seen` did not show.
+-- A bucket is the number of bounds below a duration, or -1 without one.
+CREATE OR REPLACE FUNCTION pgherald._finished_since(period interval, seen pg_snapshot, bounds float8[])
+RETURNS TABLE (queue text, kind text, status text, run_bucket int, wait_bucket int, count bigint, run_seconds float8, wait_seconds float8)
+LANGUAGE plpgsql STABLE AS $$
+#variable_conflict use_column
+DECLARE
+    latest CONSTANT bigint := pg_snapshot_xmax(pg_current_snapshot())::text;
+BEGIN
+    RETURN QUERY SELECT queue, kind, status::text, coalesce(width_bucket(run, bounds), -1), coalesce(width_bucket(wait, bounds), -1),
+        count(*), coalesce(sum(run), 0), coalesce(sum(wait), 0)
+    FROM (
+        SELECT q AS queue, j.kind, status,
+               CASE WHEN status <> 'cancelled' THEN date_part('epoch', o.finished_at - o.started_at) END AS run,
+               CASE WHEN o.attempt = 1 THEN date_part('epoch', o.started_at - least(greatest(j.run_at, j.created_at), o.started_at)) END AS wait
+        FROM pgherald._finished_queues() q, unnest(enum_range(NULL::pgherald._outcome)) ended(status), LATERAL (
+            SELECT id, attempt, started_at, finished_at FROM pgherald._outcomes
+            WHERE queue = q AND status = ended.status AND finished_at >= now() - period
+              -- xmin lacks the epoch that a snapshot counts with.
+              AND pg_visible_in_snapshot((latest - ((latest - xmin::text::bigint) & 4294967295))::text::xid8, seen) IS NOT TRUE OFFSET 0) o,
+            LATERAL (SELECT kind, run_at, created_at FROM pgherald._jobs WHERE id = o.id OFFSET 0) j
+        OFFSET 0) finished
+    GROUP BY 1, 2, 3, 4, 5;
+END $$;
+
+CALL pgherald._publish('queue_stats', 'tenant_stats', '_finished_since');

@@ -27,6 +27,12 @@ SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET bytea_output = hex SE
 DECLARE
     followed regclass := (SELECT source FROM pgherald.relays WHERE name = TG_ARGV[0]);
 BEGIN
+    -- A subscription that moves the whole database brings the copies along.
+    IF current_setting('session_replication_role') = 'replica' THEN
+        IF EXISTS (SELECT FROM pg_subscription_rel WHERE srrelid = 'pgherald._relay_pending'::regclass) THEN
+            RETURN NULL;
+        END IF;
+    END IF;
     IF followed IS DISTINCT FROM TG_RELID THEN
         IF NOT EXISTS (SELECT FROM pg_partition_ancestors(TG_RELID) WHERE relid = followed) THEN
             IF TG_NARGS = 0 OR NOT pgherald._relay_follows(TG_ARGV[0], TG_RELID) THEN

@@ -2,6 +2,7 @@ package web
 
 import (
 	"context"
+	"errors"
 	"log"
 	"net/http"
 	"strconv"
@@ -20,7 +21,7 @@ func metricsHandler(m *monitor.Monitor, errorLog *log.Logger) http.Handler {
 	registry := prometheus.NewRegistry()
 	registry.MustRegister(
 		collectors.NewGoCollector(), collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}),
-		relaymetrics.Collector(m.Relays...), &collector{monitor: m},
+		relaymetrics.Collector(m.Relays...), &collector{monitor: m, finished: newFinishedJobs()},
 	)
 	return promhttp.HandlerFor(registry, promhttp.HandlerOpts{ErrorLog: errorLog, ErrorHandling: promhttp.ContinueOnError, MaxRequestsInFlight: 8})
 }
@@ -91,7 +92,7 @@ var (
 	streamResets   = declare("event_stream_resets_total", "How often a stream was told to load its state again.", "reason")
 	streamRefusals = declare("event_stream_refusals_total", "Requests for a stream that were refused.", "status")
 
-	jobs              = declare("jobs", "Jobs that are pending, ready (a part of pending), in_progress or failed.", "database", "queue", "state")
+	jobs              = declare("jobs", "Jobs by state. ready, waiting, blocked and suspended are parts of pending.", "database", "queue", "state")
 	oldestReady       = declare("jobs_oldest_ready_seconds", "How long a ready job has waited for a worker.", "database", "queue")
 	oldestTransaction = declare("jobs_oldest_transaction_seconds", "The age of the oldest transaction, which keeps vacuum from clearing the queues.", "database")
 	jobsUp            = declare("jobs_up", "1 if every database with the job schema gave its figures.")
@@ -103,13 +104,15 @@ var (
 
 // collector reads the server's own counters at each scrape, so that metrics cost the relay nothing.
 type collector struct {
-	monitor *monitor.Monitor
+	monitor  *monitor.Monitor
+	finished *finishedJobs // under mu
 
 	mu                                       sync.Mutex // held for a scrape
 	pools, databases, listened, jobs, queues labelLimit
 }
 
-func (*collector) Describe(out chan<- *prometheus.Desc) {
+func (c *collector) Describe(out chan<- *prometheus.Desc) {
+	c.finished.describe(out)
 	for _, m := range allMetrics {
 		out <- m.description
 	}
@@ -125,6 +128,7 @@ func (c *collector) Collect(out chan<- prometheus.Metric) {
 	c.collectGateways(values)
 	c.collectStreams(values)
 	c.collectJobs(values)
+	c.finished.collect(out)
 	for _, limit := range []*labelLimit{&c.pools, &c.databases, &c.listened, &c.jobs, &c.queues} {
 		limit.endScrape()
 	}
@@ -235,6 +239,7 @@ func (c *collector) collectStreams(values samples) {
 
 func (c *collector) collectJobs(values samples) {
 	databases, err := c.monitor.Queues(context.Background())
+	err = errors.Join(err, c.finished.update(c.monitor.Jobs, databases))
 	values.add(jobsUp, oneIf(err == nil))
 	for _, d := range databases {
 		if d.ReportedElsewhere {
@@ -251,6 +256,9 @@ func (c *collector) collectJobs(values samples) {
 			database, queue := c.queues.labels(d.Database, q.Queue)
 			values.add(jobs, float64(q.Pending), database, queue, "pending")
 			values.add(jobs, float64(q.Ready), database, queue, "ready")
+			values.add(jobs, float64(q.Waiting), database, queue, "waiting")
+			values.add(jobs, float64(q.Blocked), database, queue, "blocked")
+			values.add(jobs, float64(q.Suspended), database, queue, "suspended")
 			values.add(jobs, float64(q.InProgress), database, queue, "in_progress")
 			values.add(jobs, float64(q.Failed), database, queue, "failed")
 			values.add(oldestReady, q.OldestReady.Seconds(), database, queue)

@@ -1,14 +1,22 @@
-// Package natstest gives tests a real NATS server with JetStream, in their own process.
+// Package natstest gives tests a real NATS server with JetStream. tools.mod pins its version, and keeps it out of the main module.
 package natstest
 
 import (
+	"fmt"
+	"net"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"runtime"
+	"strings"
+	"sync"
 	"testing"
 
-	"github.com/nats-io/nats-server/v2/server"
 	"github.com/nats-io/nats.go"
 	"github.com/nats-io/nats.go/jetstream"
 
 	"github.com/pgherald/pgherald/internal/localpg"
+	"github.com/pgherald/pgherald/internal/testkit/cmdtest"
 	"github.com/pgherald/pgherald/internal/testkit/pgtest"
 )
 
@@ -17,36 +25,41 @@ type Broker struct {
 	URL string
 
 	t       testing.TB
-	options server.Options
-	server  *server.Server
+	config  string // the file's path
+	process *cmdtest.Process
 }
 
-// Start returns once the server accepts connections. Each adjust may change its options.
-func Start(t testing.TB, adjust ...func(*server.Options)) *Broker {
+// program builds the server, unless Go's cache has it, and returns its path.
+var program = sync.OnceValues(func() (string, error) {
+	_, source, _, _ := runtime.Caller(0)
+	build := exec.Command("go", "tool", "-C", filepath.Dir(source), "-modfile=tools.mod", "-n", "nats-server")
+	build.Stderr = os.Stderr
+	path, err := build.Output()
+	return strings.TrimSpace(string(path)), err
+})
+
+// Start returns once the server accepts connections. The settings are further lines of its configuration file.
+func Start(t testing.TB, settings ...string) *Broker {
 	t.Helper()
 	port, err := localpg.FreePort()
 	if err != nil {
 		t.Fatal(err)
 	}
-	b := &Broker{t: t, options: server.Options{
-		Host: "127.0.0.1", Port: port, JetStream: true, StoreDir: t.TempDir(), NoLog: true, NoSigs: true,
-		JetStreamMaxStore: 1 << 30, JetStreamMaxMemory: 1 << 26,
-	}}
-	for _, change := range adjust {
-		change(&b.options)
+	address, dir := net.JoinHostPort("127.0.0.1", fmt.Sprint(port)), t.TempDir()
+	b := &Broker{URL: "nats://" + address, t: t, config: filepath.Join(dir, "nats.conf")}
+	config := fmt.Sprintf("listen: %q\njetstream { store_dir: %q, max_file_store: 1GB, max_memory_store: 64MB }\n", address, dir)
+	if err := os.WriteFile(b.config, []byte(config+strings.Join(settings, "\n")), 0o600); err != nil {
+		t.Fatal(err)
 	}
 	b.Restart()
-	t.Cleanup(b.Stop)
-	b.URL = "nats://" + b.server.Addr().String()
 	return b
 }
 
 // Stop shuts the server down and keeps its streams.
 func (b *Broker) Stop() {
-	if b.server != nil {
-		b.server.Shutdown()
-		b.server.WaitForShutdown()
-		b.server = nil
+	if b.process != nil {
+		_ = b.process.Stop() // its exit status after a signal differs between versions
+		b.process = nil
 	}
 }
 
@@ -54,15 +67,12 @@ func (b *Broker) Stop() {
 func (b *Broker) Restart() {
 	b.t.Helper()
 	b.Stop()
-	started, err := server.NewServer(b.options.Clone())
+	path, err := program()
 	if err != nil {
-		b.t.Fatal(err)
+		b.t.Fatalf("build nats-server: %v", err)
 	}
-	b.server = started
-	started.Start()
-	if !started.ReadyForConnections(pgtest.Patience) {
-		b.t.Fatal("the NATS server did not start")
-	}
+	b.process = cmdtest.LaunchCommand(b.t, exec.Command(path, "--config", b.config))
+	b.process.AwaitLog("Server is ready")
 }
 
 // Connect returns a client that lasts until the test ends or the server stops.
