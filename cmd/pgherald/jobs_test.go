@@ -85,7 +85,8 @@ func TestJobsCommands(t *testing.T) {
 	check(true, `\nshop +- +9 per 1s +acme\n$`, "jobs", "limit", "shop", "--tenant", "acme", "--rate", "9")
 	check(false, "--tenant must not be empty", "jobs", "limit", "shop", "--tenant", "")
 	check(true, `\nacme +1 +0 +- +- +9 per 1s\n$`, "jobs", "tenants", "shop")
-	pgtest.Exec(t, dsn, `SELECT pgherald.save_step(id, attempt, 'charge', '7'), pgherald.await_signal(id, attempt, 'paid') FROM pgherald.claim('shop', 1)`)
+	pgtest.Exec(t, dsn, `SELECT pgherald.save_step(id, attempt, 'charge', '7') FROM pgherald.claim('shop', 1);
+		SELECT pgherald.await_signal(8, 1, 'paid')`)
 	check(true, `^ID .*\n8 .*\n$`, "jobs", "list", "--status", "suspended", "--tenant", "acme")
 	check(true, `(?s)if failed +run\n.*tenant +acme\nmeta +\{"n": 12345678901234567890\}\n.*awaited signal +paid\nstep charge +7\n`, "jobs", "show", "8")
 	check(true, "^Sent", "jobs", "signal", "paid", "-")

@@ -197,7 +197,7 @@ DECLARE
 BEGIN
     -- A number beyond the snapshot comes from another cluster.
     WITH due AS (
-        DELETE FROM pgherald._unseen WHERE noted_by > '0'
+        DELETE FROM pgherald._unseen WHERE noted_by > '0' AND noted_by IS DISTINCT FROM pg_current_xact_id_if_assigned()
           AND (noted_by < pg_snapshot_xmin(pg_current_snapshot()) OR noted_by > pg_snapshot_xmax(pg_current_snapshot())) RETURNING id)
     SELECT array_agg(DISTINCT id) INTO ids FROM due;
     IF ids IS NOT NULL THEN
