@@ -55,8 +55,11 @@ type Events struct {
 
 	mu      sync.Mutex
 	stats   EventsStats
-	streams sync.WaitGroup // added to under mu, while ctx lives
+	streams sync.WaitGroup // and their pumps; a stream is added under mu, while ctx lives
+
 	resumes atomic.Uint64
+	spares  atomic.Int32 // goroutines that wait at toSpare
+	toSpare chan *eventStream
 }
 
 // EventsStats are the state of an Events, and its counters since it was made.
@@ -70,7 +73,7 @@ type EventsStats struct {
 // NewEvents returns an Events that does nothing until Run is called.
 func NewEvents(router *Router, options EventsOptions) *Events {
 	options.MaxStreams = cmp.Or(options.MaxStreams, 20000)
-	return &Events{router: router, options: options, stats: EventsStats{
+	return &Events{router: router, options: options, toSpare: make(chan *eventStream), stats: EventsStats{
 		Resets:   map[string]uint64{published.Pruned: 0, published.Rewound: 0, published.Unknown: 0},
 		Refusals: map[int]uint64{http.StatusBadRequest: 0, http.StatusUnauthorized: 0, http.StatusForbidden: 0, http.StatusServiceUnavailable: 0},
 	}}

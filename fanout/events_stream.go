@@ -13,8 +13,11 @@ import (
 // keepAliveInterval is at most how long a stream is silent. Proxies commonly give up after 30 or 60 seconds.
 const keepAliveInterval = 15 * time.Second
 
+// maxSparePumps is how many goroutines wait for the next stream that is woken.
+const maxSparePumps = 512
+
 // eventStream is one browser's stream. While it is idle, one goroutine waits for its
-// end. A wake starts a second, which writes until nothing is left.
+// end. A wake borrows a second, which writes until nothing is left.
 type eventStream struct {
 	events   *Events
 	ctx      context.Context
@@ -79,7 +82,7 @@ func (s *eventStream) run() {
 	s.mu.Lock()
 	s.keepAlive = time.AfterFunc(keepAliveInterval/2+rand.N(keepAliveInterval/2), s.remind)
 	s.mu.Unlock()
-	s.pumps.Go(s.pump)
+	s.startPump()
 	s.out.body.await()
 }
 
@@ -112,14 +115,39 @@ func (s *eventStream) wake() {
 	switch s.state {
 	case pumpIdle:
 		s.state = pumpBusy
-		s.pumps.Go(s.pump)
+		s.startPump()
 	case pumpBusy:
 		s.state = pumpWokenAgain
 	case pumpWokenAgain, pumpEnded:
 	}
 }
 
+// startPump prefers a goroutine that has pumped before: a new one spends a fifth of a delivery on growing its stack.
+func (s *eventStream) startPump() {
+	s.pumps.Add(1)
+	select {
+	case s.events.toSpare <- s:
+	default:
+		s.events.streams.Go(func() { s.events.pumpAndStay(s) })
+	}
+}
+
+func (e *Events) pumpAndStay(s *eventStream) {
+	for s != nil {
+		s.pump()
+		s = nil
+		if e.spares.Add(1) <= maxSparePumps {
+			select {
+			case s = <-e.toSpare:
+			case <-e.ctx.Done():
+			}
+		}
+		e.spares.Add(-1)
+	}
+}
+
 func (s *eventStream) pump() {
+	defer s.pumps.Done()
 	for again := true; again; again = s.rest() {
 		if s.takeKeepAlive() {
 			s.out.comment()

@@ -26,7 +26,7 @@ var (
 	only     = flag.String("only", "delivery,reconnect,channels", "the benchmarks to run")
 	streams  = flag.Int("streams", 10_000, "streams in delivery and reconnect")
 	distinct = flag.Int("channels", 50_000, "the most distinct channels in channels, a multiple of 1000")
-	rounds   = flag.Int("rounds", 3, "turns for each contender")
+	rounds   = flag.Int("rounds", 4, "turns for each contender")
 	binary   = flag.String("pgherald", "", "the program to measure (default: built from this tree)")
 )
 

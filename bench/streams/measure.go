@@ -22,8 +22,8 @@ func (l *lab) delivery(ctx context.Context) error {
 	fmt.Printf("| Channels | Server | KiB for an idle stream | Last delivery |\n|--:|---|--:|--:|\n")
 	for _, channels := range layouts() {
 		var samples [2][2][]float64
-		for range *rounds {
-			for side := range samples {
+		for round := range *rounds {
+			for _, side := range []int{round % 2, 1 - round%2} {
 				figures, err := l.deliveryTurn(ctx, l.newChannels(channels), side == 1)
 				if err != nil {
 					return err
