@@ -42,7 +42,8 @@ func newCrowd(size int, channels []string, each int) *crowd {
 	return c
 }
 
-// connect has so many streams on their way at a time, and returns how long it took until all had their greeting and missed more messages each.
+// connect has so many streams on their way at a time. It returns how long it
+// took until each had its greeting, and the messages that it had missed.
 func (c *crowd) connect(ctx context.Context, s *server, atOnce, missed int) (time.Duration, error) {
 	targets := make([]string, len(c.members))
 	for i, m := range c.members {

@@ -110,7 +110,8 @@ func servePeer(args []string) error {
 		return err
 	}
 	node.OnConnecting(func(_ context.Context, event centrifuge.ConnectEvent) (centrifuge.ConnectReply, error) {
-		return centrifuge.ConnectReply{Credentials: &centrifuge.Credentials{}, Subscriptions: map[string]centrifuge.SubscribeOptions{event.Token: {}}}, nil
+		channel := map[string]centrifuge.SubscribeOptions{event.Token: {}}
+		return centrifuge.ConnectReply{Credentials: &centrifuge.Credentials{}, Subscriptions: channel}, nil
 	})
 	if err := node.Run(); err != nil {
 		return err

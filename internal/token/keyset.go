@@ -75,7 +75,8 @@ func fetch(ctx context.Context, address string) ([]byte, error) {
 		return nil, err
 	}
 	request.Close = true
-	client := http.Client{Timeout: fetchTimeout, CheckRedirect: func(next *http.Request, _ []*http.Request) error { return checkURL(next.URL) }}
+	client := http.Client{Timeout: fetchTimeout}
+	client.CheckRedirect = func(next *http.Request, _ []*http.Request) error { return checkURL(next.URL) }
 	response, err := client.Do(request)
 	if err != nil {
 		return nil, err

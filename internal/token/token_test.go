@@ -29,7 +29,8 @@ func must[T any](value T, err error) T {
 
 func signWith(algorithm jose.SignatureAlgorithm, key any, id string) string {
 	signer := must(jose.NewSigner(jose.SigningKey{Algorithm: algorithm, Key: jose.JSONWebKey{Key: key, KeyID: id}}, nil))
-	return must(jwt.Signed(signer).Claims(map[string]any{"exp": time.Now().Add(time.Hour).Unix(), "database": "d", "channels": []string{}}).Serialize())
+	claims := map[string]any{"exp": time.Now().Add(time.Hour).Unix(), "database": "d", "channels": []string{}}
+	return must(jwt.Signed(signer).Claims(claims).Serialize())
 }
 
 func TestAKeySetAtAURLIsFollowed(t *testing.T) {

@@ -72,8 +72,9 @@ func TestACursorResumesAfterAFailoverOnlyIfItsMessagesSurvived(t *testing.T) {
 
 func TestACursorFromBeyondADumpIsRefusedAfterItsRestore(t *testing.T) {
 	for name, restore := range map[string]struct{ option, before string }{
-		"whole":     {"--schema=pgherald", "DROP SCHEMA pgherald CASCADE;"},
-		"data only": {"--data-only", "SELECT 'TRUNCATE ' || string_agg('pgherald.' || tablename, ', ') FROM pg_tables WHERE schemaname = 'pgherald'"},
+		"whole": {"--schema=pgherald", "DROP SCHEMA pgherald CASCADE;"},
+		"data only": {"--data-only", `SELECT 'TRUNCATE ' || string_agg('pgherald.' || tablename, ', ')
+			FROM pg_tables WHERE schemaname = 'pgherald'`},
 	} {
 		t.Run(name, func(t *testing.T) {
 			f := newFixture(t)

@@ -208,7 +208,8 @@ func TestAStreamDeliversAndResumesOnAHubAndAGateway(t *testing.T) {
 
 	// A message whose notification nobody gets.
 	f.Exec(`UPDATE pgherald._channels SET last_pos = 5 WHERE channel = 'a'; INSERT INTO pgherald._published VALUES (5, now(), 'a', 'unheard')`)
-	f.Exec("SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE datname = current_database() AND application_name = 'pgherald listener'")
+	f.Exec(`SELECT pg_terminate_backend(pid) FROM pg_stat_activity
+		WHERE datname = current_database() AND application_name = 'pgherald listener'`)
 	live.message("a", 5, "unheard")
 	resumed.message("a", 5, "unheard")
 
@@ -266,7 +267,8 @@ func TestAStreamIsRefusedWithoutTheRightToken(t *testing.T) {
 	f.OK(err)
 	file := filepath.Join(t.TempDir(), "keys.json")
 	f.OK(os.WriteFile(file, append([]byte("\ufeff"), keySet...), 0o600))
-	s := f.serveEvents("--events-jwks", file, "--events-origins", "HTTPS://App.Example:443/", "--log-level", "debug", "--job-databases", f.database)
+	s := f.serveEvents("--events-jwks", file, "--events-origins", "HTTPS://App.Example:443/",
+		"--log-level", "debug", "--job-databases", f.database)
 
 	good := f.token(nil)
 	body := strings.Split(good, ".")[1]

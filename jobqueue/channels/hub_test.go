@@ -101,7 +101,8 @@ func TestOtherEncodingsReachGRPCAndBrowsersInUTF8(t *testing.T) {
 }
 
 func (s site) queuedBytes() int {
-	value := regexp.MustCompile(`\npgherald_notification_queued_bytes (\S+)`).FindStringSubmatch(s.text(s.get("http://" + s.HTTPAddr + "/metrics")))
+	metrics := s.text(s.get("http://" + s.HTTPAddr + "/metrics"))
+	value := regexp.MustCompile(`\npgherald_notification_queued_bytes (\S+)`).FindStringSubmatch(metrics)
 	bytes, err := strconv.ParseFloat(value[1], 64)
 	s.OK(err)
 	return int(bytes)

@@ -16,7 +16,8 @@
 -- _enter_epoch returns the epoch that the sequencer writes in. The caller holds the channels' lock.
 CREATE OR REPLACE FUNCTION pgherald._enter_epoch() RETURNS bigint LANGUAGE plpgsql AS $$
 DECLARE
-    here    text := extract(epoch FROM pg_postmaster_start_time()) || ' ' || (SELECT oid FROM pg_database WHERE datname = current_database());
+    here    text := extract(epoch FROM pg_postmaster_start_time()) || ' '
+        || (SELECT oid FROM pg_database WHERE datname = current_database());
     -- A stand-in's backend is pooled, so other clients' notifications have its process id too.
     leader  int := CASE current_setting('pgherald.leader', true) WHEN 'on' THEN pg_backend_pid() END;
     newest  record;
@@ -176,7 +177,7 @@ BEGIN
         IF fault = 'pruned' THEN
             RAISE SQLSTATE 'PH003' USING
                 MESSAGE = format('positions %s to %s of channel %L have been pruned', after + 1, pruned, channel),
-                HINT = 'Read the state that the messages announce again, and go on from a new cursor. The setting keep_published is the retention.';
+                HINT = 'Read the state that the messages announce again, and go on from a new cursor. The retention is keep_published.';
         ELSIF fault = 'rewound' THEN
             RAISE SQLSTATE 'PH004' USING
                 MESSAGE = CASE WHEN after > last THEN format('channel %L is at %s, not %s', channel, last, after)
