@@ -12,6 +12,7 @@ import (
 	"runtime/metrics"
 	"strconv"
 	"strings"
+	"sync"
 	"testing"
 	"time"
 
@@ -20,6 +21,7 @@ import (
 	"github.com/pgherald/pgherald/compat_tests/internal/rawclient"
 	"github.com/pgherald/pgherald/compat_tests/internal/rig"
 	"github.com/pgherald/pgherald/fanout"
+	"github.com/pgherald/pgherald/wire"
 )
 
 var hugeSize = flag.Int("huge", 96<<20, "the size in bytes of the value that must be streamed; at most 1000000000")
@@ -197,4 +199,50 @@ func TestUnreadRepliesAndUnsentBodiesTakeNoMemory(t *testing.T) {
 	}
 	greedy.Close()
 	s.connect().expect("SELECT 1", "1")
+}
+
+func TestQueriesThatWaitForABackendShareOneBound(t *testing.T) {
+	const clients, size = 200, 900_000
+	settings := poolOf(2)
+	settings.MaxBuffered = 4 << 20
+	s := newScene(t, settings)
+	holders, waiting := []client{s.connect(), s.connect()}, make([]client, clients)
+	for i := range waiting {
+		waiting[i] = s.connect()
+	}
+	for _, c := range holders {
+		c.run("BEGIN")
+	}
+	frame := wire.Append(nil, 'Q', "SELECT length('", strings.Repeat("x", size), "')\x00")
+	limitHeap(t, 80<<20)
+	var sending sync.WaitGroup
+	for _, c := range waiting {
+		sending.Go(func() { _, _ = c.Conn.Write(frame) }) // a failure shows in the reply
+	}
+	s.awaitWaitingClients(clients)
+	for _, c := range holders {
+		c.expect("SELECT length('"+strings.Repeat("y", size)+"'); COMMIT", fmt.Sprint(size))
+	}
+	sending.Wait()
+	for _, c := range waiting {
+		if reply := c.Next(4); fmt.Sprint(reply.Column()) != fmt.Sprint([]int{size}) {
+			t.Fatalf("got %v", reply)
+		}
+	}
+}
+
+func TestWhileMemoryIsScarceALongMessageCanTimeOutAndAStatementStillRuns(t *testing.T) {
+	settings := poolOf(1)
+	settings.MaxBuffered, settings.Pool.WaitTimeout = 1, 200*time.Millisecond
+	s := newScene(t, settings)
+	holder, c := s.connect(), s.connect()
+	long := "SELECT length('" + strings.Repeat("x", 500_000) + "')"
+	holder.run("BEGIN")
+	requireReport(t, c.Query(long), "ERROR", "53300")
+	holder.run("COMMIT")
+	c.Replies(&pgproto3.Parse{Query: long}, &pgproto3.Describe{ObjectType: 'S'}, &pgproto3.Sync{})
+	if reply := c.Replies(&pgproto3.Bind{}, &pgproto3.Execute{}, &pgproto3.Sync{}); fmt.Sprint(reply.Column()) != "[500000]" {
+		t.Fatalf("got %v", reply)
+	}
+	holder.expect("SELECT 1", "1")
 }

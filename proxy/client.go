@@ -22,8 +22,6 @@ const (
 	linger = 10 * time.Second
 	// hangUpGrace is how long a query may outlive its client if the session holds locks.
 	hangUpGrace = time.Second
-	// drainGrace lets a client that has just connected run its first queries before a drain closes it.
-	drainGrace = time.Second
 )
 
 // stage is how far a client's life has come.
@@ -59,6 +57,7 @@ type client struct {
 	broken            bool               // a write has failed
 	paused            bool
 	queries, notifies uint64
+	buffered, kept    int // as the server has been told
 	// timer is the login's timeout, and later the one for staying idle beyond idleUntil.
 	timer     *time.Timer
 	idleUntil time.Time
@@ -110,7 +109,9 @@ func (c *client) unlock() {
 		c.regulate()
 	}
 	pending, announced, gone := c.grants, c.announced, c.stage == finished
-	if c.grants, c.announced = (pool.Grants{}), 0; gone {
+	c.grants, c.announced = pool.Grants{}, 0
+	if gone {
+		c.account(0, 0)
 		c.stage = forgotten
 	}
 	c.mu.Unlock()
@@ -122,7 +123,7 @@ func (c *client) unlock() {
 	if gone {
 		c.pool.LeaveLane(&c.place)
 		c.pool.Leave()
-		c.server.forget(true, c.key.slot)
+		c.server.forget(true, c.key.slot, &c.identity)
 	}
 }
 
@@ -176,13 +177,19 @@ func (c *client) flushClient() {
 // regulate stops reading from whichever side is ahead of the other.
 func (c *client) regulate() {
 	backlog, b := c.socket.Backlog(), c.backend
+	buffered, kept := c.session.Memory()
+	c.account(buffered+c.socket.Buffered(), kept)
+	high, flood := highWater, floodWater
+	if backlog > 0 && c.server.buffers.scarce() {
+		high, flood = 0, netloop.ScarceRead
+	}
 	if b != nil {
-		b.pause(backlog > highWater && c.stage < disconnected)
+		b.pause(backlog > high && c.stage < disconnected)
 	}
 	if c.stage >= disconnected {
 		return
 	}
-	if pause := c.session.Saturated() || backlog > floodWater || b != nil && b.socket.Backlog() > highWater; pause != c.paused {
+	if pause := c.session.Saturated() || backlog > flood || b != nil && b.socket.Backlog() > highWater; pause != c.paused {
 		c.paused = pause
 		c.socket.Pause(pause)
 	}
@@ -247,15 +254,6 @@ func (c *client) start(deadline time.Time) {
 
 func (c *client) close(reason session.Reason, err error) {
 	c.do(func() { c.session.Close(reason, err) })
-}
-
-func (c *client) drain() {
-	closeWhenIdle := func() { c.do(func() { c.session.CloseWhenIdle(shutdown, errShutdown) }) }
-	if grace := drainGrace - time.Since(c.connected); grace > 0 {
-		time.AfterFunc(grace, closeWhenIdle)
-	} else {
-		closeWhenIdle()
-	}
 }
 
 // clientEvents is a client as its socket sees it.

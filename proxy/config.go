@@ -2,6 +2,7 @@ package proxy
 
 import (
 	"crypto/tls"
+	"net/netip"
 	"time"
 )
 
@@ -31,6 +32,11 @@ type Settings struct {
 	// RequireTLS refuses TCP clients that do not use it.
 	RequireTLS bool
 
+	// ProxyNetworks must start each connection with a PROXY header, whose address then counts. No other is believed.
+	ProxyNetworks []netip.Prefix
+
+	// MaxBuffered bounds the bytes of queries and results that all clients together hold. Default 128 MiB.
+	MaxBuffered int
 	// MaxClients bounds client connections. Default 20,000.
 	MaxClients int
 	// MaxChannels bounds the channels of one client. Default 10,000.
@@ -67,6 +73,8 @@ type PoolSettings struct {
 	MaxRoleBackends int
 	// MaxDatabaseBackends bounds the backends of all pools of a database. Default: no bound. Ignored in Roles.
 	MaxDatabaseBackends int
+	// MaxRoleClients and MaxDatabaseClients are like those two, for clients.
+	MaxRoleClients, MaxDatabaseClients int
 	// WaitTimeout is how long a client waits for a backend before it gets an error. Default 30 s.
 	WaitTimeout time.Duration
 	// IdleTimeout closes a backend that has been unused for so long. Default 5 min.

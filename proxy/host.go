@@ -1,9 +1,11 @@
 package proxy
 
 import (
+	"math"
 	"time"
 
 	"github.com/pgherald/pgherald/fanout"
+	"github.com/pgherald/pgherald/proxy/internal/netloop"
 	"github.com/pgherald/pgherald/proxy/internal/pool"
 	"github.com/pgherald/pgherald/proxy/internal/session"
 	"github.com/pgherald/pgherald/proxy/internal/session/channels"
@@ -148,13 +150,14 @@ func (h *host) Finished() { h.stage = finished }
 func (h *host) Subscribe() channels.Feed {
 	c := (*client)(h)
 	h.subscriber = h.server.options.Notifications.Subscribe(h.database, c.advance)
-	return feed{h.subscriber, func(err error) { c.do(func() { c.session.FeedPassed(err) }) }}
+	return feed{h.subscriber, &h.server.buffers, func(err error) { c.do(func() { c.session.FeedPassed(err) }) }}
 }
 
 // feed is a subscriber as a session sees it.
 type feed struct {
 	*fanout.Subscriber
-	passed func(error)
+	buffers *buffers
+	passed  func(error)
 }
 
 func (f feed) Listen(channels []string) {
@@ -166,6 +169,9 @@ func (f feed) Listen(channels []string) {
 }
 
 func (f feed) Read(dst []byte, limit int) ([]byte, error) {
+	if limit != math.MaxInt && f.buffers.scarce() { // a handover needs all
+		limit = min(limit, netloop.ScarceRead)
+	}
 	dst, loss := f.Subscriber.Read(dst, limit)
 	return dst, lossError(loss)
 }

@@ -35,6 +35,7 @@ type identity struct {
 	remote, local  net.Addr
 	tls            uint16 // the version, or 0
 	connected      time.Time
+	seated         bool // it counts among the clients of its role and its database
 }
 
 func tlsVersion(conn net.Conn) uint16 {
@@ -92,8 +93,9 @@ func (s *Server) count(counter *int, limit int) bool {
 }
 
 // forget ends a connection's place in the server's counts and tables.
-func (s *Server) forget(admitted bool, processID uint32) {
+func (s *Server) forget(admitted bool, processID uint32, who *identity) {
 	s.mu.Lock()
+	s.seats.leave(who)
 	if s.accepted--; admitted {
 		s.admitted--
 	}
@@ -136,7 +138,7 @@ func (s *Server) serve(conn net.Conn) {
 	if l.adopted {
 		return
 	}
-	defer s.forget(l.admitted, l.processID)
+	defer s.forget(l.admitted, l.processID, &l.identity)
 	if err == nil || errors.Is(err, io.EOF) {
 		_ = l.conn.Close()
 		return
@@ -153,6 +155,12 @@ func (s *Server) serve(conn net.Conn) {
 
 func (l *login) run(ctx context.Context) (reason session.Reason, err error) {
 	s := l.server
+	if l.settings.isBalancer(l.remote) {
+		if l.conn, err = wire.ReadProxyHeader(ctx, l.conn); err != nil {
+			return session.ProtocolViolation, err
+		}
+		l.remote = l.conn.RemoteAddr()
+	}
 	if l.conn, l.startup, err = wire.Negotiate(ctx, l.conn, l.settings.TLS); err != nil {
 		return session.ProtocolViolation, err
 	}
@@ -184,6 +192,9 @@ func (l *login) run(ctx context.Context) (reason session.Reason, err error) {
 	}
 	if err == nil && l.settings.LogConnections {
 		s.log.Info("client connected", "database", l.alias, "user", l.user, "address", l.remote, "tls", tlsName(l.tls))
+	}
+	if !pooled {
+		l.conn = wire.WithSmallRecords(l.conn)
 	}
 	switch {
 	case err != nil:
@@ -222,7 +233,7 @@ func (l *login) admit() error {
 		})
 		l.startup.Settings = append(l.startup.Settings, wire.Setting{Name: "application_name", Value: name + " - " + host})
 	}
-	return nil
+	return l.server.seat(&l.identity, l.settings.of(l.alias, l.user))
 }
 
 // namesWorker recognises a job worker's own connection. Unlike a parameter of our own, this one passes PgBouncer too.

@@ -110,13 +110,15 @@ func (d *database) report(r *report.Proxy) {
 	}
 	var totals pool.Totals
 	for _, part := range byAlias {
-		totals = pool.Totals{Assignments: totals.Assignments + part.Assignments, InUse: totals.InUse + part.InUse, Waited: totals.Waited + part.Waited}
+		totals.Waits.Add(&part.Waits)
+		totals.Uses.Add(&part.Uses)
 	}
 	c := &d.counters
 	r.Databases = append(r.Databases, report.Database{
-		Name: d.name, Transactions: c.transactions.Load(), Queries: c.queries.Load(), Assignments: totals.Assignments,
+		Name: d.name, Transactions: c.transactions.Load(), Queries: c.queries.Load(), Assignments: totals.Waits.Count(),
 		Answered: c.answered.Load(), SettingsApplied: c.settingsApplied.Load(), ReadBacks: c.readBacks.Load(),
-		Received: c.received.Load(), Sent: c.sent.Load(), TransactionTime: totals.InUse, WaitTime: totals.Waited,
+		Received: c.received.Load(), Sent: c.sent.Load(), TransactionTime: totals.Uses.Sum, WaitTime: totals.Waits.Sum,
+		Waits: totals.Waits, Durations: totals.Uses,
 	})
 }
 

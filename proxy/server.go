@@ -65,6 +65,7 @@ type Server struct {
 	sockets  *netloop.Group
 	pools    *pool.Set
 	texts    prepared.Texts
+	buffers  buffers
 	// parts run for as long as Run does, if Open has made them.
 	parts []func(context.Context) error
 
@@ -85,6 +86,7 @@ type Server struct {
 	mu          sync.Mutex // guards the rest
 	accepted    int        // connections, logged in or not
 	admitted    int        // those that count against MaxClients
+	seats       seats
 	clients     map[uint32]*client
 	tunnels     map[uint32]*tunnel
 	databases   map[string]*database
@@ -101,6 +103,7 @@ func New(options Options, settings Settings) (*Server, error) {
 		options: options, log: cmp.Or(options.Log, slog.Default()), drained: make(chan struct{}),
 		clients: map[uint32]*client{}, tunnels: map[uint32]*tunnel{}, databases: map[string]*database{}, paused: map[string]bool{},
 	}
+	s.seats = seats{ofRole: map[string]int{}, ofDatabase: map[string]int{}}
 	s.life, s.end = context.WithCancel(context.Background())
 	s.accepting, s.stopAccepting = context.WithCancel(s.life)
 	s.pools = pool.NewSet(s.life)
@@ -121,6 +124,7 @@ func (s *Server) Run(ctx context.Context, listeners ...net.Listener) (err error)
 	if s.sockets, err = netloop.NewGroup(max(1, runtime.GOMAXPROCS(0)/2)); err != nil {
 		return err
 	}
+	s.sockets.Scarce = s.buffers.scarce
 	defer context.AfterFunc(ctx, s.end)()
 	for _, listener := range listeners {
 		s.connections.Go(func() { s.accept(listener) })
@@ -161,21 +165,6 @@ func (s *Server) closePools() {
 	s.sockets.Close()
 }
 
-// Drain stops accepting, lets transactions finish, and closes each client with
-// FATAL once it is idle and not pinned. It returns when all are gone, or when ctx ends.
-func (s *Server) Drain(ctx context.Context) error {
-	s.stopAccepting()
-	for _, c := range s.allClients() {
-		c.drain()
-	}
-	select {
-	case <-s.drained:
-		return nil
-	case <-ctx.Done():
-		return ctx.Err()
-	}
-}
-
 // Reload applies new settings. After an error the old ones stay.
 func (s *Server) Reload(settings Settings) error {
 	complete, err := settings.withDefaults()
@@ -186,6 +175,7 @@ func (s *Server) Reload(settings Settings) error {
 	s.steering.Lock()
 	defer s.steering.Unlock()
 	s.settings.Store(complete)
+	s.buffers.limit.Store(int64(complete.MaxBuffered))
 	for _, p := range s.poolsOf("") {
 		own := complete.of(p.alias, p.user)
 		p.Configure(own.forPool())

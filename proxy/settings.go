@@ -4,6 +4,9 @@ import (
 	"cmp"
 	"fmt"
 	"maps"
+	"net"
+	"net/netip"
+	"slices"
 	"time"
 
 	"github.com/pgherald/pgherald/proxy/internal/pool"
@@ -46,6 +49,7 @@ func (s Settings) withDefaults() (*Settings, error) {
 	}
 	s.Pool = s.Pool.over(PoolSettings{Mode: transactionMode, Isolation: strictIsolation, Size: 20, ReserveTimeout: 5 * time.Second, WaitTimeout: 30 * time.Second, IdleTimeout: 5 * time.Minute, Lifetime: time.Hour})
 	s.MaxClients = cmp.Or(s.MaxClients, 20_000)
+	s.MaxBuffered = cmp.Or(s.MaxBuffered, 128<<20)
 	s.MaxChannels = cmp.Or(s.MaxChannels, 10_000)
 	s.MaxStatements = cmp.Or(s.MaxStatements, 10_000)
 	s.StatementCache = cmp.Or(s.StatementCache, 500)
@@ -56,6 +60,7 @@ func (s Settings) withDefaults() (*Settings, error) {
 func (s *Settings) of(database, user string) PoolSettings {
 	ofRole, ofDatabase := s.Roles[user], s.Databases[database]
 	ofRole.MaxDatabaseBackends, ofDatabase.MaxRoleBackends = 0, 0
+	ofRole.MaxDatabaseClients, ofDatabase.MaxRoleClients = 0, 0
 	return ofRole.over(ofDatabase.over(s.Pool))
 }
 
@@ -64,6 +69,13 @@ func (s *Settings) resolve(alias string) string { return cmp.Or(s.Aliases[alias]
 
 func (s *Settings) isConsole(database string) bool {
 	return database == consoleDatabase || database == s.ConsoleAlias && database != ""
+}
+
+func (s *Settings) isBalancer(remote net.Addr) bool {
+	tcp, isTCP := remote.(*net.TCPAddr)
+	return isTCP && slices.ContainsFunc(s.ProxyNetworks, func(network netip.Prefix) bool {
+		return network.Contains(tcp.AddrPort().Addr().Unmap().WithZone(""))
+	})
 }
 
 // Check returns the error that Reload would.
@@ -97,6 +109,8 @@ func (p PoolSettings) over(base PoolSettings) PoolSettings {
 		ReserveTimeout:           cmp.Or(p.ReserveTimeout, base.ReserveTimeout),
 		MaxRoleBackends:          cmp.Or(p.MaxRoleBackends, base.MaxRoleBackends),
 		MaxDatabaseBackends:      cmp.Or(p.MaxDatabaseBackends, base.MaxDatabaseBackends),
+		MaxRoleClients:           cmp.Or(p.MaxRoleClients, base.MaxRoleClients),
+		MaxDatabaseClients:       cmp.Or(p.MaxDatabaseClients, base.MaxDatabaseClients),
 		WaitTimeout:              cmp.Or(p.WaitTimeout, base.WaitTimeout),
 		IdleTimeout:              cmp.Or(p.IdleTimeout, base.IdleTimeout),
 		Lifetime:                 cmp.Or(p.Lifetime, base.Lifetime),

@@ -42,4 +42,6 @@ func AppendError(dst []byte, severity string, err error) []byte {
 func field(text string) string { return strings.ReplaceAll(text, "\x00", "") }
 
 // HasField reports whether an ErrorResponse or a NoticeResponse has a field, other than its first, with this letter and value.
-func HasField(frame []byte, field string) bool { return bytes.Contains(frame, []byte("\x00"+field+"\x00")) }
+func HasField(frame []byte, field string) bool {
+	return bytes.Contains(frame, []byte("\x00"+field+"\x00"))
+}

@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"errors"
 	"fmt"
+	"net"
 	"strings"
 	"testing"
 
@@ -102,6 +103,22 @@ func FuzzFraming(f *testing.F) {
 				t.Fatalf("%q became %q", stream[:size], got)
 			}
 			stream = stream[size:]
+		}
+	})
+}
+
+func FuzzProxyHeader(f *testing.F) {
+	f.Add([]byte("PROXY TCP4 192.0.2.7 192.0.2.1 4711 6432\r\n"))
+	f.Add([]byte("\r\n\r\n\x00\r\nQUIT\n\x21\x11\x00\x0c\xc0\x00\x02\x08\xc0\x00\x02\x01\x12\x69\x19\x20"))
+	f.Fuzz(func(t *testing.T, data []byte) {
+		near, far := net.Pipe()
+		go func() {
+			_, _ = far.Write(data)
+			_ = far.Close()
+		}()
+		defer func() { _ = near.Close() }()
+		if conn, _ := wire.ReadProxyHeader(t.Context(), near); conn.RemoteAddr() == nil {
+			t.Error("the connection has no address")
 		}
 	})
 }

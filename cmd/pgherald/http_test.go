@@ -37,6 +37,7 @@ func TestMetricsFollowTheTraffic(t *testing.T) {
 		`pgherald_transactions_total{database="DB"} `, `pgherald_listeners{database="DB"} 2`, `pgherald_channels{database="DB"} 1`,
 		"pgherald_notifications_received_total 1", "pgherald_notifications_delivered_total 2", "pgherald_notification_losses_total{reason=",
 		`pgherald_jobs{database="DB",queue="mail",state="ready"} 1`, "go_goroutines ",
+		`pgherald_backend_wait_seconds_bucket{database="DB",le="30"} `, `pgherald_transaction_duration_seconds_count{database="DB"} `,
 	} {
 		metrics = wantMetrics(t, p, strings.ReplaceAll(line, "DB", database))
 	}

@@ -19,7 +19,9 @@ func TestFinishedJobsAreCountedOnceByKindWithinABound(t *testing.T) {
 		t.Helper()
 		pgtest.Eventually(t, fmt.Sprint("the metrics have ", lines), func() bool {
 			_, metrics = httpGet(t, p, "/metrics")
-			return !slices.ContainsFunc(lines, func(line string) bool { return !strings.Contains(metrics, strings.ReplaceAll(line, "DB", database)+"\n") })
+			return !slices.ContainsFunc(lines, func(line string) bool {
+				return !strings.Contains(metrics, strings.ReplaceAll(line, "DB", database)+"\n")
+			})
 		})
 		return metrics
 	}

@@ -21,19 +21,20 @@ type serveCommand struct {
 	ApplicationNameAddHost bool `group:"Connections" reload:"" help:"Append the client's address to its application_name."`
 	JobScheduler           bool `group:"Connections" default:"true" negatable:"" help:"Run the job queue's scheduler in the databases that have its schema."`
 
-	Auth              string        `group:"Security" reload:"" default:"scram" enum:"scram,md5,password,cert,trust,hba" help:"How clients log in: ${enum}."`
-	AuthHBAFile       string        `group:"Security" reload:"" placeholder:"FILE" help:"The rules of --auth hba, in the format of pg_hba.conf."`
-	AuthFile          string        `group:"Security" reload:"" placeholder:"FILE" help:"Roles and their passwords, in the format of PgBouncer's userlist.txt."`
-	AuthQuery         string        `group:"Security" reload:"" placeholder:"SQL" help:"A query for the name and the verifier of the role $1, in place of reading pg_authid."`
-	LoginCacheTTL     time.Duration `group:"Security" reload:"" default:"1s" min:"0" help:"How long frequent logins may trust a look-up of their role. 0 asks each time."`
-	AllowRemoteTrust  bool          `group:"Security" reload:"" help:"Allow --auth trust on an address other than loopback."`
-	AdminUsers        []string      `group:"Security" reload:"" placeholder:"ROLE" help:"Who may use the admin console. By default, the service role."`
-	StatsUsers        []string      `group:"Security" reload:"" placeholder:"ROLE" help:"Who may use SHOW in the admin console."`
-	JobDatabases      []string      `group:"Security" placeholder:"NAME" help:"The databases, besides that of --upstream, whose job schema the service role runs. By default, all."`
-	ClientTLSCertFile string        `group:"Security" reload:"" placeholder:"FILE" help:"The certificate chain offered to clients, in PEM."`
-	ClientTLSKeyFile  string        `group:"Security" reload:"" placeholder:"FILE" help:"Its private key."`
-	ClientTLSCAFile   string        `group:"Security" reload:"" name:"client-tls-ca-file" placeholder:"FILE" help:"The authorities that vouch for clients' certificates, in PEM."`
-	ClientTLSSslmode  string        `group:"Security" reload:"" default:"allow" enum:"allow,require,verify-ca,verify-full" help:"Whether TCP clients must use TLS, or have a certificate too: ${enum}."`
+	Auth                  string        `group:"Security" reload:"" default:"scram" enum:"scram,md5,password,cert,trust,hba" help:"How clients log in: ${enum}."`
+	AuthHBAFile           string        `group:"Security" reload:"" placeholder:"FILE" help:"The rules of --auth hba, in the format of pg_hba.conf."`
+	AuthFile              string        `group:"Security" reload:"" placeholder:"FILE" help:"Roles and their passwords, in the format of PgBouncer's userlist.txt."`
+	AuthQuery             string        `group:"Security" reload:"" placeholder:"SQL" help:"A query for the name and the verifier of the role $1, in place of reading pg_authid."`
+	LoginCacheTTL         time.Duration `group:"Security" reload:"" default:"1s" min:"0" help:"How long frequent logins may trust a look-up of their role. 0 asks each time."`
+	AllowRemoteTrust      bool          `group:"Security" reload:"" help:"Allow --auth trust on an address other than loopback."`
+	AdminUsers            []string      `group:"Security" reload:"" placeholder:"ROLE" help:"Who may use the admin console. By default, the service role."`
+	StatsUsers            []string      `group:"Security" reload:"" placeholder:"ROLE" help:"Who may use SHOW in the admin console."`
+	JobDatabases          []string      `group:"Security" placeholder:"NAME" help:"The databases, besides that of --upstream, whose job schema the service role runs. By default, all."`
+	ProxyProtocolNetworks []string      `group:"Security" reload:"" placeholder:"CIDR" help:"The load balancers, which must send a PROXY header. No other address is believed one."`
+	ClientTLSCertFile     string        `group:"Security" reload:"" placeholder:"FILE" help:"The certificate chain offered to clients, in PEM."`
+	ClientTLSKeyFile      string        `group:"Security" reload:"" placeholder:"FILE" help:"Its private key."`
+	ClientTLSCAFile       string        `group:"Security" reload:"" name:"client-tls-ca-file" placeholder:"FILE" help:"The authorities that vouch for clients' certificates, in PEM."`
+	ClientTLSSslmode      string        `group:"Security" reload:"" default:"allow" enum:"allow,require,verify-ca,verify-full" help:"Whether TCP clients must use TLS, or have a certificate too: ${enum}."`
 
 	PoolMode               string        `group:"Pools" reload:"" default:"transaction" enum:"transaction,session" help:"How long a client keeps a backend: ${enum}."`
 	Isolation              string        `group:"Pools" reload:"" default:"strict" enum:"strict,standard" help:"Whether a backend is scrubbed whenever it changes client, or only after code that may be harmful: ${enum}."`
@@ -50,13 +51,16 @@ type serveCommand struct {
 	MaxPreparedStatements  int           `group:"Pools" reload:"" default:"500" min:"1" help:"The most statements kept prepared on one backend."`
 	CacheUnnamedStatements bool          `group:"Pools" reload:"" help:"Run unnamed statements that repeat as prepared ones, which permits generic plans."`
 
-	MaxClients          int           `group:"Limits" reload:"" default:"20000" min:"1" help:"The most client connections."`
-	ClientLoginTimeout  time.Duration `group:"Limits" reload:"" default:"30s" min:"0" help:"How long a login may take. 0 is no limit."`
-	MaxClientChannels   int           `group:"Limits" reload:"" default:"10000" min:"1" help:"The most channels that one client listens on."`
-	MaxClientStatements int           `group:"Limits" reload:"" default:"10000" min:"1" help:"The most prepared statements of one client."`
-	MaxClientLag        config.Bytes  `group:"Limits" reload:"" default:"8MiB" min:"16KiB" help:"The most notifications queued for one client."`
-	MaxTotalLag         config.Bytes  `group:"Limits" reload:"" default:"256MiB" min:"16KiB" help:"The most notifications queued for all clients."`
-	OnLoss              string        `group:"Limits" reload:"" default:"close" enum:"close,warn" help:"What happens to a client that has lost notifications: ${enum}."`
+	MaxClients               int           `group:"Limits" reload:"" default:"20000" min:"1" help:"The most client connections."`
+	MaxUserClientConnections int           `group:"Limits" reload:"" default:"0" min:"0" help:"The most client connections of one role. 0 is no limit."`
+	MaxDBClientConnections   int           `group:"Limits" reload:"" default:"0" min:"0" help:"The most client connections to one database. 0 is no limit."`
+	MaxTotalBuffer           config.Bytes  `group:"Limits" reload:"" default:"128MiB" min:"1MiB" help:"The most queries and results buffered for all clients, beyond which they are slowed."`
+	ClientLoginTimeout       time.Duration `group:"Limits" reload:"" default:"30s" min:"0" help:"How long a login may take. 0 is no limit."`
+	MaxClientChannels        int           `group:"Limits" reload:"" default:"10000" min:"1" help:"The most channels that one client listens on."`
+	MaxClientStatements      int           `group:"Limits" reload:"" default:"10000" min:"1" help:"The most prepared statements of one client."`
+	MaxClientLag             config.Bytes  `group:"Limits" reload:"" default:"8MiB" min:"16KiB" help:"The most notifications queued for one client."`
+	MaxTotalLag              config.Bytes  `group:"Limits" reload:"" default:"256MiB" min:"16KiB" help:"The most notifications queued for all clients."`
+	OnLoss                   string        `group:"Limits" reload:"" default:"close" enum:"close,warn" help:"What happens to a client that has lost notifications: ${enum}."`
 
 	HTTPListen   string `group:"Monitoring" placeholder:"ADDR" help:"Serve the web console, /metrics, /healthz and /readyz here."`
 	HTTPPassword string `group:"Monitoring" reload:"" secret:"" placeholder:"TEXT" help:"The password of the web console and /metrics. Without one they are served on loopback only."`
@@ -89,13 +93,15 @@ type poolOverride struct {
 
 type databaseOverride struct {
 	poolOverride
-	MaxDBConnections *int   `toml:"max_db_connections" min:"0"`
-	DBName           string `toml:"dbname"`
+	MaxDBConnections       *int   `toml:"max_db_connections" min:"0"`
+	MaxDBClientConnections *int   `toml:"max_db_client_connections" min:"0"`
+	DBName                 string `toml:"dbname"`
 }
 
 type roleOverride struct {
 	poolOverride
-	MaxUserConnections *int `toml:"max_user_connections" min:"0"`
+	MaxUserConnections       *int `toml:"max_user_connections" min:"0"`
+	MaxUserClientConnections *int `toml:"max_user_client_connections" min:"0"`
 }
 
 func (c *serveCommand) Run(ctx context.Context, log *slog.Logger, invoked *invocation) error {

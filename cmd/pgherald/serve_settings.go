@@ -8,6 +8,7 @@ import (
 	"log/slog"
 	"math"
 	"net"
+	"net/netip"
 	"os"
 	"strings"
 	"time"
@@ -27,6 +28,7 @@ func (c *serveCommand) proxySettings() (proxy.Settings, error) {
 	settings := proxy.Settings{
 		Pool: proxy.PoolSettings{
 			Mode: c.PoolMode, Isolation: c.Isolation, Size: c.PoolSize, MaxDatabaseBackends: c.MaxDBConnections, MaxRoleBackends: c.MaxUserConnections,
+			MaxRoleClients: c.MaxUserClientConnections, MaxDatabaseClients: c.MaxDBClientConnections,
 			MinSize: c.MinPoolSize, ReserveSize: c.ReservePoolSize,
 			ReserveTimeout:           limit(&c.ReservePoolTimeout, forever),
 			WaitTimeout:              limit(&c.QueryWaitTimeout, forever),
@@ -40,6 +42,7 @@ func (c *serveCommand) proxySettings() (proxy.Settings, error) {
 		LogConnections: c.LogConnections, LogDisconnections: c.LogDisconnections,
 
 		RequireTLS:             c.ClientTLSSslmode != "allow",
+		MaxBuffered:            int(c.MaxTotalBuffer),
 		MaxClients:             c.MaxClients,
 		MaxChannels:            c.MaxClientChannels,
 		MaxStatements:          c.MaxClientStatements,
@@ -51,6 +54,7 @@ func (c *serveCommand) proxySettings() (proxy.Settings, error) {
 	for name, override := range c.Databases {
 		pool := override.poolSettings()
 		pool.MaxDatabaseBackends = limit(override.MaxDBConnections, unlimited)
+		pool.MaxDatabaseClients = limit(override.MaxDBClientConnections, unlimited)
 		if settings.Databases[name] = pool; override.DBName != "" {
 			settings.Aliases[name] = override.DBName
 		}
@@ -58,7 +62,15 @@ func (c *serveCommand) proxySettings() (proxy.Settings, error) {
 	for name, override := range c.Roles {
 		pool := override.poolSettings()
 		pool.MaxRoleBackends = limit(override.MaxUserConnections, unlimited)
+		pool.MaxRoleClients = limit(override.MaxUserClientConnections, unlimited)
 		settings.Roles[name] = pool
+	}
+	for _, text := range c.ProxyProtocolNetworks {
+		network, err := netip.ParsePrefix(strings.TrimSpace(text))
+		if err != nil || network != network.Masked() {
+			return settings, fmt.Errorf("--proxy-protocol-networks: %q is no network such as 10.0.0.0/8, or 10.0.0.7/32 for one address", text)
+		}
+		settings.ProxyNetworks = append(settings.ProxyNetworks, network)
 	}
 	var err error
 	settings.TLS, err = c.clientTLS()

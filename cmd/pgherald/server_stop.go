@@ -11,6 +11,9 @@ import (
 // lastTransactions is how long transactions may go on when clients have been waited for until drain_timeout.
 const lastTransactions = 5 * time.Second
 
+// maxSpread bounds the last part of drain_timeout, over which the clients that have stayed are closed.
+const maxSpread = 30 * time.Second
+
 // requestShutdown is the console's SHUTDOWN. The first request counts, unless a later one is for an immediate end.
 func (s *server) requestShutdown(how admin.Shutdown) {
 	if how == admin.Immediately {
@@ -27,7 +30,9 @@ func (s *server) drain(ctx context.Context, waitForClients bool) {
 	s.log.Info("draining; a second signal stops at once", "clients", s.proxy.Report().Clients)
 	notifySystemd(s.log, "STOPPING=1")
 	if waitForClients {
-		s.awaitClients(ctx, timeout)
+		spread := min(timeout/4, maxSpread)
+		s.awaitClients(ctx, timeout-spread)
+		s.proxy.Dismiss(ctx, spread)
 		timeout = min(timeout, lastTransactions)
 	}
 	ctx, cancel := context.WithTimeout(ctx, timeout)

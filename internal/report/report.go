@@ -63,6 +63,7 @@ type Database struct {
 	Received, Sent        uint64 // bytes from and to clients
 	TransactionTime       time.Duration
 	WaitTime              time.Duration
+	Waits, Durations      Histogram // of which those two are the sums
 }
 
 // Client is one client connection.

@@ -124,6 +124,7 @@ func (c *collector) Collect(out chan<- prometheus.Metric) {
 	values := samples{}
 	c.collectServer(values)
 	c.collectPools(values)
+	c.collectHistograms(out)
 	c.collectNotifications(values)
 	c.collectGateways(values)
 	c.collectStreams(values)

@@ -26,6 +26,14 @@ func (q *Queue) Bytes() []byte {
 // Len returns the number of bytes queued.
 func (q *Queue) Len() int { return len(q.Bytes()) }
 
+// Cap returns the memory that it holds.
+func (q *Queue) Cap() int {
+	if q.data == nil {
+		return 0
+	}
+	return cap(*q.data)
+}
+
 // Tail returns the slice to append to, for callers that encode in place.
 func (q *Queue) Tail() *[]byte {
 	if q.data == nil {

@@ -14,11 +14,15 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/pgherald/pgherald/proxy/internal/bytepool"
+	"github.com/pgherald/pgherald/wire"
 )
 
 // unsentLimit caps what the kernel accepts beyond the peer's window. It bounds
 // kernel memory per stalled peer, and lifting it makes room for last words.
 const unsentLimit = 128 << 10
+
+// ScarceRead is how much is read at a time while memory is scarce.
+const ScarceRead = 4 << 10
 
 // Handler receives a socket's events, with no lock of this package held. It must not block.
 type Handler interface {
@@ -51,6 +55,7 @@ type Socket struct {
 	backlog  bytepool.Queue
 	writeErr error
 	paused   bool
+	corked   bool
 	ended    bool
 	linger   *time.Timer // set once Shutdown was called
 }
@@ -83,11 +88,34 @@ func (s *Socket) Start() {
 
 // Write sends data or adds it to the backlog. It fails once the peer is gone.
 func (s *Socket) Write(data []byte) error {
-	if s.tls != nil {
-		_, err := s.tls.Write(data)
-		return err
+	if s.tls == nil {
+		return s.send(data)
 	}
-	return s.send(data)
+	if len(data) > wire.MaxRecord {
+		s.cork(true) // one system call for all of its records
+		defer s.cork(false)
+	}
+	_, err := wire.WithSmallRecords(s.tls).Write(data)
+	return err
+}
+
+func (s *Socket) cork(corked bool) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.corked = corked
+	if !corked && s.watch != nil {
+		s.flush()
+	}
+}
+
+// Buffered returns the memory that the backlog takes.
+func (s *Socket) Buffered() int {
+	if s.Backlog() == 0 {
+		return 0
+	}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return s.backlog.Cap()
 }
 
 // Backlog returns how many written bytes the kernel has yet to accept.
@@ -152,6 +180,10 @@ func (s *Socket) close() {
 func (s *Socket) send(data []byte) error {
 	s.mu.Lock()
 	defer s.mu.Unlock()
+	if s.writeErr == nil && s.corked {
+		s.backlog.Append(data)
+		return nil
+	}
 	if s.writeErr == nil && s.backlog.Len() == 0 {
 		data = data[s.write(data):]
 	}
@@ -226,11 +258,15 @@ func (s *Socket) writable() {
 
 // readable is called by the poller, one call at a time.
 func (s *Socket) readable(buffer []byte) {
+	size := readSize
+	if scarce := s.group.Scarce; scarce != nil && scarce() {
+		size = ScarceRead
+	}
 	if s.tls != nil {
-		s.decrypt(buffer, readSize)
+		s.decrypt(buffer, size)
 		return
 	}
-	n, err := s.read(buffer)
+	n, err := s.read(buffer[:size])
 	if n > 0 {
 		s.handler.Received(buffer[:n])
 	} else if !errors.Is(err, errWouldBlock) {

@@ -113,6 +113,7 @@ func (p *Pool) Acquire(c *Client, want Want, g *Grants) *Backend {
 	c.habit.returned(now)
 	// A hold that has just run out is for those who were waiting.
 	if i := p.preferredBy(c, now); i >= 0 && (p.waiters.length == 0 || p.idle[i].heldFor == c) {
+		p.limits[ofDatabase].totals.Waits.Observe(0)
 		return p.assign(p.takeIdle(i), c, now)
 	}
 	p.enqueue(c, now)
@@ -160,7 +161,6 @@ func (p *Pool) takeIdle(i int) *Backend {
 }
 
 func (p *Pool) assign(b *Backend, c *Client, now time.Time) *Backend {
-	p.limits[ofDatabase].totals.Assignments++
 	b.since, b.used, c.last, p.unwelcome = now, true, b.number, false
 	return b
 }
@@ -178,7 +178,7 @@ func (p *Pool) Release(b *Backend, c *Client, tag any, g *Grants) {
 	now := quickNow()
 	p.set.mu.Lock()
 	defer p.set.mu.Unlock()
-	p.limits[ofDatabase].totals.InUse += now.Sub(b.since)
+	p.limits[ofDatabase].totals.Uses.Observe(now.Sub(b.since))
 	b.tag = tag
 	if p.outworn(b, now) || p.owesAnother(now, now.Sub(b.opened)) {
 		p.close(b)
@@ -196,7 +196,7 @@ func (p *Pool) Discard(b *Backend) {
 	p = b.pool
 	p.set.mu.Lock()
 	defer p.set.mu.Unlock()
-	p.limits[ofDatabase].totals.InUse += quickNow().Sub(b.since)
+	p.limits[ofDatabase].totals.Uses.Observe(quickNow().Sub(b.since))
 	p.unwelcome = true
 	p.close(b)
 }
@@ -278,7 +278,7 @@ func (p *Pool) dispatch(now time.Time, g *Grants) {
 }
 
 func (p *Pool) grant(b *Backend, c *Client, now time.Time, g *Grants) {
-	p.limits[ofDatabase].totals.Waited += now.Sub(c.since)
+	p.limits[ofDatabase].totals.Waits.Observe(now.Sub(c.since))
 	g.add(grant{client: c, backend: p.assign(b, c, now)})
 }
 

@@ -1,11 +1,14 @@
 package pool
 
-import "time"
+import (
+	"time"
+
+	"github.com/pgherald/pgherald/internal/report"
+)
 
 // Totals are the counters of a database. They last as long as it has a pool.
 type Totals struct {
-	Assignments   uint64
-	InUse, Waited time.Duration
+	Waits, Uses report.Histogram // each assignment of a backend has one of either
 }
 
 // Stats is the state of a pool at one moment.

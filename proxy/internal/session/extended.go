@@ -59,6 +59,8 @@ func (s *forwarder) handleParse(m *input.Message) outcome {
 	body := m.Body()
 	if !m.Whole() {
 		st, body = s.client.ResidentStatement(""), nil
+	} else if len(body) > input.TinyWindow && !s.host.MayKeepStatement() {
+		st, body = &client.Statement{Origin: prepared.Resident, Found: found.Clone()}, nil
 	} else if client.WorthKeeping(found) {
 		st = client.NewStatement(nil, text, types, found)
 	}

@@ -18,6 +18,10 @@ type Host interface {
 	Exhausted() bool
 	// Contended reports whether the pool wants its backends back.
 	Contended() bool
+	// MemoryIsScarce reports whether all clients together hold more bytes than they may.
+	MemoryIsScarce() bool
+	// MayKeepStatement reports whether there is room for the text of a long unnamed statement.
+	MayKeepStatement() bool
 	// Release gives up the session's backend.
 	Release(Fate)
 	// Subscribe returns an empty feed, each of whose barriers ends in FeedPassed.

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"time"
 
+	"github.com/pgherald/pgherald/proxy/internal/session/backend"
 	"github.com/pgherald/pgherald/proxy/internal/session/client"
 	"github.com/pgherald/pgherald/proxy/internal/session/input"
 	"github.com/pgherald/pgherald/proxy/internal/session/txn"
@@ -96,7 +97,11 @@ func (s *Session) readRequests(data []byte) (used int) {
 			break
 		}
 		m, enough := input.Cut(rest)
+		if !enough && (s.tx.Skipping() || s.in.Refusal() != nil) && m.Size > input.TinyWindow {
+			m, enough = input.CutShort(rest), true
+		}
 		if !enough {
+			s.awaitRoom(o, len(rest))
 			break
 		}
 		s.in.Forward(false)
@@ -114,6 +119,16 @@ func (s *Session) readRequests(data []byte) (used int) {
 		s.forwarder.consume(&m)
 	}
 	return used
+}
+
+// awaitRoom follows the start of a long message. While memory is scarce, only a client that has a backend may send the rest.
+func (s *Session) awaitRoom(proceeded outcome, unread int) {
+	if unread < input.TinyWindow || s.backend != nil || !s.host.MemoryIsScarce() {
+		return
+	}
+	if proceeded != done || s.acquire(Want{Client: s.client.Profile(backend.Transaction, nil)}) != done {
+		s.in.Block()
+	}
 }
 
 func (s *Session) streamRequest(data []byte) int {
@@ -255,7 +270,15 @@ func (s *Session) Cancelled(b *Backend, confirmed bool) {
 func (s *Session) Backend() *Backend { return s.backend }
 
 // Saturated reports whether the host should stop reading from the client.
-func (s *Session) Saturated() bool { return s.in.Blocked() && len(s.in.Unread()) >= input.SmallWindow }
+func (s *Session) Saturated() bool {
+	unread := len(s.in.Unread())
+	return s.in.Blocked() && (unread >= input.SmallWindow || unread >= input.TinyWindow && s.host.MemoryIsScarce())
+}
+
+// Memory returns what its buffers take, and what it keeps for longer.
+func (s *Session) Memory() (buffered, kept int) {
+	return s.in.Held() + s.Out.Cap(), s.client.Statements.Unnamed.Kept()
+}
 
 // IdleInTransaction reports whether the session holds a transaction open while it waits for the client.
 func (s *Session) IdleInTransaction() bool {

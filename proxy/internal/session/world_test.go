@@ -171,6 +171,8 @@ func (g *guest) Flush() bool {
 }
 
 func (g *guest) Exhausted() bool                   { return g.choose(4) == 3 }
+func (g *guest) MemoryIsScarce() bool              { return false }
+func (g *guest) MayKeepStatement() bool            { return true }
 func (g *guest) Contended() bool                   { return g.choose(2) == 1 }
 func (g *guest) Welcome() (uint32, []byte)         { return g.id, []byte("1234") }
 func (g *guest) Announce(Announcement)             {}

@@ -48,8 +48,8 @@ func (in *Input) Read(data []byte, read func(data []byte) (used int)) {
 // Unread returns the bytes that wait.
 func (in *Input) Unread() []byte { return in.unread.Bytes() }
 
-// Held returns how many bytes it keeps in all.
-func (in *Input) Held() int { return in.unread.Len() + in.sent.Len() }
+// Held returns the memory that it takes.
+func (in *Input) Held() int { return in.unread.Cap() + in.sent.Cap() }
 
 // End records that nothing more will arrive.
 func (in *Input) End() { in.ended = true }

@@ -4,6 +4,8 @@ import "github.com/pgherald/pgherald/wire"
 
 // A message is looked at once it is whole, or once its window is full; the rest is streamed.
 const (
+	// TinyWindow is how much a client without a backend may have unread while memory is scarce.
+	TinyWindow  = 4 << 10
 	SmallWindow = 64 << 10
 	SQLWindow   = 1 << 20 // for messages that carry SQL
 )
@@ -31,6 +33,13 @@ func Cut(data []byte) (m Message, enough bool) {
 		m.Next = data[seen:]
 	}
 	return m, true
+}
+
+// CutShort returns a message that is only going to be dropped, however little of it is in data.
+func CutShort(data []byte) (m Message) {
+	m.Kind, m.Size = wire.Header(data)
+	m.Frame = data[:min(len(data), m.Size)]
+	return m
 }
 
 // Body returns what has been seen of it after its header.

@@ -40,6 +40,14 @@ func (u *Unnamed[F]) EndBatch() { u.ofBatch, u.decided = nil, false }
 // InFlight returns the size of the messages that Sent has kept.
 func (u *Unnamed[F]) InFlight() int { return u.inFlight.Len() }
 
+// Kept returns the memory that the accepted statement takes.
+func (u *Unnamed[F]) Kept() int {
+	if u.accepted == nil {
+		return cap(u.body)
+	}
+	return cap(u.body) + len(u.accepted.Text)
+}
+
 // Sent follows a Parse that is sent. Answered or Skipped must follow, in order, with the body's size.
 func (u *Unnamed[F]) Sent(st *Statement[F], body []byte) {
 	u.inFlight.Append(body)
@@ -59,7 +67,12 @@ func (u *Unnamed[F]) Answered(st *Statement[F], size int) {
 func (u *Unnamed[F]) Skipped(size int) { u.inFlight.Discard(size) }
 
 // Drop follows whatever destroys the statement: a simple query, a Close, a Parse that fails.
-func (u *Unnamed[F]) Drop() { u.body, u.accepted, u.onBackend = u.body[:0], nil, false }
+func (u *Unnamed[F]) Drop() {
+	u.body, u.accepted, u.onBackend = u.body[:0], nil, false
+	if cap(u.body) > 1024 {
+		u.body = nil
+	}
+}
 
 // OnBackend reports whether the backend has the accepted statement.
 func (u *Unnamed[F]) OnBackend() bool { return u.onBackend }
