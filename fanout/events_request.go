@@ -11,6 +11,7 @@ import (
 	"time"
 	"unicode/utf8"
 
+	"github.com/pgherald/pgherald/internal/jobtrust"
 	"github.com/pgherald/pgherald/internal/published"
 	"github.com/pgherald/pgherald/internal/token"
 )
@@ -159,6 +160,8 @@ func (e *Events) explain(err error) (_ httpRefusal, lasts bool) {
 		return httpRefusal{http.StatusForbidden, string(cause.GetMessage())}, true
 	case lacksSchema(err):
 		return httpRefusal{http.StatusInternalServerError, needsSchema}, true
+	case errors.As(err, &jobtrust.Refusal{}): // the scheduler logs the rest, which names roles
+		return httpRefusal{http.StatusForbidden, "history is not read in the token's database: add it to job_databases"}, true
 	}
 	e.router.log.Warn("a stream could not begin", "error", err)
 	return httpRefusal{http.StatusInternalServerError, "Postgres refuses this server; its log has the cause"}, true

@@ -29,6 +29,8 @@ type Databases struct {
 	Resolve func(name string) string
 	// Connect returns a configuration of the caller's own.
 	Connect func(database string) *pgx.ConnConfig
+	// ConnectHistory is Connect for the connections that run the schema pgherald, which it may refuse.
+	ConnectHistory func(database string) *pgx.ConnConfig
 	// HasHistory reports whether the schema pgherald may be run there.
 	HasHistory func(database string) bool
 }
@@ -108,6 +110,14 @@ func (f *follower) open(ctx context.Context, channels []string) error {
 	return f.feed.Check(ctx)
 }
 
+// converter keeps plain channels working in a database whose schema may not be run.
+func (f *follower) converter() *published.History {
+	if f.feed == nil {
+		return f.router.conversions
+	}
+	return f.router.history
+}
+
 // convertNames returns the names in the database's encoding.
 func (f *follower) convertNames(ctx context.Context, channels []string) ([]string, error) {
 	channels = slices.Clone(channels)
@@ -123,7 +133,7 @@ func (f *follower) convertNames(ctx context.Context, channels []string) ([]strin
 	if len(foreign) == 0 {
 		return channels, nil
 	}
-	converted, err := f.router.history.Convert(ctx, f.database, foreign, false)
+	converted, err := f.converter().Convert(ctx, f.database, foreign, false)
 	if err != nil {
 		return nil, err
 	}
@@ -217,7 +227,7 @@ func (f *follower) toUTF8(ctx context.Context, payload []byte) ([]byte, error) {
 	if !f.converts || published.IsASCII(payload) {
 		return payload, nil
 	}
-	converted, err := f.router.history.Convert(ctx, f.database, [][]byte{payload}, true)
+	converted, err := f.converter().Convert(ctx, f.database, [][]byte{payload}, true)
 	switch {
 	case published.IsBadData(err):
 		return payload, nil

@@ -11,7 +11,6 @@ import (
 	"maps"
 	"net"
 	"slices"
-	"strings"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -20,7 +19,6 @@ import (
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/credentials"
 	"google.golang.org/grpc/credentials/insecure"
-	"google.golang.org/grpc/health"
 	healthv1 "google.golang.org/grpc/health/grpc_health_v1"
 	"google.golang.org/grpc/keepalive"
 	"google.golang.org/grpc/reflection"
@@ -46,7 +44,7 @@ var errHubStopping = status.Error(codes.Unavailable, "the hub is shutting down")
 type HubOptions struct {
 	// TLS encrypts the connections, and with RequireAndVerifyClientCert also guards them.
 	TLS *tls.Config
-	// Token, if set, must come with every call but health checks, as "authorization: Bearer TOKEN".
+	// Token, if set, must come with every call but the health service's Check, as "authorization: Bearer TOKEN".
 	Token string
 	// ReplayBytes bounds what is kept for a gateway until it acknowledges it, per
 	// database. All gateways together get four times as much. Default 64 MiB.
@@ -57,6 +55,8 @@ type HubOptions struct {
 	Signal SignalFunc
 	// Cluster, if set, is told to gateways, which refuse a hub on another than their own.
 	Cluster Cluster
+	// Healthy, if set, gives the verdict of health checks. It must do no I/O.
+	Healthy func() bool
 }
 
 // Hub serves a Router's notifications over gRPC, to gateways and to other services.
@@ -104,11 +104,7 @@ func (h *Hub) Run(ctx context.Context, socket net.Listener) error {
 	pgheraldv1.RegisterHubServer(server, hubService{Hub: h})
 	pgheraldv1.RegisterNotificationsServer(server, notificationsService{Hub: h})
 	reflection.Register(server)
-	checks := health.NewServer()
-	for name := range server.GetServiceInfo() {
-		checks.SetServingStatus(name, healthv1.HealthCheckResponse_SERVING)
-	}
-	healthv1.RegisterHealthServer(server, checks)
+	checks := h.serveHealth(ctx, server)
 
 	served := make(chan error, 1)
 	h.helpers.Go(func() { served <- server.Serve(socket) })
@@ -138,7 +134,10 @@ func (h *Hub) serverOptions() []grpc.ServerOption {
 		grpc.KeepaliveParams(keepalive.ServerParameters{Time: 5 * time.Second, Timeout: 10 * time.Second}),
 		grpc.KeepaliveEnforcementPolicy(keepalive.EnforcementPolicy{MinTime: time.Second, PermitWithoutStream: true}),
 		grpc.InTapHandle(h.admit),
-		grpc.StreamInterceptor(func(service any, stream grpc.ServerStream, _ *grpc.StreamServerInfo, handle grpc.StreamHandler) error {
+		grpc.StreamInterceptor(func(service any, stream grpc.ServerStream, call *grpc.StreamServerInfo, handle grpc.StreamHandler) error {
+			if call.FullMethod == healthv1.Health_Check_FullMethodName {
+				return handle(service, stream) // it may have no token, and so is not told the cluster
+			}
 			defer h.streams.Add(-1)
 			if h.streams.Add(1) > maxStreams {
 				return status.Errorf(codes.ResourceExhausted, "the hub already serves %d streams", maxStreams)
@@ -158,17 +157,19 @@ func (h *Hub) serverOptions() []grpc.ServerOption {
 
 // admit checks the token before any message of the call is read.
 func (h *Hub) admit(ctx context.Context, call *tap.Info) (context.Context, error) {
-	if h.options.Token == "" || strings.HasPrefix(call.FullMethodName, "/"+healthv1.Health_ServiceDesc.ServiceName+"/") {
+	if call.FullMethodName == healthv1.Health_Check_FullMethodName || h.hasToken(call.Header.Get("authorization")) {
 		return ctx, nil
 	}
+	return ctx, status.Error(codes.Unauthenticated, "the hub's token is missing or wrong")
+}
+
+func (h *Hub) hasToken(authorizations []string) bool {
 	// Digests, so that the comparison does not give the length away.
 	want := sha256.Sum256([]byte("Bearer " + h.options.Token))
-	for _, offered := range call.Header.Get("authorization") {
-		if got := sha256.Sum256([]byte(offered)); subtle.ConstantTimeCompare(got[:], want[:]) == 1 {
-			return ctx, nil
-		}
-	}
-	return ctx, status.Error(codes.Unauthenticated, "the hub's token is missing or wrong")
+	return h.options.Token == "" || slices.ContainsFunc(authorizations, func(offered string) bool {
+		got := sha256.Sum256([]byte(offered))
+		return subtle.ConstantTimeCompare(got[:], want[:]) == 1
+	})
 }
 
 func (h *Hub) allSessions() []*session {

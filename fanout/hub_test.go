@@ -14,6 +14,7 @@ import (
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/credentials/insecure"
 	healthv1 "google.golang.org/grpc/health/grpc_health_v1"
+	"google.golang.org/grpc/metadata"
 	reflectionv1 "google.golang.org/grpc/reflection/grpc_reflection_v1"
 	"google.golang.org/grpc/status"
 
@@ -260,6 +261,39 @@ func TestOnlyHealthNeedsNoToken(t *testing.T) {
 		if status.Code(err) != codes.Unauthenticated {
 			t.Errorf("call %d: %v", i, err)
 		}
+	}
+}
+
+func TestHealthWithoutTheTokenTellsAndReadsNothing(t *testing.T) {
+	t.Parallel()
+	cluster := func(context.Context) (string, error) {
+		t.Error("Postgres was asked")
+		return "identity", nil
+	}
+	conn := startHub(t, startRouter(t, make(feed).source, Options{}), HubOptions{Token: "t", Cluster: cluster}).dial(t)
+	ctx := metadata.AppendToOutgoingContext(t.Context(), clusterHeader, "?")
+	// The answer comes although no request is ever sent.
+	check, err := conn.NewStream(ctx, &grpc.StreamDesc{ClientStreams: true}, healthv1.Health_Check_FullMethodName)
+	if err != nil {
+		t.Fatal(err)
+	}
+	var response healthv1.HealthCheckResponse
+	err = check.RecvMsg(&response)
+	header, _ := check.Header()
+	if err != nil || response.GetStatus() != healthv1.HealthCheckResponse_SERVING || len(header.Get(clusterHeader)) > 0 {
+		t.Errorf("%v, %v, %v", &response, header, err)
+	}
+	watch, err := healthv1.NewHealthClient(conn).Watch(ctx, &healthv1.HealthCheckRequest{})
+	if err == nil {
+		_, err = watch.Recv()
+	}
+	if status.Code(err) != codes.Unauthenticated {
+		t.Errorf("Watch: %v", err)
+	}
+	ctx = metadata.AppendToOutgoingContext(ctx, "authorization", "Bearer t")
+	_, err = healthv1.NewHealthClient(conn).Check(ctx, &healthv1.HealthCheckRequest{Service: "absent"})
+	if status.Code(err) != codes.NotFound {
+		t.Errorf("Check with the token: %v", err)
 	}
 }
 

@@ -44,8 +44,11 @@ type Options struct {
 
 // Router delivers the notifications of any number of databases to subscribers.
 type Router struct {
-	source   Source
-	reach    *Databases // may be nil
+	source Source
+	reach  *Databases // may be nil
+
+	conversions *published.History // converts text, and reads no history
+
 	history  *published.History
 	log      *slog.Logger
 	sweepers *sweepers
@@ -73,9 +76,12 @@ func New(source Source, options Options) *Router {
 	}
 	r.ctx, r.stop = context.WithCancel(context.Background())
 	r.history = published.NewHistory(published.HistoryOptions{
-		Connect: func(database string) *pgx.ConnConfig { return r.reach.Connect(database) },
+		Connect: func(database string) *pgx.ConnConfig { return r.reach.ConnectHistory(database) },
 		Limit:   func() int64 { return r.maxTotalBytes.Load() / historyShare },
 		Account: func(change int64) { r.totalBytes.Add(change) },
+	})
+	r.conversions = published.NewHistory(published.HistoryOptions{
+		Connect: func(database string) *pgx.ConnConfig { return r.reach.Connect(database) },
 	})
 	r.SetLimits(options.MaxSubscriberBytes, options.MaxTotalBytes)
 	return r
@@ -97,6 +103,7 @@ func (r *Router) Run(ctx context.Context) error {
 	r.stop()
 	r.mu.Unlock()
 	r.history.Close()
+	r.conversions.Close()
 	r.running.Wait()
 	return nil
 }

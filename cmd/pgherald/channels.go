@@ -1,6 +1,7 @@
 package main
 
 import (
+	"cmp"
 	"context"
 	"encoding/json"
 	"errors"
@@ -163,7 +164,7 @@ func (c *channelsCommand) openPool(ctx context.Context) (*pgxpool.Pool, error) {
 	}
 	defer scheduler.Close(conn)
 	if err := jobqueue.CheckSchema(ctx, conn); err != nil {
-		return nil, err
+		return nil, fmt.Errorf("database %q: %w", cmp.Or(conn.Config().Database, conn.Config().User), err)
 	}
 	config, err := pgxpool.ParseConfig("sslmode=disable pool_max_conns=1")
 	if err != nil {

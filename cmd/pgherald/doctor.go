@@ -8,7 +8,6 @@ import (
 	"slices"
 
 	"github.com/pgherald/pgherald/cmd/internal/doctor"
-	"github.com/pgherald/pgherald/jobqueue/outbox"
 )
 
 // doctorCommand takes the settings of serve, so that it judges the server that they would start.
@@ -29,13 +28,11 @@ func (c *doctorCommand) Run(ctx context.Context, log *slog.Logger, invoked *invo
 	failures := doctor.Examine(ctx, os.Stdout, doctor.Subject{
 		Upstream: s.upstream, Auth: s.auth, AuthMode: c.Auth, ClientTLS: clientTLS,
 		PoolSize: c.PoolSize, MaxClients: c.MaxClients, MaxServerConnections: c.MaxServerConnections,
-		JobScheduler: c.JobScheduler, JobDatabases: c.JobDatabases,
-		Remote: slices.ContainsFunc(s.ports.clientAddrs, isRemote), NeedsWAL: slices.ContainsFunc(s.relays, followsWAL),
+		JobScheduler: c.JobScheduler, Trust: s.trust, Relays: s.relays,
+		Remote: slices.ContainsFunc(s.ports.clientAddrs, isRemote),
 	})
 	if failures > 0 {
 		return fmt.Errorf("%d of the checks failed", failures)
 	}
 	return nil
 }
-
-func followsWAL(relay *outbox.Relay) bool { return relay.Stats().Mode == "wal" }

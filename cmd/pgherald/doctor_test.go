@@ -43,7 +43,7 @@ func TestDoctorSaysWhatToFix(t *testing.T) {
 		"ok job schema up to date", "keep WAL: pgherald_forgotten_1")
 	wantDoctor(t, 0, []string{"--upstream", dsn, "--max-server-connections", "12"}, "at most 12, too few for a pool of 20", "ok job scheduler on")
 	pgtest.Exec(t, dsn, "GRANT CREATE ON DATABASE postgres TO plain")
-	wantDoctor(t, 0, []string{"--upstream", dsn, "--max-server-connections", "37"}, "leaves none", "warn job scheduler the role plain can create a schema")
+	wantDoctor(t, 0, []string{"--upstream", dsn, "--max-server-connections", "37"}, "leaves none")
 	wantDoctor(t, 0, []string{"--upstream", dsn, "--job-databases", "postgres"}, "ok job scheduler")
 	wantDoctor(t, 1, []string{"--upstream", as("plain")}, "FAIL logins", "pg_authid", "FAIL job schema", "fix: GRANT USAGE ON SCHEMA pgherald")
 	wantDoctor(t, 0, []string{"--upstream", as("plain"), "--auth", "trust", "--no-job-scheduler"}, "ok job schema installed, and not used")
@@ -57,10 +57,14 @@ func TestDoctorSaysWhatToFix(t *testing.T) {
 	pgtest.Exec(t, dsn, "SELECT pgherald.enqueue('q', 'k'); ALTER SEQUENCE pgherald._job_ids RESTART")
 	wantDoctor(t, 1, []string{"--upstream", dsn}, "FAIL job schema a sequence is behind", "pgherald._job_ids", "fix: Run pgherald migrate")
 
+	if err := installJobSchema(patiently(t), dsn); err != nil {
+		t.Fatal(err)
+	}
 	standby := pgtest.Start(t, localpg.Options{StandbyOf: postgres, Settings: map[string]string{"wal_level": "replica"}})
 	relay := configFile(t, "[[relay]]\ntable = 'outbox'\nto = 'jobs:events'\nmode = 'wal'")
-	wantDoctor(t, 1, []string{"--upstream", standby.DSN("postgres"), "--config", relay},
-		"FAIL notifications the server is a standby", "fix: Name the primary", "FAIL relays a relay follows the WAL, and wal_level is replica")
+	wantDoctor(t, 1, []string{"--upstream", standby.DSN("postgres"), "--config", relay}, `FAIL relay "outbox" cannot start`)
+	wantDoctor(t, 0, []string{"--upstream", standby.DSN("postgres")},
+		"warn notifications the server is a standby", "fix: Name the primary")
 	standby.Stop()
 	wantDoctor(t, 1, []string{"--upstream", standby.DSN("postgres")}, "FAIL connection could not connect", "fix: Check the host")
 }

@@ -8,18 +8,16 @@ import (
 	"fmt"
 	"log/slog"
 	"os"
-	"slices"
 	"sync/atomic"
-
-	"github.com/jackc/pgx/v5"
 
 	"github.com/pgherald/pgherald/cmd/internal/config"
 	"github.com/pgherald/pgherald/fanout"
+	"github.com/pgherald/pgherald/internal/auth"
 )
 
 // hubFlags make a server a hub.
 type hubFlags struct {
-	GRPCListen      string       `group:"Hub" name:"grpc-listen" placeholder:"ADDR" help:"Serve notifications over gRPC here, to gateways and other services. Beyond loopback this needs TLS, and a token or client certificates."`
+	GRPCListen      string       `group:"Hub" name:"grpc-listen" placeholder:"ADDR" help:"Serve notifications over gRPC here, to gateways and other services. This needs a token or client certificates unless --auth is trust, and beyond loopback always, with TLS."`
 	GRPCToken       string       `group:"Hub" name:"grpc-token" secret:"" placeholder:"TEXT" help:"The token that callers must give."`
 	GRPCTLSCertFile string       `group:"Hub" name:"grpc-tls-cert-file" placeholder:"FILE" help:"The hub's certificate chain, in PEM. It is read for each new connection."`
 	GRPCTLSKeyFile  string       `group:"Hub" name:"grpc-tls-key-file" placeholder:"FILE" help:"Its private key."`
@@ -48,6 +46,15 @@ func (f *hubFlags) hubOptions() (options fanout.HubOptions, err error) {
 	return options, err
 }
 
+// checkGuard keeps the hub from being an easier way in than a client's login.
+func (f *hubFlags) checkGuard(authMode string) error {
+	if f.GRPCListen != "" && f.GRPCToken == "" && f.GRPCTLSCAFile == "" && authMode != auth.Trust {
+		return errors.New("--grpc-listen needs --grpc-token or --grpc-tls-ca-file, " +
+			"or every account on this machine could read the notifications of every database")
+	}
+	return nil
+}
+
 // newHub leaves s.hub nil without --grpc-listen.
 func (s *server) newHub() error {
 	if s.ports.grpcAddr == nil {
@@ -58,22 +65,22 @@ func (s *server) newHub() error {
 		return err
 	}
 	options.Cancel, options.Signal, options.Cluster = s.cancel, s.signal, s.upstream.Cluster
+	options.Healthy = func() bool { return s.upstream.Health().Err == nil }
 	s.hub = fanout.NewHub(s.router, options)
 	if err := s.hub.CheckAddr(s.ports.grpcAddr); err != nil {
 		return fmt.Errorf("%w: give --grpc-tls-cert-file and --grpc-tls-key-file, and --grpc-token or --grpc-tls-ca-file", err)
 	}
-	return nil
+	return s.fixed.checkGuard(s.fixed.Auth)
 }
 
 // databases is the one way by which gRPC calls and event streams reach a database.
 func (s *server) databases() *fanout.Databases {
 	return &fanout.Databases{
-		Resolve: func(name string) string { return cmp.Or(s.current.Load().Databases[name].DBName, name) },
-		Connect: func(database string) *pgx.ConnConfig { return s.upstream.ServiceConfig(database) },
+		Resolve:        func(name string) string { return cmp.Or(s.current.Load().Databases[name].DBName, name) },
+		Connect:        s.upstream.ServiceConfig,
+		ConnectHistory: s.trust.Config,
 		HasHistory: func(database string) bool {
-			// As for the scheduler: whoever owns the schema's functions runs code as the service role.
-			trusted := s.fixed.JobDatabases
-			if len(trusted) > 0 && !slices.Contains(trusted, database) && database != s.upstream.ServiceDatabase() {
+			if !s.trust.Includes(database) {
 				return false
 			}
 			s.jobs.Use(database)

@@ -48,7 +48,7 @@ func (c *jobsCommand) with(ctx context.Context, run func(*pgx.Conn) error) error
 	}
 	defer scheduler.Close(conn)
 	if err := jobqueue.CheckSchema(ctx, conn); err != nil {
-		return err
+		return fmt.Errorf("database %q: %w", cmp.Or(conn.Config().Database, conn.Config().User), err)
 	}
 	return run(conn)
 }

@@ -13,12 +13,14 @@ import (
 	"time"
 
 	"github.com/alecthomas/kong"
+	"github.com/jackc/pgx/v5"
 	"github.com/prometheus/client_golang/prometheus"
 	"github.com/prometheus/client_golang/prometheus/collectors"
 	"github.com/prometheus/client_golang/prometheus/promhttp"
 	"golang.org/x/sync/errgroup"
 
 	"github.com/pgherald/pgherald/cmd/internal/relaymetrics"
+	"github.com/pgherald/pgherald/internal/jobtrust"
 	"github.com/pgherald/pgherald/internal/upstream"
 	"github.com/pgherald/pgherald/jobqueue/outbox"
 )
@@ -44,6 +46,8 @@ type relayRunCommand struct {
 	To       string `secret:"" placeholder:"jobs:QUEUE|nats://..." help:"The destination."`
 	Mode     string `placeholder:"wal|poll" help:"Logical replication (wal, the default), or a trigger and NOTIFY (poll)."`
 	Name     string `placeholder:"NAME" help:"The relay's name; by default the table's. Processes with one name take turns."`
+
+	JobDatabases []string `placeholder:"NAME" help:"The databases whose job schema and tables are trusted with this role's rights; * is all."`
 
 	IDColumn        string `name:"id-column" group:"Columns" placeholder:"id" help:"The event's id."`
 	AggregateColumn string `group:"Columns" placeholder:"aggregate_id" help:"What events are kept in order by."`
@@ -110,10 +114,11 @@ func (c *relayRunCommand) relays(log *slog.Logger) ([]*outbox.Relay, error) {
 	case !reflect.DeepEqual(flags, outbox.Config{Name: c.Name, Backfill: c.Backfill, Redirect: c.Redirect}):
 		return nil, errors.New("without --table the file's [[relay]] sections are run, and only --name, --backfill and --redirect apply to them: put the other settings in the sections")
 	}
+	trust := jobtrust.Policy{Connect: server.ServiceConfig, Named: c.JobDatabases}
 	var relays []*outbox.Relay
 	for _, config := range configs {
 		config.Backfill, config.Redirect = config.Backfill || c.Backfill, config.Redirect || c.Redirect
-		relay, err := outbox.New(server.ServiceConfig(config.Database), config, log)
+		relay, err := outbox.New(relayConnection(trust, config), config, log)
 		if err != nil {
 			return nil, err
 		}
@@ -131,6 +136,14 @@ func (c *relayRunCommand) relays(log *slog.Logger) ([]*outbox.Relay, error) {
 		return nil, fmt.Errorf("no [[relay]] section has the name %q", c.Name)
 	}
 	return relays, nil
+}
+
+// relayConnection also asks who controls the table, unless the relay only reads the WAL, which runs none of the table's code.
+func relayConnection(trust jobtrust.Policy, config outbox.Config) *pgx.ConnConfig {
+	if config.Mode == "poll" || config.Backfill || config.DeleteSent {
+		return trust.ConfigForTable(config.Database, config.Table)
+	}
+	return trust.Config(config.Database)
 }
 
 func serveRelayMetrics(ctx context.Context, listener net.Listener, relays []*outbox.Relay) error {
@@ -155,6 +168,8 @@ type relayDropCommand struct {
 	Name     string `placeholder:"NAME" help:"The relay's name."`
 	Table    string `placeholder:"NAME" help:"Its table, if it was given no name."`
 
+	JobDatabases []string `placeholder:"NAME" help:"The databases whose job schema and tables are trusted with this role's rights; * is all."`
+
 	Relays []outbox.Config `kong:"-" toml:"relay"`
 }
 
@@ -178,7 +193,8 @@ func (c *relayDropCommand) Run(ctx context.Context, log *slog.Logger) error {
 		return errors.New("several [[relay]] sections match: leave out --config, and give --name and the database in --upstream")
 	}
 	config := append(sections, outbox.Config{Name: c.Name, Table: c.Table})[0]
-	dropped, err := outbox.Drop(ctx, server.ServiceConfig(config.Database), config)
+	trust := jobtrust.Policy{Connect: server.ServiceConfig, Named: c.JobDatabases}
+	dropped, err := outbox.Drop(ctx, trust.Config(config.Database), config)
 	if err == nil && len(dropped.Objects) == 0 {
 		return errors.New("this database has no such relay: the table pgherald.relays lists those it has")
 	}

@@ -29,7 +29,7 @@ type serveCommand struct {
 	AllowRemoteTrust      bool          `group:"Security" reload:"" help:"Allow --auth trust on an address other than loopback."`
 	AdminUsers            []string      `group:"Security" reload:"" placeholder:"ROLE" help:"Who may use the admin console. By default, the service role."`
 	StatsUsers            []string      `group:"Security" reload:"" placeholder:"ROLE" help:"Who may use SHOW in the admin console."`
-	JobDatabases          []string      `group:"Security" placeholder:"NAME" help:"The databases, besides that of --upstream, whose job schema the service role runs. By default, all."`
+	JobDatabases          []string      `group:"Security" placeholder:"NAME" help:"The databases whose job schema the service role runs, whoever owns it; * is all. By default, those where that gives nobody more rights."`
 	ProxyProtocolNetworks []string      `group:"Security" reload:"" placeholder:"CIDR" help:"The load balancers, which must send a PROXY header. No other address is believed one."`
 	ClientTLSCertFile     string        `group:"Security" reload:"" placeholder:"FILE" help:"The certificate chain offered to clients, in PEM."`
 	ClientTLSKeyFile      string        `group:"Security" reload:"" placeholder:"FILE" help:"Its private key."`

@@ -8,7 +8,6 @@ import (
 	"log/slog"
 	"os"
 	"os/signal"
-	"slices"
 	"sync"
 	"sync/atomic"
 	"syscall"
@@ -20,6 +19,7 @@ import (
 	"github.com/pgherald/pgherald/cmd/internal/monitor"
 	"github.com/pgherald/pgherald/fanout"
 	"github.com/pgherald/pgherald/internal/auth"
+	"github.com/pgherald/pgherald/internal/jobtrust"
 	"github.com/pgherald/pgherald/internal/scheduler"
 	"github.com/pgherald/pgherald/internal/sockets"
 	"github.com/pgherald/pgherald/internal/upstream"
@@ -45,6 +45,7 @@ type server struct {
 	ports    ports
 	peers    *sockets.Peers // nil without so_reuseport
 	upstream *upstream.Server
+	trust    jobtrust.Policy
 	auth     *auth.Authenticator
 	uplink   *fanout.Uplink // nil unless this is a gateway
 	hub      *fanout.Hub    // nil without --grpc-listen
@@ -53,6 +54,7 @@ type server struct {
 	proxy    *proxy.Server
 	jobs     *scheduler.Supervisor
 	relays   []*outbox.Relay
+	revivals []chan struct{} // one for each relay, signalled by a reload
 	monitor  *monitor.Monitor
 	console  *admin.Console
 }
@@ -78,6 +80,7 @@ func newServer(invoked *invocation, log *slog.Logger, hubs *fanout.Uplink) (_ *s
 	if s.upstream, err = upstream.New(c.Upstream); err != nil {
 		return nil, err
 	}
+	s.trust = jobtrust.Policy{Connect: s.upstream.ServiceConfig, Named: c.JobDatabases}
 	source := fanout.Postgres(s.upstream.ConnectService)
 	if s.uplink != nil {
 		source = s.uplink.Source()
@@ -91,7 +94,7 @@ func newServer(invoked *invocation, log *slog.Logger, hubs *fanout.Uplink) (_ *s
 	if err := s.newEvents(); err != nil {
 		return nil, err
 	}
-	s.jobs = scheduler.NewSupervisor(s.upstream.ServiceConfig, log)
+	s.jobs = scheduler.NewSupervisor(s.trust.Config, log)
 	if err := s.newRelays(); err != nil {
 		return nil, err
 	}
@@ -111,7 +114,7 @@ func newServer(invoked *invocation, log *slog.Logger, hubs *fanout.Uplink) (_ *s
 		Upstream: s.upstream, Auth: s.auth, Notifications: s.router, Log: log,
 		Console: s.console.Serve, ForwardCancel: s.forwardCancel, ForwardSignal: s.forwardSignal,
 		DatabaseUsed: func(name string) {
-			if c.JobScheduler && (len(c.JobDatabases) == 0 || slices.Contains(c.JobDatabases, name)) {
+			if c.JobScheduler && s.trust.Includes(name) {
 				s.jobs.Use(name)
 			}
 		},
@@ -130,7 +133,7 @@ func newServer(invoked *invocation, log *slog.Logger, hubs *fanout.Uplink) (_ *s
 func (s *server) newRelays() error {
 	seen := map[[2]string]bool{}
 	for i, table := range s.fixed.Relays {
-		database := s.upstream.ServiceConfig(table.Database)
+		database := relayConnection(s.trust, table)
 		relay, err := outbox.New(database, table, s.log)
 		if err != nil {
 			return fmt.Errorf("[[relay]] number %d: %w", i+1, err)
@@ -140,17 +143,46 @@ func (s *server) newRelays() error {
 			return fmt.Errorf("[[relay]] number %d: database %q already has a relay named %q", i+1, name[0], name[1])
 		}
 		seen[name], s.relays = true, append(s.relays, relay)
+		s.revivals = append(s.revivals, make(chan struct{}, 1))
 	}
 	return nil
 }
 
 // runRelay never fails: a relay that has stopped is no reason to cut the clients off.
-func (s *server) runRelay(ctx context.Context, relay *outbox.Relay) error {
-	if err := relay.Run(ctx); err != nil {
-		s.log.Error("a relay has stopped", "relay", relay.Stats().Name, "error", err)
-		relay.WatchSlot(ctx)
+func (s *server) runRelay(ctx context.Context, relay *outbox.Relay, revive <-chan struct{}) error {
+	for ctx.Err() == nil {
+		err := relay.Run(ctx)
+		if err == nil {
+			break
+		}
+		stats := relay.Stats()
+		s.log.Error("a relay has stopped", "relay", stats.Name, "database", stats.Database, "error", err)
+		if errors.Is(err, outbox.ErrGap) {
+			revive = nil // a routine reload must not pass over lost events
+		} else {
+			s.log.Info("a reload starts the relay again", "relay", stats.Name, "database", stats.Database)
+		}
+		watching, stopWatching := context.WithCancel(ctx)
+		var watcher sync.WaitGroup
+		watcher.Go(func() { relay.WatchSlot(watching) })
+		select {
+		case <-revive:
+		case <-ctx.Done():
+		}
+		stopWatching()
+		watcher.Wait()
 	}
 	return nil
+}
+
+// reviveRelays starts the relays that have stopped. One that is just stopping gets another try too.
+func (s *server) reviveRelays() {
+	for _, revive := range s.revivals {
+		select {
+		case revive <- struct{}{}:
+		default:
+		}
+	}
 }
 
 // run serves until stop ends, and then drains.
@@ -196,8 +228,8 @@ func (s *server) run(stop context.Context) error {
 	if s.fixed.JobScheduler {
 		start(s.jobs.Run)
 	}
-	for _, relay := range s.relays {
-		start(func(ctx context.Context) error { return s.runRelay(ctx, relay) })
+	for i, relay := range s.relays {
+		start(func(ctx context.Context) error { return s.runRelay(ctx, relay, s.revivals[i]) })
 	}
 	start(func(ctx context.Context) error { return s.upstream.Watch(ctx, s.followPrimary) })
 	start(s.warnOfFaults)

@@ -28,6 +28,7 @@ func (s *server) reload() (needRestart []string, err error) {
 	if len(needRestart) > 0 {
 		s.log.Warn("some changes take effect only at a restart", "keys", needRestart)
 	}
+	s.reviveRelays()
 	s.log.Info("reloaded")
 	return needRestart, nil
 }
@@ -42,7 +43,7 @@ func (s *server) applyFreshSettings() (needRestart []string, err error) {
 	if err != nil {
 		return nil, err
 	}
-	if err := errors.Join(c.checkTrust(s.ports.clientAddrs), c.checkHTTPAdmin()); err != nil {
+	if err := errors.Join(c.checkTrust(s.ports.clientAddrs), c.checkHTTPAdmin(), s.fixed.checkGuard(c.Auth)); err != nil {
 		return nil, err
 	}
 	eventsAccess, err := c.eventsAccess(s.log)

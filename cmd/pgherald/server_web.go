@@ -2,7 +2,6 @@ package main
 
 import (
 	"errors"
-	"slices"
 
 	"github.com/pgherald/pgherald/cmd/internal/web"
 )
@@ -12,9 +11,7 @@ func (s *server) newSite() *web.Site {
 		Monitor: s.monitor, Log: s.log,
 		Password: func() string { return s.current.Load().HTTPPassword },
 		Admin:    func() bool { return s.dev || s.current.Load().HTTPAdmin },
-		JobDatabase: func(name string) bool {
-			return len(s.fixed.JobDatabases) == 0 || name == s.upstream.ServiceDatabase() || slices.Contains(s.fixed.JobDatabases, name)
-		},
+		Trust:    s.trust,
 	}
 }
 

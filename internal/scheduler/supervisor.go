@@ -9,6 +9,8 @@ import (
 
 	"github.com/jackc/pgx/v5"
 	"github.com/jackc/pgx/v5/pgconn"
+
+	"github.com/pgherald/pgherald/internal/jobtrust"
 )
 
 const (
@@ -163,6 +165,14 @@ func (s *Supervisor) connectIfInstalled(ctx context.Context, d *database, notifi
 	ctx, cancel := context.WithTimeout(ctx, connectTimeout)
 	defer cancel()
 	conn, err := s.connect(ctx, d.name, notified)
+	if refusal, refused := errors.AsType[jobtrust.Refusal](err); refused {
+		installed := refusal.Code != jobtrust.NoSchemaCode
+		s.setInstalled(d, installed) // Stats then gives the refusal to the consoles
+		if !installed {
+			return nil, errNoSchema
+		}
+		return nil, refusal
+	}
 	if err != nil {
 		return nil, err
 	}

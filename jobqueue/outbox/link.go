@@ -86,7 +86,7 @@ func (l *link) checkSchema(ctx context.Context) error {
 	case err != nil:
 		return err
 	case !usable:
-		return refuse("a privilege is missing: run GRANT USAGE ON SCHEMA pgherald TO %s", l.role)
+		return l.refuseUsage()
 	case absent && l.established:
 		return l.gap("the schema pgherald was dropped, and the checkpoint with it")
 	case absent:
@@ -97,14 +97,25 @@ func (l *link) checkSchema(ctx context.Context) error {
 		}
 		l.log.Info("installed the schema pgherald")
 	}
-	if err := jobqueue.CheckSchema(ctx, l.conn); errors.Is(err, jobqueue.ErrNoSchema) {
-		return refusal{err}
-	} else if err != nil {
+	if err := l.checkVersion(ctx); err != nil || l.started {
 		return err
 	}
-	if l.started {
-		return nil
+	return l.requireSchemaObjects(ctx)
+}
+
+func (l *link) refuseUsage() error {
+	return refuse("a privilege is missing: run GRANT USAGE ON SCHEMA pgherald TO %s", l.role)
+}
+
+func (l *link) checkVersion(ctx context.Context) error {
+	err := jobqueue.CheckSchema(ctx, l.conn)
+	if errors.Is(err, jobqueue.ErrNoSchema) {
+		return refusal{err}
 	}
+	return err
+}
+
+func (l *link) requireSchemaObjects(ctx context.Context) error {
 	var refusals []error
 	for _, table := range []string{"pgherald.relays", "pgherald._relay_pending", "pgherald.relay_set_aside"} {
 		refusals = append(refusals, l.require(ctx, table, "SELECT", "INSERT", "UPDATE", "DELETE"))
@@ -115,10 +126,13 @@ func (l *link) checkSchema(ctx context.Context) error {
 	return errors.Join(refusals...)
 }
 
-// require refuses if the role lacks one of the privileges on a table.
+// require refuses if the role lacks one of the privileges on a table. Like requireFunction, it
+// finds the name in the catalog, which takes no USAGE on the schema.
 func (l *link) require(ctx context.Context, table string, privileges ...string) error {
 	var lacking []string
-	err := l.conn.QueryRow(ctx, `SELECT array_agg(p) FROM unnest($2::text[]) p WHERE NOT has_table_privilege($1::text, p)`,
+	err := l.conn.QueryRow(ctx, `
+		SELECT array_agg(p) FROM unnest($2::text[]) p WHERE NOT has_table_privilege(
+			(SELECT c.oid FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace WHERE format('%I.%I', nspname, relname) = $1), p)`,
 		table, privileges).Scan(&lacking)
 	if err != nil {
 		return fmt.Errorf("check privileges on %s: %w", table, err)
@@ -131,7 +145,10 @@ func (l *link) require(ctx context.Context, table string, privileges ...string) 
 
 func (l *link) requireFunction(ctx context.Context, name string) error {
 	var allowed bool
-	if err := l.conn.QueryRow(ctx, "SELECT has_function_privilege($1::text::regproc, 'EXECUTE')", name).Scan(&allowed); err != nil || allowed {
+	err := l.conn.QueryRow(ctx, `
+		SELECT coalesce(bool_and(has_function_privilege(p.oid, 'EXECUTE')), true)
+		FROM pg_proc p JOIN pg_namespace n ON n.oid = pronamespace WHERE nspname || '.' || proname = $1`, name).Scan(&allowed)
+	if err != nil || allowed {
 		return err
 	}
 	return refuse("a privilege is missing: run GRANT EXECUTE ON FUNCTION %s TO %s", name, l.role)

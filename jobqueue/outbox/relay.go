@@ -93,8 +93,11 @@ func (r *Relay) Run(ctx context.Context) error {
 			if r.Stats().RetainedWALBytes > 0 {
 				r.log.Warn("the replication slot retains all WAL until the relay runs again or `pgherald relay drop` removes it")
 			}
+			if !errors.Is(err, ErrGap) {
+				err = r.withOtherFaults(ctx, err)
+			}
 			r.status.enter(stateStopped, err)
-			return fmt.Errorf("relay %s: %w", r.settings.Name, err)
+			return fmt.Errorf("relay %s in database %q: %w", r.settings.Name, r.Stats().Database, err)
 		}
 		if time.Since(began) > wait.limit {
 			wait.last = 0
@@ -110,7 +113,7 @@ func (r *Relay) Run(ctx context.Context) error {
 func isRefusal(err error) bool {
 	code := sqlState(err)
 	return errors.As(err, new(refusal)) || code == insufficientPrivilege || code == invalidCatalogName ||
-		sqlClass(err) == invalidAuthorizationClass
+		code == invalidSchemaName || sqlClass(err) == invalidAuthorizationClass
 }
 
 func (r *Relay) gap(format string, args ...any) error {
@@ -140,6 +143,7 @@ func sleep(ctx context.Context, d time.Duration) error {
 const (
 	invalidAuthorizationClass  = "28"
 	invalidCatalogName         = "3D000"
+	invalidSchemaName          = "3F000"
 	insufficientPrivilege      = "42501"
 	configurationLimitExceeded = "53400"
 	objectInUse                = "55006"

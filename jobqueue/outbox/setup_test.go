@@ -24,6 +24,22 @@ func TestAWrongWALLevelSuggestsPollingWhichWorks(t *testing.T) {
 	f.awaitKind("polled")
 }
 
+func TestTheAdviceFitsTheServer(t *testing.T) {
+	for server, want := range map[walServer]string{
+		{level: "replica", senders: 10, version: 190000}:            "<nil>",
+		{level: "minimal", version: 190000}:                         "wal_level is minimal",
+		{level: "replica", senders: 10, version: 180004}:            "ALTER SYSTEM SET wal_level",
+		{level: "replica", senders: 10, version: 180004, rds: true}: "rds.logical_replication",
+	} {
+		if got := fmt.Sprint(server.check()); !strings.Contains(got, want) {
+			t.Errorf("%+v: %s", server, got)
+		}
+	}
+	f := fixtureOn(t, pgtest.Start(t, localpg.Options{}), modeWAL, plainTable+"; CREATE ROLE rds_replication; CREATE ROLE app LOGIN")
+	f.upstream.User = "app"
+	f.launch().wantFailure("GRANT rds_replication TO app")
+}
+
 func TestAWrongSetUpStopsTheStart(t *testing.T) {
 	t.Parallel()
 	f := newFixture(t, modeWAL, plainTable+`;
@@ -76,7 +92,7 @@ func TestDoingWhatTheMessagesSayGivesARoleAllItNeeds(t *testing.T) {
 				break
 			}
 			fixes := fix.FindAllStringSubmatch(r.Stats().Error, -1)
-			if len(fixes) == 0 || refusals > 10 {
+			if len(fixes) == 0 || refusals > 0 {
 				t.Fatalf("no fix in %q", r.Stats().Error)
 			}
 			for _, match := range fixes {

@@ -16,28 +16,57 @@ import (
 // walSource learns of inserts from a logical replication slot and a publication.
 type walSource struct{ *lead }
 
-func (w *walSource) check(ctx context.Context) error {
-	var level, senders string
-	if err := w.conn.QueryRow(ctx, "SELECT current_setting('wal_level'), current_setting('max_wal_senders')").Scan(&level, &senders); err != nil {
-		return err
-	}
-	if level != "logical" {
-		return refuse("wal_level is %s: run ALTER SYSTEM SET wal_level = logical and restart Postgres, or use --mode poll", level)
-	}
-	if senders == "0" {
+// walServer is what decides whether a server can decode its WAL, and how to make it.
+type walServer struct {
+	level   string
+	senders int
+	version int
+	rds     bool // Amazon RDS or Aurora, where nobody may run ALTER SYSTEM or give REPLICATION
+}
+
+func (s walServer) check() error {
+	// From version 19, the first logical slot raises the level from replica by itself.
+	decodes := s.level == "logical" || s.level == "replica" && s.version >= 190000
+	switch {
+	case !decodes && s.rds:
+		return refuse("wal_level is %s: set rds.logical_replication to 1 in the parameter group and reboot, or use --mode poll", s.level)
+	case !decodes:
+		return refuse("wal_level is %s: run ALTER SYSTEM SET wal_level = logical and restart Postgres, or use --mode poll", s.level)
+	case s.senders == 0 && s.rds:
+		return refuse("max_wal_senders is 0: raise it in the parameter group and reboot, or use --mode poll")
+	case s.senders == 0:
 		return refuse("max_wal_senders is 0: run ALTER SYSTEM SET max_wal_senders = 10 and restart Postgres, or use --mode poll")
 	}
-	if err := w.checkStandbyNames(ctx); err != nil {
+	return nil
+}
+
+func (s walServer) grantReplication(role string) string {
+	if s.rds {
+		return "GRANT rds_replication TO " + role
+	}
+	return "ALTER ROLE " + role + " REPLICATION"
+}
+
+func (w *walSource) check(ctx context.Context) error {
+	var server walServer
+	err := w.conn.QueryRow(ctx, `
+		SELECT current_setting('wal_level'), current_setting('max_wal_senders')::int, current_setting('server_version_num')::int,
+		       to_regrole('rds_replication') IS NOT NULL`).Scan(&server.level, &server.senders, &server.version, &server.rds)
+	if err != nil {
 		return err
+	}
+	faults := errors.Join(server.check(), w.checkStandbyNames(ctx))
+	if server.senders == 0 {
+		return faults
 	}
 	conn, err := w.connectReplication(ctx)
-	if sqlState(err) == insufficientPrivilege {
-		return refuse("%w: run ALTER ROLE %s REPLICATION, or use --mode poll", err, w.role)
-	} else if err != nil {
-		return err
+	if err == nil {
+		hangUp(conn)
 	}
-	hangUp(conn)
-	return nil
+	if sqlState(err) == insufficientPrivilege {
+		err = refuse("%w: run %s, or use --mode poll", err, server.grantReplication(w.role))
+	}
+	return errors.Join(faults, err)
 }
 
 // checkStandbyNames keeps the relay from being taken for a synchronous standby. Commits would
@@ -173,11 +202,15 @@ func (w *walSource) enableFailover(ctx context.Context) error {
 	return conn.Exec(ctx, "ALTER_REPLICATION_SLOT "+w.slot+" (FAILOVER true)").Close()
 }
 
+// createPublication is for inserts only: publishing updates and deletes would make them need a replica identity.
+func (l *link) createPublication() string {
+	return fmt.Sprintf("CREATE PUBLICATION %s FOR TABLE %s WITH (publish = 'insert', publish_via_partition_root = true)",
+		objectName(l.settings.Name), l.table.name)
+}
+
 // publish creates the publication unless an administrator has.
 func (w *walSource) publish(ctx context.Context) (created bool, entry uint32, err error) {
-	// Inserts only: publishing updates and deletes would make them need a replica identity.
-	create := fmt.Sprintf("CREATE PUBLICATION %s FOR TABLE %s WITH (publish = 'insert', publish_via_partition_root = true)",
-		objectName(w.settings.Name), w.table.name)
+	create := w.createPublication()
 	exists, entry, err := w.readPublication(ctx)
 	switch {
 	case err != nil || entry != 0:

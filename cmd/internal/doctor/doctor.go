@@ -14,8 +14,10 @@ import (
 	"github.com/jackc/pgx/v5/pgconn"
 
 	"github.com/pgherald/pgherald/internal/auth"
+	"github.com/pgherald/pgherald/internal/jobtrust"
 	"github.com/pgherald/pgherald/internal/sockets"
 	"github.com/pgherald/pgherald/internal/upstream"
+	"github.com/pgherald/pgherald/jobqueue/outbox"
 )
 
 const (
@@ -32,9 +34,9 @@ type Subject struct {
 	PoolSize, MaxClients int
 	MaxServerConnections int // 0 takes it from max_connections
 	JobScheduler         bool
-	JobDatabases         []string
-	Remote               bool // it listens off loopback
-	NeedsWAL             bool // a relay uses logical replication
+	Trust                jobtrust.Policy
+	Relays               []*outbox.Relay // not running
+	Remote               bool            // it listens off loopback
 }
 
 // finding is the outcome of a check.
@@ -99,10 +101,11 @@ func Examine(ctx context.Context, out io.Writer, subject Subject) (failures int)
 	run("notify queue", e.checkQueue)
 	run("logins", e.checkLogins)
 	run("backends", e.checkBackends)
-	run("job schema", e.checkJobSchema)
-	run("job scheduler", e.checkScheduler)
-	run("channels", e.checkChannels)
+	e.examineDatabases(ctx, run)
 	run("relays", e.checkRelays)
+	for _, relay := range e.Relays {
+		run("relay", func(ctx context.Context) finding { return checkRelay(ctx, relay) })
+	}
 	return failures
 }
 

@@ -89,7 +89,7 @@ func (e *examination) checkUpstreamTLS(context.Context) finding {
 	return warn("queries cross the network in the clear").fixBy("Turn ssl on in Postgres, and add sslmode=verify-full to --upstream.")
 }
 
-// checkNotifications sends one from a second connection, which fails on a standby and behind another transaction pooler.
+// checkNotifications sends one from a second connection, which fails behind another transaction pooler.
 func (e *examination) checkNotifications(ctx context.Context) finding {
 	channel := "pgherald_doctor_" + strings.ToLower(rand.Text())
 	listener, err := e.connect(ctx)
@@ -101,7 +101,8 @@ func (e *examination) checkNotifications(ctx context.Context) finding {
 		_, err = e.conn.Exec(ctx, "NOTIFY "+channel)
 	}
 	if refusal, refused := errors.AsType[*pgconn.PgError](err); refused && refusal.Code == "25006" {
-		return fail("the server is a standby: %s", refusal.Message).fixBy("Name the primary in --upstream, or all hosts, separated by commas.")
+		return warn("the server is a standby, so clients can only read: %s", refusal.Message).
+			fixBy("Name the primary in --upstream, or all hosts, separated by commas, unless that is what you want.")
 	} else if err != nil {
 		return failWith(err)
 	}
@@ -163,24 +164,7 @@ func (e *examination) checkBackends(ctx context.Context) finding {
 	}
 }
 
-// checkScheduler looks for a role that could make the scheduler run its code with a superuser's rights.
-func (e *examination) checkScheduler(ctx context.Context) finding {
-	if !e.JobScheduler {
-		return ok("off in this process")
-	}
-	var exposed *string
-	if err := e.conn.QueryRow(ctx, `SELECT min(format('the role %I can create a schema in the database %I', rolname, datname))
-		FROM pg_roles r, pg_database d
-		WHERE current_setting('is_superuser')::bool AND NOT rolsuper AND rolcanlogin AND datallowconn
-		  AND has_database_privilege(r.oid, d.oid, 'CREATE') AND $1`, len(e.JobDatabases) == 0).Scan(&exposed); err != nil {
-		return failWith(err)
-	}
-	if exposed != nil {
-		return warn("%s, and so have its code run by the service role, a superuser", *exposed).
-			fixBy("Use a service role that is no superuser, name the databases that you trust in job_databases, or set job_scheduler = false.")
-	}
-	return ok("on")
-}
+const notInstalled = "not installed; pgherald migrate installs it, if you want the job queue"
 
 func (e *examination) checkJobSchema(ctx context.Context) finding {
 	var usable *bool
@@ -188,7 +172,7 @@ func (e *examination) checkJobSchema(ctx context.Context) finding {
 		return failWith(err)
 	}
 	if usable == nil {
-		return ok("not installed; pgherald migrate installs it, if you want the job queue")
+		return ok(notInstalled)
 	}
 	var open int
 	if err := e.conn.QueryRow(ctx, "SELECT count(*) FROM ("+jobschema.OpenFunctionsSQL+") functions").Scan(&open); err != nil {
@@ -209,6 +193,14 @@ func (e *examination) checkJobSchema(ctx context.Context) finding {
 		return failWith(err).fixBy("Run pgherald migrate.")
 	case err != nil:
 		return failWith(err).fixBy("%s", grant)
+	}
+	var mayRun bool
+	if err := e.conn.QueryRow(ctx, `SELECT coalesce(bool_and(has_function_privilege(oid, 'EXECUTE')), true) FROM pg_proc
+		WHERE pronamespace = 'pgherald'::regnamespace AND proname IN ('_tick', '_sequence')`).Scan(&mayRun); err != nil {
+		return failWith(err)
+	}
+	if e.JobScheduler && !mayRun {
+		return fail("the scheduler may not call the functions of the schema pgherald").fixBy("%s", grant)
 	}
 	var lagging string
 	err := e.conn.QueryRow(ctx, "SELECT string_agg(name, ', ') FROM pgherald._lagging_sequences() HAVING count(*) > 0").Scan(&lagging)
@@ -236,10 +228,7 @@ func (e *examination) checkRelays(ctx context.Context) finding {
 	if err != nil {
 		return failWith(err)
 	}
-	switch {
-	case e.NeedsWAL && level != "logical":
-		return fail("a relay follows the WAL, and wal_level is %s", level).fixBy(`Set wal_level = logical and restart Postgres, or give the relay mode = "poll".`)
-	case unused != "":
+	if unused != "" {
 		return warn("no relay reads these slots, which keep WAL: %s", unused).fixBy("Start their relays, or remove them with pgherald relay drop.")
 	}
 	return ok("wal_level is %s, and no slot of a relay lies unused", level)

@@ -3,6 +3,7 @@ package web
 import (
 	"context"
 	"encoding/json"
+	"errors"
 	"fmt"
 	"math"
 	"net/http"
@@ -10,6 +11,7 @@ import (
 
 	"github.com/jackc/pgx/v5"
 
+	"github.com/pgherald/pgherald/internal/jobtrust"
 	"github.com/pgherald/pgherald/internal/scheduler"
 )
 
@@ -24,7 +26,7 @@ func (s *Site) inDatabase(r *http.Request, work func(context.Context, *pgx.Conn)
 	if !isText(name) { // in the start-up packet, a NUL would begin another parameter
 		return nil, badRequest("the database's name is not valid text")
 	}
-	if !s.JobDatabase(name) {
+	if !s.Trust.Includes(name) {
 		return nil, failure{http.StatusNotFound, fmt.Sprintf("database %q is not one of job_databases", name), ""}
 	}
 	ctx, cancel := context.WithTimeout(r.Context(), databaseTimeout)
@@ -34,7 +36,7 @@ func (s *Site) inDatabase(r *http.Request, work func(context.Context, *pgx.Conn)
 	}
 	defer s.connections.Release(1)
 
-	config := s.Monitor.Upstream.ServiceConfig(name)
+	config := s.Trust.Config(name)
 	for setting, value := range map[string]string{
 		"application_name": "pgherald console", "client_encoding": "UTF8", "timezone": "UTC", "jit": "off",
 		"search_path":                   "pg_catalog, pg_temp", // the database's owner can set other defaults
@@ -45,6 +47,9 @@ func (s *Site) inDatabase(r *http.Request, work func(context.Context, *pgx.Conn)
 		config.RuntimeParams[setting] = value
 	}
 	conn, err := pgx.ConnectConfig(ctx, config)
+	if refusal, refused := errors.AsType[jobtrust.Refusal](err); refused && refusal.Code != jobtrust.NoSchemaCode {
+		return nil, failure{http.StatusForbidden, refusal.Message, ""}
+	}
 	if err != nil {
 		return nil, err
 	}

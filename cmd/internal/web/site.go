@@ -29,6 +29,7 @@ import (
 	"golang.org/x/sync/semaphore"
 
 	"github.com/pgherald/pgherald/cmd/internal/monitor"
+	"github.com/pgherald/pgherald/internal/jobtrust"
 )
 
 const (
@@ -46,8 +47,8 @@ type Site struct {
 	Password func() string // "" if there is none
 	// Admin allows jobs' contents and changes.
 	Admin func() bool
-	// JobDatabase says whether the service role may call the job schema of a database.
-	JobDatabase func(name string) bool
+	// Trust says where the service role may call the job schema.
+	Trust jobtrust.Policy
 
 	history     history
 	connections *semaphore.Weighted // to Postgres
