@@ -59,7 +59,8 @@ type Outcome struct {
 
 // ResultsOf returns the jobs of a job's [Spec.After], in that order. Their results are kept for as long as that job is.
 func ResultsOf(ctx context.Context, db DB, id int64) ([]Outcome, error) {
-	rows, _ := utf8sql.Query(ctx, db, "SELECT id, status, "+utf8sql.Column("result")+" FROM pgherald.results_of($1)", id) // rows carries the error
+	query := "SELECT id, status, " + utf8sql.Column("result") + " FROM pgherald.results_of($1)"
+	rows, _ := utf8sql.Query(ctx, db, query, id) // rows carries the error
 	outcomes, err := pgx.CollectRows(rows, utf8sql.RowTo[Outcome])
 	return outcomes, wrap("read results", err)
 }
@@ -137,7 +138,7 @@ func List(ctx context.Context, db DB, filter Filter) ([]Record, error) {
 	// The view reads every match before it gives the first. find_jobs does not, but has fewer filters, and needs a grant.
 	var findable bool
 	if filter.UniqueKey == "" && filter.Args == nil {
-		if err := utf8sql.QueryRow(ctx, db, "SELECT has_function_privilege('pgherald.find_jobs'::regproc, 'EXECUTE')").Scan(&findable); err != nil {
+		if err := db.QueryRow(ctx, "SELECT has_function_privilege('pgherald.find_jobs'::regproc, 'EXECUTE')").Scan(&findable); err != nil {
 			return nil, wrap("list jobs", err)
 		}
 	}

@@ -42,7 +42,8 @@ type Limits struct {
 
 // LimitQueue replaces a queue's limits.
 func LimitQueue(ctx context.Context, db DB, queue string, limits Limits) error {
-	return wrap("limit queue", utf8sql.QueryRow(ctx, db, "SELECT pgherald.limit_queue($1, nullif($2, 0), nullif($3, 0), $4::bigint * interval '1 microsecond')",
+	return wrap("limit queue", utf8sql.QueryRow(ctx, db,
+		"SELECT pgherald.limit_queue($1, nullif($2, 0), nullif($3, 0), $4::bigint * interval '1 microsecond')",
 		queue, limits.MaxRunning, limits.Rate, cmp.Or(limits.Per, time.Second).Microseconds()).Scan(nil))
 }
 

@@ -32,8 +32,8 @@ func Schedule(ctx context.Context, db DB, periodic Periodic) (next time.Time, er
 	}
 	args, meta, err := job.encodeArgsAndMeta()
 	if err == nil {
-		err = utf8sql.QueryRow(ctx, db, `SELECT pgherald.schedule($1, $2, $3, $4, $5::text::jsonb, nullif($6, ''), $7, nullif($8, 0), nullif($9, ''),
-			nullif($10, ''), nullif($11, '')::jsonb, nullif($12, ''))`,
+		err = utf8sql.QueryRow(ctx, db, `SELECT pgherald.schedule($1, $2, $3, $4, $5::text::jsonb, nullif($6, ''), $7,
+			nullif($8, 0), nullif($9, ''), nullif($10, ''), nullif($11, '')::jsonb, nullif($12, ''))`,
 			periodic.Name, periodic.Cron, job.Queue, job.Kind, args, job.Key, job.Priority, job.MaxAttempts, periodic.TimeZone,
 			job.Tenant, meta, string(job.IfFailed)).Scan(&next)
 	}

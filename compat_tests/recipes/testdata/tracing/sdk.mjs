@@ -6,7 +6,8 @@ const exporter = {
     for (const span of spans) {
       const links = span.links.map((link) => id(link.context));
       const failed = span.status.code === 2;
-      console.log("span", JSON.stringify({ name: span.name, id: id(span.spanContext()), parent: id(span.parentSpanContext), links, failed }));
+      const ids = { id: id(span.spanContext()), parent: id(span.parentSpanContext), links };
+      console.log("span", JSON.stringify({ name: span.name, failed, ...ids }));
     }
     done({ code: 0 });
   },

@@ -184,6 +184,7 @@ export class Attempt implements Store {
   }
 
   async findStep(name: string, tx?: Database): Promise<string | undefined> {
+    if (this.state === "ended") throw new Suspended(`the job waits, so the step ${name} must not run yet`);
     if (this.#stepsInDoubt.has(name)) {
       const text = "SELECT value::text FROM pgherald.steps($1::text::bigint) WHERE name = $2::text";
       return (await this.#value(text, [this.row.id, name], tx)) ?? undefined;

@@ -73,7 +73,7 @@ const handlers = {
     if (job.attempt === 1) throw new Error("broken");
     await transact(job, stepB);
     const b = await transact(job, stepB);
-    await job.sleep("nap", 50);
+    await job.sleep("nap", 50).catch(() => job.step("too early", () => effect(pool, "too early", job)));
     const { timedOut, payload } = await job.awaitSignal(job.args.name, job.args.timeout);
     return { a, b, payload, timed_out: timedOut };
   },

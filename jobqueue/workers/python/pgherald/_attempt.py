@@ -205,6 +205,8 @@ class Attempt:
         self.state = "completing"
 
     def find_step(self, name: str) -> str | None:
+        if self.state == "ended":
+            raise Suspended(f"the job waits, so the step {name} must not run yet")
         return self._saved_steps().get(name)
 
     def _saved_steps(self) -> dict[str, str | None]:
@@ -225,7 +227,7 @@ class Attempt:
                 "SELECT pgherald.save_step(%s, %s, %s, %s)::text", [self.row.id, self.row.attempt, name, value]
             )
         self._saved_steps()[name] = saved
-        return self.find_step(name)
+        return self._saved_steps()[name]
 
     def save_step_in_tx(self, name: str, value: str) -> Exchange[str | None]:
         text = "SELECT pgherald.save_step($1::text::bigint, $2::text::int, $3::text, $4::text::jsonb)::text"

@@ -82,7 +82,10 @@ def flow(job):
         raise ValueError("broken")
     step_b()
     b = step_b()
-    job.sleep("nap", 0.05)
+    try:
+        job.sleep("nap", 0.05)
+    except pgherald.Suspended:
+        job.step("too early", step_a)
     timed_out, payload = job.await_signal(job.args["name"], job.args["timeout"] / 1000)
     return {"a": a, "b": b, "payload": payload, "timed_out": timed_out}
 

@@ -83,7 +83,10 @@ async def flow(job):
         raise ValueError("broken")
     await step_b()
     b = await step_b()
-    await job.sleep("nap", 0.05)
+    try:
+        await job.sleep("nap", 0.05)
+    except pgherald.Suspended:
+        await job.step("too early", step_a)
     timed_out, payload = await job.await_signal(job.args["name"], job.args["timeout"] / 1000)
     return {"a": a, "b": b, "payload": payload, "timed_out": timed_out}
 
