@@ -16,6 +16,7 @@ import (
 	"github.com/jackc/pgx/v5/pgxpool"
 
 	"github.com/pgherald/pgherald/internal/scheduler"
+	"github.com/pgherald/pgherald/internal/textfile"
 	"github.com/pgherald/pgherald/internal/token"
 	"github.com/pgherald/pgherald/jobqueue"
 	"github.com/pgherald/pgherald/jobqueue/channels"
@@ -184,7 +185,7 @@ const maxPublished = 1 << 20
 func (c *channelsPublish) Run(ctx context.Context, parent *channelsCommand) error {
 	payload := c.Payload
 	if payload == "-" {
-		input, err := io.ReadAll(io.LimitReader(os.Stdin, maxPublished+1))
+		input, err := io.ReadAll(io.LimitReader(textfile.Decode(os.Stdin), maxPublished+1))
 		if err != nil {
 			return fmt.Errorf("read the payload: %w", err)
 		}

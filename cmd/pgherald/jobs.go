@@ -14,6 +14,7 @@ import (
 	"github.com/jackc/pgx/v5"
 
 	"github.com/pgherald/pgherald/internal/scheduler"
+	"github.com/pgherald/pgherald/internal/textfile"
 	"github.com/pgherald/pgherald/jobqueue"
 )
 
@@ -90,7 +91,7 @@ const maxArgsInput = 16 << 20
 func readJSON(name, argument string) (value json.RawMessage, err error) {
 	value = []byte(argument)
 	if argument == "-" {
-		value, err = io.ReadAll(io.LimitReader(os.Stdin, maxArgsInput+1))
+		value, err = io.ReadAll(io.LimitReader(textfile.Decode(os.Stdin), maxArgsInput+1))
 		if err != nil {
 			return nil, fmt.Errorf("read %s: %w", name, err)
 		}

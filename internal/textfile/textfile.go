@@ -1,14 +1,21 @@
-// Package textfile reads the files that operators edit, however their editor saved them.
+// Package textfile reads files and standard input, however an editor or a shell saved the text.
 package textfile
 
 import (
+	"bytes"
 	"fmt"
+	"io"
 	"os"
 	"strings"
 
 	"golang.org/x/text/encoding/unicode"
 	"golang.org/x/text/transform"
 )
+
+// Decode follows a byte order mark, and leaves it out. Everything else passes unchanged.
+func Decode(saved io.Reader) io.Reader {
+	return transform.NewReader(saved, unicode.BOMOverride(transform.Nop))
+}
 
 // Lines returns the lines of the file at path.
 func Lines(path string) ([]string, error) {
@@ -25,7 +32,7 @@ func Lines(path string) ([]string, error) {
 
 // Split follows a byte order mark, and takes every kind of line ending.
 func Split(content []byte) ([]string, error) {
-	content, _, err := transform.Bytes(unicode.BOMOverride(transform.Nop), content)
+	content, err := io.ReadAll(Decode(bytes.NewReader(content)))
 	if err != nil {
 		return nil, fmt.Errorf("decode the text: %w", err)
 	}

@@ -5,6 +5,7 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
+	"io"
 	"os"
 	"regexp"
 	"slices"
@@ -15,10 +16,9 @@ import (
 	"github.com/agnivade/levenshtein"
 	"github.com/pelletier/go-toml/v2"
 	"github.com/pelletier/go-toml/v2/unstable"
-	"golang.org/x/text/encoding/unicode"
-	"golang.org/x/text/transform"
 
 	"github.com/pgherald/pgherald/cmd/internal/config/pgbouncer"
+	"github.com/pgherald/pgherald/internal/textfile"
 )
 
 // file is a parsed document, and the faults found in it so far.
@@ -54,7 +54,8 @@ func read(path string) (*file, error) {
 		return nil, fmt.Errorf("read the configuration: %w", err)
 	}
 	// Editors on Windows add a byte order mark, may write UTF-16, and end lines with CRLF, also inside strings.
-	if text, _, err = transform.Bytes(unicode.BOMOverride(transform.Nop), text); err != nil {
+	text, err = io.ReadAll(textfile.Decode(bytes.NewReader(text)))
+	if err != nil {
 		return nil, fmt.Errorf("%s: %w", path, err)
 	}
 	text = bytes.ReplaceAll(text, []byte("\r\n"), []byte("\n"))
