@@ -8,7 +8,6 @@ import (
 
 	"github.com/pgherald/pgherald/cmd/internal/config/pgbouncer"
 	"github.com/pgherald/pgherald/internal/auth"
-	"github.com/pgherald/pgherald/internal/auth/hba"
 )
 
 func init() {
@@ -21,13 +20,7 @@ type convertCommand struct {
 }
 
 func (c *convertCommand) Run() error {
-	result, err := pgbouncer.Convert(c.File, pgbouncer.Options{
-		Server: c.Server, Password: auth.UserPassword,
-		CheckRules: func(path string) error {
-			_, err := hba.Load(path)
-			return err
-		},
-	})
+	result, err := pgbouncer.Convert(c.File, pgbouncer.Options{Server: c.Server, Password: auth.UserPassword})
 	if err != nil {
 		return settingsError{err}
 	}

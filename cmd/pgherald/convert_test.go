@@ -14,8 +14,9 @@ import (
 const everyCopiedKey = `[databases]
 * = host=127.0.0.1 port=%[1]d
 shop = host=127.0.0.1 port=%[1]d dbname=postgres pool_size=3 min_pool_size=1 reserve_pool=1 pool_mode=transaction max_db_connections=9 server_lifetime=60 query_wait_timeout=9
+template1 = host=127.0.0.1 port=%[1]d max_db_client_connections=5
 [users]
-legacy = pool_size=2 reserve_pool_size=1 pool_mode=session max_user_connections=4 idle_transaction_timeout=60 query_wait_timeout=9
+legacy = max_user_client_connections=5 pool_size=2 reserve_pool_size=1 pool_mode=session max_user_connections=4 idle_transaction_timeout=60 query_wait_timeout=9
 [pgbouncer]
 listen_addr = 127.0.0.1
 listen_port = 0
@@ -33,8 +34,10 @@ idle_transaction_timeout = 0
 log_connections = 1
 log_disconnections = 0
 max_client_conn = 50
+max_db_client_connections = 30
 max_db_connections = 20
 max_prepared_statements = 100
+max_user_client_connections = 30
 max_user_connections = 20
 min_pool_size = 0
 query_wait_timeout = 0
@@ -51,7 +54,7 @@ verbose = 0
 func TestAConvertedInstallationServesItsClients(t *testing.T) {
 	t.Parallel()
 	postgres := pgtest.Start(t, localpg.Options{HBA: "local all all trust\nhost all postgres 127.0.0.1/32 trust\nhost all all 127.0.0.1/32 md5\n"})
-	pgtest.Exec(t, postgres.DSN("postgres"), `CREATE USER lookup PASSWORD 'it''s secret'; GRANT SELECT ON pg_shadow TO lookup; CREATE USER web PASSWORD 'pw';
+	pgtest.Exec(t, postgres.DSN("postgres"), `CREATE USER lookup PASSWORD 'it''s secret'; GRANT SELECT ON pg_authid TO lookup; CREATE USER web PASSWORD 'pw';
 		SET password_encryption = md5; CREATE USER legacy PASSWORD 'pw'`)
 	dir := t.TempDir()
 	rules := saveFile(t, filepath.Join(dir, "hba.conf"), "host shop,pgbouncer all 127.0.0.1/32 md5\n")
@@ -73,6 +76,15 @@ func TestAConvertedInstallationServesItsClients(t *testing.T) {
 	}
 	wantSQLState(t, selectOnce(patiently(t), as("web", "postgres")), "28000")
 	console := pgtest.Connect(t, as("exporter", "pgbouncer"))
+	shown, err := console.PgConn().Exec(patiently(t), "SHOW DATABASES").ReadAll()
+	if err != nil {
+		t.Fatal(err)
+	}
+	for _, column := range shown[0].FieldDescriptions {
+		if column.Name == "reserve_pool_size" {
+			t.Error("the Prometheus exporter would make one series of reserve_pool and reserve_pool_size")
+		}
+	}
 	wantRow(t, console, "SHOW POOLS", "database=shop user=web pool_mode=transaction pool_size=3")
 	wantRow(t, console, "SHOW POOLS", "database=shop user=legacy pool_mode=session pool_size=2")
 }

@@ -54,7 +54,7 @@ func TestPgBouncersSettingsKeepTheirMeaning(t *testing.T) {
 
 	mustExec(t, aliased, "BEGIN; SELECT 1")
 	mustExec(t, pgtest.Connect(t, p.DSN("old")), "BEGIN; SELECT 'from the reserve'")
-	wantRow(t, console, "SHOW DATABASES", "name=old database="+database+" pool_size=1 min_pool_size=0 reserve_pool_size=1 current_connections=2 current_client_connections=2 paused=0")
+	wantRow(t, console, "SHOW DATABASES", "name=old database="+database+" pool_size=1 min_pool_size=0 reserve_pool=1 current_connections=2 current_client_connections=2 paused=0")
 
 	first, second := pgtest.Connect(t, as(p.DSN(database))), pgtest.Connect(t, as(p.DSN("postgres")))
 	mustExec(t, first, "BEGIN; SELECT 1")

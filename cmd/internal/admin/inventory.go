@@ -17,7 +17,7 @@ func databases(m *monitor.Monitor) (rows [][]any) {
 	}
 	for _, d := range m.Proxy.Report().Names {
 		rows = append(rows, []any{
-			d.Name, host, port, d.Database, nil, d.Size, d.MinSize, d.ReserveSize, d.ReserveSize, d.Mode,
+			d.Name, host, port, d.Database, nil, d.Size, d.MinSize, d.ReserveSize, d.Mode,
 			d.MaxServers, d.Servers, d.Clients, d.Paused, d.Disabled,
 		})
 	}

@@ -19,7 +19,7 @@ var views = map[string]statement{
 	"STATS_TOTALS":   statsPart("total_"),
 	"STATS_AVERAGES": statsPart("avg_"),
 	"TOTALS":         show(columns("name #value"), totals),
-	"DATABASES": view("name host #port database force_user #pool_size #min_pool_size #reserve_pool_size #reserve_pool pool_mode "+
+	"DATABASES": view("name host #port database force_user #pool_size #min_pool_size #reserve_pool pool_mode "+
 		"#max_connections #current_connections #current_client_connections #paused #disabled", databases),
 	"USERS":    view("name #pool_size pool_mode #max_user_connections #current_connections #current_client_connections", users),
 	"LISTS":    view("list #items", lists),

@@ -19,8 +19,6 @@ type Options struct {
 	Server string
 	// Password looks a role up in a user file, and returns "" unless it has the plain text.
 	Password func(userFile, role string) (string, error)
-	// CheckRules says what pgherald would hold against an HBA file.
-	CheckRules func(path string) error
 }
 
 // Result is a configuration file.
@@ -55,9 +53,9 @@ func Convert(path string, options Options) (Result, error) {
 	if err := c.chooseDatabases(path, file.sections["databases"]); err != nil {
 		return Result{}, err
 	}
-	hasAuthUser := c.convertUpstream()
+	authUser := c.convertUpstream()
 	c.convertListen()
-	c.convertClientTLS(c.convertAuth(hasAuthUser))
+	c.convertClientTLS(c.convertAuth(authUser))
 	if c.read(c.take("verbose"), readSwitch) == true {
 		c.top.set("log_level", "debug")
 	}
@@ -73,7 +71,7 @@ func Convert(path string, options Options) (Result, error) {
 		c.copyKeys(c.table("roles", user.key), user.key, pairs, userKeys)
 	}
 	for _, peer := range file.sections["peers"] {
-		c.leaveOut(peer.key, setting{key: "peers", at: peer.at})
+		c.leaveOut(peer.key, setting{key: "peers", value: peer.value, at: peer.at})
 	}
 	if err := errors.Join(c.faults...); err != nil {
 		return Result{}, err
@@ -189,48 +187,6 @@ func (c *conversion) convertListen() {
 
 func isEveryAddress(host string) bool {
 	return host == "*" || net.ParseIP(strings.Trim(host, "[]")).IsUnspecified()
-}
-
-var authModes = map[string]struct{ ours, difference string }{
-	"scram-sha-256": {"scram", ""},
-	"md5":           {"md5", ""},
-	"cert":          {"cert", "a certificate admits its role, also one that is not in auth_file"},
-	"hba":           {"hba", ""},
-	"plain":         {"password", "Postgres checks the password, also of a role that is not in auth_file, and clients on other machines must use TLS"},
-	"pam":           {"password", "Postgres checks the password, so put pam in its pg_hba.conf; clients on other machines must use TLS"},
-	"ldap":          {"password", "Postgres checks the password, so put ldap in its pg_hba.conf; clients on other machines must use TLS"},
-	"trust":         {"trust", "every role is believed, also one that is not in auth_file; to allow that beyond loopback, add allow_remote_trust = true"},
-	"any":           {"trust", "clients must name a real role; to believe them beyond loopback, add allow_remote_trust = true"},
-}
-
-func (c *conversion) convertAuth(hasAuthUser bool) (mode string) {
-	given := c.take("auth_type")
-	chosen, known := authModes[strings.ToLower(given.value)]
-	if !known {
-		c.fail(given, fmt.Errorf("%q is not a method of PgBouncer", given.value))
-	} else if chosen.difference != "" {
-		c.note(given, remark{fmt.Sprintf("became %s: %s", chosen.ours, chosen.difference), true})
-	}
-	c.top.set("auth", chosen.ours)
-
-	if rules := c.take("auth_hba_file"); chosen.ours != "hba" {
-		c.unused(rules, "unless auth_type is hba")
-	} else if rules.value == "" {
-		c.fail(given, errors.New("hba needs auth_hba_file"))
-	} else {
-		if c.top.set("auth_hba_file", rules.value); !hasAuthUser {
-			c.note(rules, remark{"a rule with trust, password or cert admits every role that it names, also one that is not in auth_file", true})
-		}
-		if err := c.CheckRules(rules.value); err != nil {
-			c.note(rules, remark{willNotStart + err.Error(), true})
-		}
-	}
-	if query := c.take("auth_query"); hasAuthUser {
-		c.top.set("auth_query", cmp.Or(query.value, "SELECT usename, passwd FROM pg_catalog.pg_shadow WHERE usename = $1"))
-	} else {
-		c.unused(query, "without auth_user")
-	}
-	return chosen.ours
 }
 
 func (c *conversion) convertClientTLS(auth string) {

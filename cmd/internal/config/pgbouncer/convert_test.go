@@ -1,7 +1,6 @@
 package pgbouncer
 
 import (
-	"errors"
 	"os"
 	"path/filepath"
 	"strings"
@@ -13,7 +12,7 @@ import (
 	"github.com/pgherald/pgherald/internal/auth"
 )
 
-var options = Options{Password: auth.UserPassword, CheckRules: func(string) error { return errors.New("line 1\nline 2") }}
+var options = Options{Password: auth.UserPassword}
 
 func convert(t testing.TB, content, server string) (Result, error) {
 	t.Helper()
@@ -32,7 +31,7 @@ func TestAnInstallationConvertsTheSameHoweverItWasSaved(t *testing.T) {
 	if err != nil {
 		t.Fatal(err)
 	}
-	if got, err := Convert("shop.ini", options); err != nil || got.TOML != string(want) || len(got.Warnings) != 4 {
+	if got, err := Convert("shop.ini", options); err != nil || got.TOML != string(want) || len(got.Warnings) != 5 {
 		t.Fatalf("%v, with %d warnings:\n%s", err, len(got.Warnings), got.TOML)
 	}
 	original, _ := os.ReadFile("shop.ini")
@@ -54,7 +53,7 @@ func TestSettingsKeepTheirMeaningOrAreNamed(t *testing.T) {
 		head + "listen_addr = *\nauth_type = trust":                        {`listen = ["*:6432"]`, "add allow_remote_trust", "!\nallow_remote_trust"},
 		head + "pool_mode = statement":                                     {`pool_mode = "transaction"`, "no statement mode"},
 		head + "auth_query = SELECT 1":                                     {"!\nauth_query", "without auth_user"},
-		head + "auth_type = hba\nauth_hba_file = h":                        {`auth_hba_file = "h"`, "#   line 2\n", "not in auth_file"},
+		head + "auth_type = hba\nauth_hba_file = h":                        {`auth_hba_file = "h"`, "will not start", "not in auth_file"},
 		head + "auth_hba_file = h":                                         {"!\nauth_hba_file"},
 		head + "auth_user = a\nauth_query = SELECT f($1)":                  {"upstream, postgres; what it reads must exist there"},
 		head + "auth_user = a\nauth_query = SELECT f($1)\nauth_dbname = b": {"!must exist there"},

@@ -73,18 +73,37 @@ func (c *conversion) chooseDatabases(path string, lines section) error {
 	return nil
 }
 
-// common takes a key that can be global and of each database, of which we have room for one value.
-func (c *conversion) common(key string) setting {
-	chosen := c.take(key)
+// shared is a key that can be global and of each database, of which we have room for one value.
+type shared struct {
+	setting
+	lacking []string // the databases for which PgBouncer has no value
+}
+
+func (c *conversion) takeShared(key string) shared {
+	global := c.take(key)
+	chosen := shared{setting: global}
 	for i := range c.databases {
 		d := &c.databases[i]
-		if own := take(&d.pairs, key); chosen.value == "" {
-			chosen = own
-		} else if own.value != "" && own.value != chosen.value {
+		own := take(&d.pairs, key)
+		switch {
+		case own.value == "" && global.value == "":
+			chosen.lacking = append(chosen.lacking, d.key)
+		case chosen.value == "":
+			chosen.setting = own
+		case own.value != "" && own.value != chosen.value:
 			c.note(own.of(d.key), remark{"left out: all databases share one " + key, true})
 		}
 	}
 	return chosen
+}
+
+// takeForAll warns if the value of one database now holds for others.
+func (c *conversion) takeForAll(key string) setting {
+	chosen := c.takeShared(key)
+	if chosen.value != "" && len(chosen.lacking) > 0 {
+		c.note(chosen.setting, remark{"now also holds for " + strings.Join(chosen.lacking, ", "), true})
+	}
+	return chosen.setting
 }
 
 // keywords is a DSN in the making.
@@ -103,7 +122,7 @@ func (k *keywords) add(keyword string, value any) {
 	*k = append(*k, keyword+"="+text)
 }
 
-func (c *conversion) convertUpstream() (hasAuthUser bool) {
+func (c *conversion) convertUpstream() (authUser shared) {
 	first := c.databases[0]
 	var dsn keywords
 	dsn.add("host", first.host)
@@ -111,7 +130,7 @@ func (c *conversion) convertUpstream() (hasAuthUser bool) {
 	if strings.Contains(first.host, ",") {
 		c.note(first.setting, remark{"PgBouncer takes these hosts in turn, and pgherald uses the one that is the primary", true})
 	}
-	authUser := c.common("auth_user")
+	authUser = c.takeShared("auth_user")
 	role, password := c.serviceRole(authUser.value)
 	dsn.add("user", role)
 	dsn.add("password", password)
@@ -119,10 +138,10 @@ func (c *conversion) convertUpstream() (hasAuthUser bool) {
 		// A role that PgBouncer knew may be the application's, which must not gain SHUTDOWN unnoticed.
 		c.note(setting{key: "admin_users"}, remark{fmt.Sprintf("is empty, which here lets %s, the role of upstream, steer the console", role), role != newServiceRole})
 	}
-	lookUpIn := c.common("auth_dbname").value
+	lookUpIn := c.takeForAll("auth_dbname").value
 	database := c.serviceDatabase(lookUpIn)
 	dsn.add("dbname", database)
-	if query := c.common("auth_query"); query.value != "" {
+	if query := c.takeForAll("auth_query"); query.value != "" {
 		c.global = append(c.global, query)
 		if authUser.value != "" && lookUpIn == "" && (len(c.databases) > 1 || first.key == fallback) {
 			c.note(query, remark{fmt.Sprintf("PgBouncer runs it in each client's database, and pgherald in that of upstream, %s; what it reads must exist there", database), true})
@@ -143,7 +162,7 @@ func (c *conversion) convertUpstream() (hasAuthUser bool) {
 	}
 	c.convertServerTLS(&dsn)
 	c.top.set("upstream", strings.Join(dsn, " "))
-	return authUser.value != ""
+	return authUser
 }
 
 // serviceRole prefers a role as which PgBouncer itself logs in.
