@@ -58,8 +58,8 @@ spec:
               sleep: {seconds: 5}
           resources:
             requests: {cpu: 250m, memory: 128Mi}
-            # Leave room for max_total_lag, 256 MiB by default.
-            limits: {memory: 1Gi}
+            # See Sizing in docs/operations.md.
+            limits: {memory: 2Gi}
           securityContext:
             runAsNonRoot: true
             readOnlyRootFilesystem: true
@@ -73,6 +73,10 @@ metadata:
   name: pgherald
 spec:
   selector: {app: pgherald}
+  # A cancel request is a new connection, and must reach the pod that has its client. A day is the most that Kubernetes allows.
+  sessionAffinity: ClientIP
+  sessionAffinityConfig:
+    clientIP: {timeoutSeconds: 86400}
   ports:
     - {name: postgres, port: 6432, targetPort: postgres}
     - {name: http, port: 9432, targetPort: http}
