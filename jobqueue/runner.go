@@ -188,12 +188,13 @@ func (r *runner) exchange(ctx, handlers context.Context, want int) (err error) {
 		r.hasTenants = slices.ContainsFunc(claimed, func(a *attempt) bool { return a.tenant != "" })
 	}
 	r.running += len(claimed)
-	if r.hopeful && len(claimed) >= largeBatch {
+	r.settle(lost)
+	moreToDo := r.hopeful || len(r.finished) > 0
+	if moreToDo && len(claimed) >= largeBatch {
 		go r.start(handlers, claimed, sent) // run waits for each of them
 	} else {
 		r.start(handlers, claimed, sent)
 	}
-	r.settle(lost)
 	return nil
 }
 

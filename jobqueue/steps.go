@@ -154,7 +154,8 @@ func (j *Job[T]) AwaitSignal(ctx context.Context, name string, timeout time.Dura
 	}
 	var state, text string
 	err = j.attempt.shared.QueryRow(ctx, `SELECT state, coalesce(payload::text, '')
-		FROM pgherald.await_signal($1, $2, $3, $4::bigint * interval '1 microsecond')`, j.ID, j.Attempt, name, microseconds).Scan(&state, &text)
+		FROM pgherald.await_signal($1, $2, $3, $4::bigint * interval '1 microsecond')`,
+		j.ID, j.Attempt, name, microseconds).Scan(&state, &text)
 	if err := j.attempt.afterWaiting("await signal", state, err); err != nil {
 		return false, err
 	}

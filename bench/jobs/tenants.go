@@ -44,7 +44,8 @@ func tenants(ctx context.Context, l *lab) error {
 			fmt.Printf("%d jobs in 9,999 tenants beside one with a million, each limited to 10 at once and 1,000 a second\n", *jobCount)
 			fmt.Printf("  %-36s %10.0f jobs/s\n  %-36s %10.0f jobs/s\n", "plain", median(plainRates), "tenants", median(sharedRates))
 			ratio("tenants / plain", median(sharedRates), median(plainRates))
-			fmt.Printf("  %-36s %10.1f ms, at most %.1f of %d\n", "a new tenant's job starts, p50", median(delays), slices.Max(delays), len(delays))
+			fmt.Printf("  %-36s %10.1f ms, at most %.1f of %d\n", "a new tenant's job starts, p50",
+				median(delays), slices.Max(delays), len(delays))
 			return nil
 		})
 	})
@@ -106,7 +107,8 @@ func tenantRound(ctx context.Context, pool *pgxpool.Pool, tenant func(i int) str
 				continue
 			}
 			sent := time.Now()
-			if _, err := jobqueue.Enqueue(ctx, pool, jobqueue.Spec{Queue: "bench", Kind: "noop", Args: noop{newcomer}, Tenant: sent.String()}); err != nil {
+			job := jobqueue.Spec{Queue: "bench", Kind: "noop", Args: noop{newcomer}, Tenant: sent.String()}
+			if _, err := jobqueue.Enqueue(ctx, pool, job); err != nil {
 				return err
 			}
 			at, err := await(ctx, started)

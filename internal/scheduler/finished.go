@@ -53,11 +53,11 @@ func (s *Supervisor) Finished(ctx context.Context, database string, since Finish
 		window.Microseconds(), since.snapshot, bounds,
 	).Query(func(rows pgx.Rows) error {
 		var f Finished
-		_, err := pgx.ForEachRow(rows, []any{&f.Queue, &f.Kind, &f.Status, &f.RunBucket, &f.WaitBucket, &f.Count, &f.RunSeconds, &f.WaitSeconds},
-			func() error {
-				add(f)
-				return nil
-			})
+		columns := []any{&f.Queue, &f.Kind, &f.Status, &f.RunBucket, &f.WaitBucket, &f.Count, &f.RunSeconds, &f.WaitSeconds}
+		_, err := pgx.ForEachRow(rows, columns, func() error {
+			add(f)
+			return nil
+		})
 		return err
 	})
 	batch.Queue("COMMIT")

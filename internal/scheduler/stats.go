@@ -101,7 +101,8 @@ func (s *Supervisor) readStats(ctx context.Context, d *database) (Stats, error) 
 		return stats, err
 	}
 	rows, _ := conn.Query(ctx, // rows carries the error
-		"SELECT queue, paused, pending, ready, in_progress, failed, oldest_ready, waiting, blocked, suspended FROM pgherald.queue_stats(false)")
+		`SELECT queue, paused, pending, ready, in_progress, failed, oldest_ready, waiting, blocked, suspended
+		FROM pgherald.queue_stats(history => false)`)
 	stats.Queues, err = pgx.CollectRows(rows, pgx.RowToStructByPos[QueueStats])
 	return stats, err
 }

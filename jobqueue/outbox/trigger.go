@@ -12,9 +12,11 @@ import (
 // so the relay keeps the versions. Those of partitions go by the trigger's OID, since partitions come and go. The entry
 // "place" differs after a restore or an upgrade of Postgres, which make every trigger anew.
 const (
-	triggersSQL        = `pg_trigger WHERE tgname = $2 AND tgrelid = ANY ($1::oid || ARRAY(SELECT relid::oid FROM pg_partition_tree($1::oid)))`
+	triggersSQL = `pg_trigger WHERE tgname = $2
+		AND tgrelid = ANY ($1::oid || ARRAY(SELECT relid::oid FROM pg_partition_tree($1::oid)))`
 	triggerVersionsSQL = `(SELECT coalesce(jsonb_object_agg(CASE WHEN tgrelid = $1 THEN 'table' ELSE oid::text END, xmin::text), '{}')
-		|| (SELECT jsonb_build_object('place', oid || '/' || xmin) FROM pg_type WHERE oid = 'pgherald.relays'::regtype) FROM ` + triggersSQL + `)`
+		|| (SELECT jsonb_build_object('place', oid || '/' || xmin) FROM pg_type WHERE oid = 'pgherald.relays'::regtype)
+		FROM ` + triggersSQL + `)`
 )
 
 // verifyTrigger also reports whether the trigger has this configuration's arguments.
@@ -28,7 +30,8 @@ func (p *pollSource) verifyTrigger(ctx context.Context) (current bool, err error
 		           convert_to($3, getdatabaseencoding()) || '\x00' || convert_to($4, getdatabaseencoding()) || '\x00'), false),
 		       `+triggerVersionsSQL+`, (SELECT trigger_versions FROM pgherald.relays WHERE name = $3)
 		FROM `+triggersSQL,
-		p.table.oid, name, p.settings.Name, p.settings.PayloadColumn, p.table.partitioned).Scan(&enabled, &alike, &current, &versions, &stored)
+		p.table.oid, name, p.settings.Name, p.settings.PayloadColumn, p.table.partitioned,
+	).Scan(&enabled, &alike, &current, &versions, &stored)
 	if err != nil {
 		return false, err
 	}
@@ -39,7 +42,8 @@ func (p *pollSource) verifyTrigger(ctx context.Context) (current bool, err error
 		return false, p.gap("the trigger %s on %s was disabled for a time, or otherwise altered", name, p.table.name)
 	}
 	if !maps.Equal(stored, versions) {
-		_, err = p.conn.Exec(ctx, "UPDATE pgherald.relays SET trigger_versions = $3 WHERE name = $1 AND epoch = $2", p.settings.Name, p.epoch, versions)
+		_, err = p.conn.Exec(ctx, "UPDATE pgherald.relays SET trigger_versions = $3 WHERE name = $1 AND epoch = $2",
+			p.settings.Name, p.epoch, versions)
 	}
 	return current, err
 }
@@ -63,7 +67,8 @@ func (p *pollSource) alterTrigger(ctx context.Context, statement string) error {
 			return err
 		}
 		var fires, owner bool
-		err := tx.QueryRow(ctx, "SELECT bool_and(tgenabled = 'A'), (SELECT pg_has_role(relowner, 'USAGE') FROM pg_class WHERE oid = $1) FROM "+triggersSQL,
+		err := tx.QueryRow(ctx, `SELECT bool_and(tgenabled = 'A'), (SELECT pg_has_role(relowner, 'USAGE') FROM pg_class WHERE oid = $1)
+			FROM `+triggersSQL,
 			p.table.oid, name).Scan(&fires, &owner)
 		switch {
 		case err != nil, fires && statement == "":
@@ -71,11 +76,13 @@ func (p *pollSource) alterTrigger(ctx context.Context, statement string) error {
 		case !fires && owner:
 			_, err = tx.Exec(ctx, always)
 		case !fires:
-			p.log.Warn("rows written under session_replication_role = replica are not relayed, until the table's owner runs, in one transaction: " +
-				always + "; UPDATE pgherald.relays SET trigger_versions = NULL WHERE name = " + quoteLiteral(p.settings.Name))
+			p.log.Warn("rows written under session_replication_role = replica are not relayed, " +
+				"until the table's owner runs, in one transaction: " + always +
+				"; UPDATE pgherald.relays SET trigger_versions = NULL WHERE name = " + quoteLiteral(p.settings.Name))
 		}
 		if err == nil {
-			_, err = tx.Exec(ctx, "UPDATE pgherald.relays SET trigger_versions = "+triggerVersionsSQL+" WHERE name = $3", p.table.oid, name, p.settings.Name)
+			_, err = tx.Exec(ctx, "UPDATE pgherald.relays SET trigger_versions = "+triggerVersionsSQL+" WHERE name = $3",
+				p.table.oid, name, p.settings.Name)
 		}
 		return err
 	})

@@ -38,7 +38,8 @@ BEGIN
         RETURN QUERY SELECT j.id FROM pgherald._jobs j WHERE j.id = ANY (ARRAY(
             SELECT b.id FROM pgherald._blocked_jobs() b WHERE status = 'blocked'
             UNION ALL
-            SELECT a.id FROM pgherald._awaits a JOIN pgherald._heads h USING (id, attempt) WHERE status = 'suspended' AND h.state = 'delayed'))
+            SELECT a.id FROM pgherald._awaits a JOIN pgherald._heads h USING (id, attempt)
+            WHERE status = 'suspended' AND h.state = 'delayed'))
           AND (before IS NULL OR j.id < before) AND (queue IS NULL OR j.queue = queue)
           AND (kind IS NULL OR j.kind = kind) AND (key IS NULL OR j.key = key) AND (tenant IS NULL OR j.tenant = tenant)
         ORDER BY j.id DESC LIMIT n;

@@ -63,7 +63,8 @@ BEGIN
             LIMIT n))
         RETURNING id, attempt, attempts_left, priority, unique_key
     )
-    SELECT array_agg(id), array_agg(attempt), array_agg(attempts_left), array_agg(id) FILTER (WHERE unique_key IS NOT NULL), array_agg(priority)
+    SELECT array_agg(id), array_agg(attempt), array_agg(attempts_left), array_agg(id) FILTER (WHERE unique_key IS NOT NULL),
+        array_agg(priority)
     INTO batch FROM claimed;
     RETURN batch;
 END $$;
@@ -161,7 +162,8 @@ BEGIN
         IF cardinality(finished) IS DISTINCT FROM cardinality(done_ids) THEN
             RETURN QUERY SELECT d.id, d.attempt, NULL, NULL::jsonb, NULL, 0, 0, t, NULL, NULL::jsonb, 0
             FROM unnest(done_ids, done_attempts) d(id, attempt)
-            WHERE CASE WHEN d.id NOT IN (SELECT unnest(finished)) THEN NOT pgherald._end_attempt(-d.id, d.attempt, 'release', NULL, '0') END;
+            WHERE CASE WHEN d.id NOT IN (SELECT unnest(finished))
+                THEN NOT pgherald._end_attempt(-d.id, d.attempt, 'release', NULL, '0') END;
         END IF;
     END IF;
     IF n = 0 AND freed IS NULL THEN
@@ -246,7 +248,8 @@ BEGIN
         END IF;
         -- With a snapshot from after the heads were locked, which shows arguments that a duplicate has replaced.
         -- width_bucket is a binary search: it spares a join, and so a probe of the index for each job.
-        RETURN QUERY SELECT j.id, batch.attempts[width_bucket(j.id, batch.ids)], j.kind, j.args, j.key, j.priority, j.max_attempts, j.created_at,
+        RETURN QUERY SELECT j.id, batch.attempts[width_bucket(j.id, batch.ids)], j.kind, j.args, j.key, j.priority, j.max_attempts,
+            j.created_at,
                             j.tenant, j.meta, batch.attempts_left[width_bucket(j.id, batch.ids)]
         FROM pgherald._jobs j WHERE j.id = ANY (batch.ids) ORDER BY j.priority, j.id;
         IF limits.rate IS NOT NULL THEN

@@ -1,5 +1,6 @@
 -- _place makes a job pending. It only inserts, so it neither waits for a worker nor delays one.
-CREATE OR REPLACE FUNCTION pgherald._place(id bigint, queue text, key text, priority int, run_at timestamptz, attempt int, attempts_left int,
+CREATE OR REPLACE FUNCTION pgherald._place(id bigint, queue text, key text, priority int, run_at timestamptz, attempt int,
+    attempts_left int,
     tenant text, unique_key text) RETURNS boolean LANGUAGE plpgsql AS $$
 DECLARE
     t timestamptz := clock_timestamp();
@@ -39,7 +40,8 @@ BEGIN
 END $$;
 
 -- _enqueue_with_options is the rest of enqueue for a job that has any of these. It returns the id that holds the work.
-CREATE OR REPLACE FUNCTION pgherald._enqueue_with_options(job pgherald._jobs, dedupe_key text, unique_key text, on_duplicate text, after bigint[],
+CREATE OR REPLACE FUNCTION pgherald._enqueue_with_options(job pgherald._jobs, dedupe_key text, unique_key text, on_duplicate text,
+    after bigint[],
     if_failed text) RETURNS bigint LANGUAGE plpgsql AS $$
 DECLARE
     holder bigint;
@@ -112,7 +114,8 @@ BEGIN
     END IF;
     id := nextval('pgherald._job_ids');
     IF coalesce(dedupe_key, unique_key) IS NOT NULL OR after IS NOT NULL OR on_duplicate <> 'keep' OR if_failed <> 'wait' THEN
-        RETURN pgherald._enqueue_with_options((id, run_at, now(), priority, max_attempts, queue, kind, key, coalesce(args, '{}'), tenant, meta),
+        RETURN pgherald._enqueue_with_options((id, run_at, now(), priority, max_attempts, queue, kind, key, coalesce(args, '{}'), tenant,
+            meta),
                                               dedupe_key, unique_key, on_duplicate, after, if_failed);
     END IF;
     INSERT INTO pgherald._jobs VALUES (id, run_at, now(), priority, max_attempts, queue, kind, key, coalesce(args, '{}'), tenant, meta);
@@ -126,7 +129,8 @@ RETURNS TABLE (place bigint, queue text, kind text, args jsonb, key text, priori
 LANGUAGE sql STABLE AS $$
     SELECT place, job->>'queue', job->>'kind', coalesce(job->'args', '{}'), job->>'key', coalesce((job->>'priority')::int, 0),
            coalesce((job->>'run_at')::timestamptz, now()), coalesce((job->>'max_attempts')::int, 10), job->>'dedupe_key',
-           job->>'unique_key', job->>'on_duplicate', nullif(job->'after', 'null'), job->>'tenant', nullif(job->'meta', 'null'), job->>'if_failed'
+           job->>'unique_key', job->>'on_duplicate', nullif(job->'after', 'null'), job->>'tenant', nullif(job->'meta', 'null'),
+           job->>'if_failed'
     FROM jsonb_array_elements(jobs) WITH ORDINALITY AS element(job, place)
 $$;
 
@@ -157,7 +161,8 @@ END $$;
 -- enqueue_many takes an array of objects whose fields are enqueue's arguments, and returns their ids in order.
 CREATE OR REPLACE FUNCTION pgherald.enqueue_many(jobs jsonb) RETURNS SETOF bigint LANGUAGE plpgsql AS $$
 DECLARE
-    fields  CONSTANT text[] := '{queue,kind,args,key,priority,run_at,max_attempts,dedupe_key,unique_key,on_duplicate,after,tenant,meta,if_failed}';
+    fields  CONSTANT text[] := '{queue,kind,args,key,priority,run_at,max_attempts,dedupe_key,unique_key,on_duplicate,after,
+                                 tenant,meta,if_failed}';
     t       timestamptz;
     odd     jsonb;
     ids     bigint[];
@@ -204,10 +209,12 @@ BEGIN
     ), backlog AS (
         INSERT INTO pgherald._backlog SELECT id, run_at, priority, 0, max_attempts, queue, key, tenant FROM job WHERE key IS NOT NULL
     ), key_hints AS (
-        INSERT INTO pgherald._hints SELECT t, min(priority), queue, key, min(id), min(tenant) FROM job WHERE key IS NOT NULL GROUP BY queue, key
+        INSERT INTO pgherald._hints SELECT t, min(priority), queue, key, min(id), min(tenant) FROM job WHERE key IS NOT NULL
+        GROUP BY queue, key
     ), tenant_hints AS (
         INSERT INTO pgherald._hints (turn, queue, key, tenant, ready_priority, ready_since)
-        SELECT t, queue, '', tenant, min(priority), t FROM job WHERE tenant IS NOT NULL AND key IS NULL AND run_at <= t GROUP BY queue, tenant
+        SELECT t, queue, '', tenant, min(priority), t FROM job WHERE tenant IS NOT NULL AND key IS NULL AND run_at <= t
+        GROUP BY queue, tenant
     )
     SELECT (SELECT array_agg(id ORDER BY id) FROM job) INTO ids
     FROM (SELECT count(pgherald._announce(queue, soonest, t))

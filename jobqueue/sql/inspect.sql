@@ -20,7 +20,8 @@ FROM (
     UNION ALL
     SELECT j.id, h.queue, j.kind, j.args, h.key,
            CASE h.state WHEN 'running' THEN 'in_progress' ELSE 'pending' END, h.attempt, j.max_attempts, j.priority,
-           j.created_at, CASE WHEN h.state = 'running' OR h.due = 'infinity' THEN j.run_at ELSE h.due END, NULL, h.started_at, h.worker, NULL,
+           j.created_at, CASE WHEN h.state = 'running' OR h.due = 'infinity' THEN j.run_at
+               ELSE h.due END, NULL, h.started_at, h.worker, NULL,
            j.tenant, j.meta, h.attempts_left, h.state = 'delayed', h.due = 'infinity'
     FROM pgherald._heads h JOIN pgherald._jobs j USING (id) WHERE h.state <> 'revoked'
     -- A branch per outcome lets a filter on status skip the others and use the index.
@@ -55,7 +56,8 @@ CREATE OR REPLACE FUNCTION pgherald._blocked_jobs() RETURNS TABLE (id bigint, qu
 #variable_conflict use_column
 BEGIN
     RETURN QUERY SELECT DISTINCT id, queue FROM pgherald._waits WHERE must_succeed AND if_failed IS NULL AND predecessor = ANY (ARRAY(
-        SELECT o.id FROM pgherald._finished_queues() q, LATERAL (SELECT id FROM pgherald._outcomes WHERE queue = q AND status = 'failed' OFFSET 0) o));
+        SELECT o.id FROM pgherald._finished_queues() q,
+            LATERAL (SELECT id FROM pgherald._outcomes WHERE queue = q AND status = 'failed' OFFSET 0) o));
 END $$;
 
 -- Counting history costs time in proportion to it; without, completed and cancelled are NULL.
@@ -106,9 +108,11 @@ BEGIN
     FROM part p GROUP BY p.queue ORDER BY p.queue;
 END $$;
 
--- tenant_stats returns the n tenants of the queue that have the most unfinished jobs. held_by is 'max_running' or 'rate' if a claim found it so.
+-- tenant_stats returns the n tenants of the queue that have the most unfinished jobs.
+-- held_by is 'max_running' or 'rate' if a claim found it so.
 CREATE OR REPLACE FUNCTION pgherald.tenant_stats(queue text, n int DEFAULT 100)
-RETURNS TABLE (tenant text, pending bigint, in_progress bigint, held_by text, max_running int, rate int, per interval) LANGUAGE plpgsql STABLE AS $$
+RETURNS TABLE (tenant text, pending bigint, in_progress bigint, held_by text, max_running int, rate int, per interval)
+LANGUAGE plpgsql STABLE AS $$
 #variable_conflict use_column
 DECLARE
     q ALIAS FOR $1;
@@ -125,7 +129,8 @@ BEGIN
               UNION ALL SELECT tenant, 'delayed' FROM pgherald._backlog WHERE tenant IS NOT NULL AND queue = q) unfinished
         GROUP BY tenant ORDER BY count(*) DESC, tenant LIMIT n) s
     LEFT JOIN LATERAL (
-        SELECT max_running, rate, per FROM pgherald._tenant_limits WHERE queue = q AND tenant IN (s.tenant, '') ORDER BY tenant DESC LIMIT 1) l ON true
+        SELECT max_running, rate, per FROM pgherald._tenant_limits WHERE queue = q AND tenant IN (s.tenant, '')
+        ORDER BY tenant DESC LIMIT 1) l ON true
     ORDER BY s.pending + s.in_progress DESC, s.tenant;
 END $$;
 
@@ -143,7 +148,8 @@ BEGIN
     FROM (
         SELECT q AS queue, j.kind, status,
                CASE WHEN status <> 'cancelled' THEN date_part('epoch', o.finished_at - o.started_at) END AS run,
-               CASE WHEN o.attempt = 1 THEN date_part('epoch', o.started_at - least(greatest(j.run_at, j.created_at), o.started_at)) END AS wait
+               CASE WHEN o.attempt = 1 THEN date_part('epoch',
+                   o.started_at - least(greatest(j.run_at, j.created_at), o.started_at)) END AS wait
         FROM pgherald._finished_queues() q, unnest(enum_range(NULL::pgherald._outcome)) ended(status), LATERAL (
             SELECT id, attempt, started_at, finished_at FROM pgherald._outcomes
             WHERE queue = q AND status = ended.status AND finished_at >= now() - period

@@ -67,7 +67,8 @@ BEGIN
         RETURNING id, attempt, attempts_left, state, due, priority, tenant, unique_key
     )
     SELECT array_agg(id) FILTER (WHERE state = 'running'), array_agg(attempt) FILTER (WHERE state = 'running'),
-           array_agg(attempts_left) FILTER (WHERE state = 'running'), array_agg(id) FILTER (WHERE unique_key IS NOT NULL AND state = 'running'),
+           array_agg(attempts_left) FILTER (WHERE state = 'running'),
+           array_agg(id) FILTER (WHERE unique_key IS NOT NULL AND state = 'running'),
            count(*) FILTER (WHERE state = 'ready'), min(due) FILTER (WHERE state = 'delayed'),
            array_agg((tenant, priority, due)::pgherald._tenant_news) FILTER (WHERE tenant IS NOT NULL AND state = 'ready')
     INTO started.ids, started.attempts, started.attempts_left, started.unique_ids, readied, soonest, news FROM head;
@@ -164,7 +165,8 @@ BEGIN
         DELETE FROM pgherald._hints WHERE ctid = ANY (tids) RETURNING *
     ), hinted AS MATERIALIZED (
         -- A revoked head's own job may be in the backlog again.
-        SELECT *, (SELECT id + (state = 'revoked')::int FROM pgherald._heads WHERE NOT is_spared AND queue = q AND key = k.key LIMIT 1) AS head
+        SELECT *, (SELECT id + (state = 'revoked')::int FROM pgherald._heads
+            WHERE NOT is_spared AND queue = q AND key = k.key LIMIT 1) AS head
         FROM (SELECT key, key IN (SELECT unnest(spared)) AS is_spared, min(turn) AS turn, min(id) AS id, max(priority) AS priority
               FROM hint WHERE key <> '' GROUP BY key) k
     )

@@ -58,7 +58,8 @@ BEGIN
 END $$;
 
 -- _check_limits returns the period in seconds, since a day must not depend on the time zone.
-CREATE OR REPLACE FUNCTION pgherald._check_limits(queue text, max_running int, rate int, per interval) RETURNS interval LANGUAGE plpgsql AS $$
+CREATE OR REPLACE FUNCTION pgherald._check_limits(queue text, max_running int, rate int, per interval)
+RETURNS interval LANGUAGE plpgsql AS $$
 BEGIN
     PERFORM pgherald._check_queue(queue);
     IF max_running < 1 THEN

@@ -1,4 +1,5 @@
--- _prepare_to_change takes the job's unique key before its rows, as enqueue does, and warns _promote that rows of the backlog may be locked.
+-- _prepare_to_change takes the job's unique key before its rows, as enqueue does.
+-- It also warns _promote that rows of the backlog may be locked.
 CREATE OR REPLACE FUNCTION pgherald._prepare_to_change(job pgherald._jobs) RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
     PERFORM pgherald._take_unique_key(job.queue, unique_key), pgherald._flush_amendments(id)
@@ -127,7 +128,8 @@ BEGIN
         INSERT INTO pgherald._kept_results SELECT id, result FROM pgherald._outcomes
         WHERE id = ANY (ARRAY(SELECT DISTINCT predecessor FROM pgherald._readers WHERE predecessor = ANY (ids))) AND result IS NOT NULL;
     ELSE
-        INSERT INTO pgherald._removed SELECT id, clock_timestamp(), outcome = 'failed' OR by_failure FROM pgherald._outcomes WHERE id = ANY (ids)
+        INSERT INTO pgherald._removed SELECT id, clock_timestamp(), outcome = 'failed' OR by_failure FROM pgherald._outcomes
+        WHERE id = ANY (ids)
         ON CONFLICT DO NOTHING;
     END IF;
     DELETE FROM pgherald._outcomes WHERE id = ANY (ids);
@@ -140,10 +142,12 @@ BEGIN
         DELETE FROM pgherald._options WHERE id = ANY (ids) RETURNING id, unique_key, after
     ), readers AS (
         DELETE FROM pgherald._readers WHERE ctid = ANY (ARRAY(
-            SELECT (SELECT ctid FROM pgherald._readers WHERE predecessor = p AND id = g.id) FROM gone g, unnest(after) p)) RETURNING predecessor
+            SELECT (SELECT ctid FROM pgherald._readers WHERE predecessor = p AND id = g.id) FROM gone g, unnest(after) p))
+            RETURNING predecessor
     )
     SELECT array_agg(unique_key), ARRAY(TABLE readers) INTO unique_keys, read FROM gone WHERE unique_key IS NOT NULL;
-    DELETE FROM pgherald._kept_results k WHERE id = ANY (read) AND (SELECT true FROM pgherald._readers WHERE predecessor = k.id LIMIT 1) IS NULL;
+    DELETE FROM pgherald._kept_results k
+    WHERE id = ANY (read) AND (SELECT true FROM pgherald._readers WHERE predecessor = k.id LIMIT 1) IS NULL;
     PERFORM pgherald._forget_unique_keys(q, unique_keys) WHERE unique_keys IS NOT NULL;
     IF outcome <> 'completed' THEN
         PERFORM pgherald._tell_waiting(q, ids);
@@ -182,7 +186,8 @@ DECLARE
 BEGIN
     IF job.key IS NULL THEN
         -- See attempts.sql. Heartbeats go by the id.
-        UPDATE pgherald._heads h SET id = -id, due = greatest(due, (SELECT deadline FROM pgherald._heartbeats WHERE id = h.id AND attempt = h.attempt))
+        UPDATE pgherald._heads h SET id = -id,
+            due = greatest(due, (SELECT deadline FROM pgherald._heartbeats WHERE id = h.id AND attempt = h.attempt))
         WHERE id = job.id;
         revoked := EXISTS (SELECT FROM pgherald._heads WHERE id = -job.id);
     END IF;
@@ -214,7 +219,8 @@ DECLARE
     attempts int;
 BEGIN
     SELECT * INTO options FROM pgherald._options WHERE id = job.id;
-    IF EXISTS (SELECT FROM pgherald._outcomes WHERE id = job.id) AND EXISTS (SELECT FROM pgherald._lost_predecessor(options.after, options.if_failed)) THEN
+    IF EXISTS (SELECT FROM pgherald._outcomes WHERE id = job.id)
+        AND EXISTS (SELECT FROM pgherald._lost_predecessor(options.after, options.if_failed)) THEN
         RETURN false;
     END IF;
     DELETE FROM pgherald._outcomes WHERE id = job.id AND status <> 'completed' RETURNING attempt INTO attempts;
@@ -261,7 +267,8 @@ END $$;
 -- configure changes a setting of one queue or, without one, of all. NULL restores the default.
 CREATE OR REPLACE FUNCTION pgherald.configure(setting text, value interval, queue text DEFAULT NULL) RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
-    known CONSTANT text[] := '{dedupe_window,retry_base,retry_max,keep_completed,keep_cancelled,keep_failed,keep_inbox,keep_published,keep_signals}';
+    known CONSTANT text[] := '{dedupe_window,retry_base,retry_max,keep_completed,keep_cancelled,keep_failed,keep_inbox,
+                               keep_published,keep_signals}';
 BEGIN
     IF (setting = ANY (known)) IS NOT TRUE THEN
         PERFORM pgherald._reject('setting', 'one of ' || array_to_string(known, ', '), quote_literal(left(setting, 80)));

@@ -138,7 +138,8 @@ BEGIN
     mark.first_hint := (
         SELECT least(now(), min((
             SELECT turn FROM pgherald._hints WHERE queue = q AND priority = p
-              AND turn >= CASE WHEN p = ANY (-2147483648 || old.priorities) THEN least(old.first_hint, old.look_back_to) ELSE '-infinity' END
+              AND turn >= CASE WHEN p = ANY (-2147483648 || old.priorities) THEN least(old.first_hint, old.look_back_to)
+                  ELSE '-infinity' END
             ORDER BY turn LIMIT 1)))
         FROM unnest(-2147483648 || mark.priorities) p);
     mark.first_delay := least(now(), (SELECT due FROM pgherald._heads

@@ -170,7 +170,8 @@ DECLARE
     upcoming timestamptz;
 BEGIN
     FOR alike IN
-        SELECT cron, time_zone, array_agg(ctid) AS tids FROM pgherald._schedules WHERE ctid = ANY (tids) GROUP BY cron, time_zone ORDER BY min(next_at)
+        SELECT cron, time_zone, array_agg(ctid) AS tids FROM pgherald._schedules WHERE ctid = ANY (tids) GROUP BY cron, time_zone
+        ORDER BY min(next_at)
     LOOP
         BEGIN
             upcoming := pgherald._cron_next(alike.cron, alike.time_zone, t);

@@ -49,7 +49,8 @@ BEGIN
         q := least(marked, (SELECT queue FROM pgherald._hints WHERE queue > q AND queue < coalesce(marked, '~') ORDER BY queue LIMIT 1),
                    (SELECT queue FROM pgherald._rechecks WHERE queue > q AND queue < coalesce(marked, '~') ORDER BY queue LIMIT 1));
         EXIT WHEN q IS NULL;
-        IF q IS DISTINCT FROM marked OR pgherald._has_hints(pgherald._mark(q), q) OR EXISTS (SELECT FROM pgherald._rechecks WHERE queue = q) THEN
+        IF q IS DISTINCT FROM marked OR pgherald._has_hints(pgherald._mark(q), q)
+            OR EXISTS (SELECT FROM pgherald._rechecks WHERE queue = q) THEN
             RETURN NEXT q;
         END IF;
     END LOOP;
@@ -177,15 +178,18 @@ BEGIN
 
     WITH old AS (
         DELETE FROM pgherald._forgotten WHERE ctid = ANY (ARRAY(
-            SELECT ctid FROM pgherald._forgotten WHERE at < t - interval '30 days' ORDER BY at LIMIT batch FOR UPDATE SKIP LOCKED)) RETURNING *
+            SELECT ctid FROM pgherald._forgotten WHERE at < t - interval '30 days' ORDER BY at LIMIT batch FOR UPDATE SKIP LOCKED))
+            RETURNING *
     ), merged AS (
-        INSERT INTO pgherald._forgotten AS f SELECT 0, 'infinity', int8multirange(int8range(0, max(upper(old.ids)))) FROM old HAVING count(*) > 0
+        INSERT INTO pgherald._forgotten AS f SELECT 0, 'infinity', int8multirange(int8range(0, max(upper(old.ids)))) FROM old
+        HAVING count(*) > 0
         ON CONFLICT (first_id) DO UPDATE SET ids = f.ids + excluded.ids
     )
     SELECT more OR count(*) = batch INTO more FROM old;
 
     DELETE FROM pgherald._tenants WHERE ctid = ANY (ARRAY(
-        SELECT ctid FROM pgherald._tenants WHERE opens_at IS NULL AND keep_until < t ORDER BY keep_until LIMIT batch FOR UPDATE SKIP LOCKED));
+        SELECT ctid FROM pgherald._tenants WHERE opens_at IS NULL AND keep_until < t ORDER BY keep_until LIMIT batch
+        FOR UPDATE SKIP LOCKED));
     GET DIAGNOSTICS deleted = ROW_COUNT;
     more := more OR deleted = batch;
 

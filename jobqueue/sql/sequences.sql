@@ -17,7 +17,8 @@ BEGIN
         IF name = 'pgherald._job_ids' THEN
             -- The id of a job that has been removed must not come again.
             needed := greatest(needed, (SELECT max(id) FROM pgherald._removed), (SELECT max(predecessor) FROM pgherald._readers),
-                (SELECT max(upper(ids)) - 1 FROM pgherald._forgotten WHERE first_id >= (SELECT max(first_id) - 1024 FROM pgherald._forgotten)),
+                (SELECT max(upper(ids)) - 1 FROM pgherald._forgotten
+                    WHERE first_id >= (SELECT max(first_id) - 1024 FROM pgherald._forgotten)),
                 (SELECT upper(ids) - 1 FROM pgherald._forgotten WHERE first_id = 0));
         END IF;
         IF needed > coalesce(pg_sequence_last_value(owned.sequence), 0) THEN

@@ -87,7 +87,8 @@ BEGIN
     -- A claim consumes checks too, and is sooner. A serializable read could cause conflicts.
     IF current_setting('transaction_isolation') <> 'serializable' THEN
         PERFORM pgherald._ring('pgherald_jobs_' || queue)
-        FROM (SELECT DISTINCT queue FROM (SELECT a.queue FROM pgherald._awaits a WHERE a.name = signal.name LIMIT 100) some_waiting) waiting;
+        FROM (SELECT DISTINCT queue
+            FROM (SELECT a.queue FROM pgherald._awaits a WHERE a.name = signal.name LIMIT 100) some_waiting) waiting;
     END IF;
     RETURN true;
 END $$;
@@ -139,7 +140,8 @@ BEGIN
     IF NOT FOUND AND EXISTS (SELECT FROM pgherald._heads WHERE id = await.id) THEN
         RETURN false;
     END IF;
-    DELETE FROM pgherald._awaits WHERE ctid = (SELECT ctid FROM pgherald._awaits WHERE id = await.id AND name = await.name FOR UPDATE SKIP LOCKED)
+    DELETE FROM pgherald._awaits
+    WHERE ctid = (SELECT ctid FROM pgherald._awaits WHERE id = await.id AND name = await.name FOR UPDATE SKIP LOCKED)
     RETURNING * INTO await;
     IF NOT FOUND THEN
         RETURN false;
@@ -184,7 +186,8 @@ BEGIN
                 left_out := true;
             END IF;
         END LOOP;
-        INSERT INTO pgherald._signal_checks SELECT clock_timestamp(), nextval('pgherald._signal_checks_number_seq'), sent.name WHERE left_out;
+        INSERT INTO pgherald._signal_checks SELECT clock_timestamp(), nextval('pgherald._signal_checks_number_seq'), sent.name
+        WHERE left_out;
     END LOOP;
 END $$;
 
@@ -195,7 +198,8 @@ DECLARE
     deleted int;
 BEGIN
     DELETE FROM pgherald._signals WHERE ctid = ANY (ARRAY(
-        SELECT ctid FROM pgherald._signals s WHERE sent_at < cutoff AND (SELECT true FROM pgherald._awaits WHERE name = s.name LIMIT 1) IS NULL
+        SELECT ctid FROM pgherald._signals s
+        WHERE sent_at < cutoff AND (SELECT true FROM pgherald._awaits WHERE name = s.name LIMIT 1) IS NULL
         ORDER BY sent_at LIMIT batch FOR UPDATE SKIP LOCKED));
     GET DIAGNOSTICS deleted = ROW_COUNT;
     RETURN deleted = batch;

@@ -7,7 +7,8 @@
 -- ready, or ends its attempt, leaves a hint, which _drain passes to _wake_tenants.
 
 -- _hint_tenant is for a head that has become ready with that priority and turn or, without them, for an attempt that has ended.
-CREATE OR REPLACE FUNCTION pgherald._hint_tenant(queue text, tenant text, priority int, since timestamptz) RETURNS void LANGUAGE plpgsql AS $$
+CREATE OR REPLACE FUNCTION pgherald._hint_tenant(queue text, tenant text, priority int, since timestamptz)
+RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
     IF tenant IS NOT NULL THEN
         INSERT INTO pgherald._hints VALUES (clock_timestamp(), DEFAULT, queue, '', NULL, tenant, priority, since);
@@ -15,7 +16,8 @@ BEGIN
 END $$;
 
 -- _hint_tenant_once leaves one hint for a run of enqueues, or a claim would have to read one for each job of a bulk load.
-CREATE OR REPLACE FUNCTION pgherald._hint_tenant_once(queue text, tenant text, priority int, since timestamptz) RETURNS void LANGUAGE plpgsql AS $$
+CREATE OR REPLACE FUNCTION pgherald._hint_tenant_once(queue text, tenant text, priority int, since timestamptz)
+RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
     run CONSTANT text := concat_ws(' ', pg_current_xact_id(), queue, priority, tenant);
 BEGIN
@@ -40,7 +42,8 @@ END $$;
 CREATE OR REPLACE FUNCTION pgherald._make_room(q text, tenants text[]) RETURNS int LANGUAGE plpgsql AS $$
 DECLARE
     full_ones text[] := ARRAY(
-        SELECT tenant FROM pgherald._tenants WHERE queue = q AND opens_at = 'infinity' ORDER BY priority DESC, turn DESC LIMIT cardinality(tenants) / 8);
+        SELECT tenant FROM pgherald._tenants WHERE queue = q AND opens_at = 'infinity'
+        ORDER BY priority DESC, turn DESC LIMIT cardinality(tenants) / 8);
 BEGIN
     -- If few are full, that spares looking up each of a large batch.
     IF cardinality(full_ones) < cardinality(tenants) / 8 THEN
@@ -90,9 +93,11 @@ END $$;
 CREATE OR REPLACE FUNCTION pgherald._tenants_open_at(q text) RETURNS timestamptz LANGUAGE plpgsql STABLE AS $$
 BEGIN
     RETURN (SELECT coalesce(
-        (SELECT opens_at FROM pgherald._tenants WHERE queue = q AND opens_at = '-infinity' AND (priority, turn) >= (r.first_priority, r.first_turn)
+        (SELECT opens_at FROM pgherald._tenants
+            WHERE queue = q AND opens_at = '-infinity' AND (priority, turn) >= (r.first_priority, r.first_turn)
          ORDER BY priority, turn LIMIT 1),
-        (SELECT opens_at FROM pgherald._tenants WHERE queue = q AND opens_at > r.opened_until AND opens_at < 'infinity' ORDER BY opens_at LIMIT 1))
+        (SELECT opens_at FROM pgherald._tenants WHERE queue = q AND opens_at > r.opened_until AND opens_at < 'infinity'
+            ORDER BY opens_at LIMIT 1))
     FROM pgherald._rounds r WHERE queue = q);
 END $$;
 
@@ -116,7 +121,8 @@ BEGIN
             SELECT ctid FROM pgherald._heads
             WHERE tenant = n.tenant AND queue = q AND state = n.ready AND (priority, due, id) >= (n.priority, n.first_due, n.first_id)
               AND priority <= worst AND (unique_key IS NULL OR xmax = '0' OR pgherald._lock_or_pass_over(ctid, id, attempt))
-            ORDER BY priority, due, id LIMIT greatest(0, least(share, max_running - running_now, free_starts)) FOR UPDATE SKIP LOCKED) AS heads
+            ORDER BY priority, due, id LIMIT greatest(0, least(share, max_running - running_now, free_starts))
+            FOR UPDATE SKIP LOCKED) AS heads
         FROM (
             SELECT *, ready AS ready, rate - (n.started - coalesce(starts_before[expired + 1], n.started)) AS free_starts,
                    -- Far from the limit, an upper bound is as good as a count.
@@ -139,7 +145,8 @@ BEGIN
         RETURNING id, attempt, attempts_left, unique_key
     ), moved AS (
         UPDATE pgherald._tenants n SET
-            priority = coalesce(next.priority, s.priority), first_due = coalesce(next.due, s.first_due), first_id = coalesce(next.id, s.first_id),
+            priority = coalesce(next.priority, s.priority), first_due = coalesce(next.due, s.first_due),
+            first_id = coalesce(next.id, s.first_id),
             turn = CASE WHEN s.taken > 0 THEN served_at ELSE n.turn END,
             most_running = s.running_now + s.taken,
             keep_until = t + greatest(s.per, '1 minute'),
@@ -166,8 +173,10 @@ BEGIN
         RETURNING n.tenant, n.opens_at, s.taken = 0 AND n.priority <= worst AS got_nothing
     )
     SELECT c.*, m.* INTO started.ids, started.attempts, started.attempts_left, started.unique_ids, stuck, soonest
-    FROM (SELECT array_agg(id), array_agg(attempt), array_agg(attempts_left), array_agg(id) FILTER (WHERE unique_key IS NOT NULL) FROM claimed) c,
-         (SELECT array_agg(tenant) FILTER (WHERE got_nothing AND opens_at = '-infinity'), min(opens_at) FILTER (WHERE isfinite(opens_at)) FROM moved) m;
+    FROM (SELECT array_agg(id), array_agg(attempt), array_agg(attempts_left), array_agg(id) FILTER (WHERE unique_key IS NOT NULL)
+        FROM claimed) c,
+         (SELECT array_agg(tenant) FILTER (WHERE got_nothing AND opens_at = '-infinity'), min(opens_at) FILTER (WHERE isfinite(opens_at))
+             FROM moved) m;
 END $$;
 
 -- _start_in_turns is _start for a queue that has tenants. Each round shares what is left of n among those who have
@@ -191,7 +200,8 @@ DECLARE
     soonest    timestamptz;
 BEGIN
     PERFORM pgherald._open_tenants(q, ARRAY(
-        SELECT ctid FROM pgherald._tenants WHERE queue = q AND opens_at > (SELECT opened_until FROM pgherald._rounds WHERE queue = q) AND opens_at <= t));
+        SELECT ctid FROM pgherald._tenants
+        WHERE queue = q AND opens_at > (SELECT opened_until FROM pgherald._rounds WHERE queue = q) AND opens_at <= t));
     SELECT * INTO round FROM pgherald._rounds WHERE queue = q;
     LOOP
         room := n - coalesce(cardinality(batch.ids), 0);
@@ -217,7 +227,7 @@ BEGIN
         share := room / (cardinality(tids) + plain_goes::int);
         IF cardinality(tids) = room THEN
             -- Not all can have a turn. In a large claim a turn is a few jobs, which share its cost.
-            share := least(8, greatest(1, room / 64));
+            share := least(8, greatest(1, n / 64), greatest(1, room / 4));
         END IF;
         tids := tids[:room / share - plain_goes::int];
         IF plain_goes THEN
@@ -244,7 +254,8 @@ BEGIN
 
     UPDATE pgherald._rounds SET plain_turn = round.plain_turn, opened_until = t, (first_priority, first_turn) = (
         (SELECT priority, turn FROM pgherald._tenants
-         WHERE queue = q AND opens_at = '-infinity' AND (priority, turn) >= (round.first_priority, round.first_turn) ORDER BY priority, turn LIMIT 1)
+         WHERE queue = q AND opens_at = '-infinity' AND (priority, turn) >= (round.first_priority, round.first_turn)
+         ORDER BY priority, turn LIMIT 1)
         UNION ALL SELECT 2147483647, 'infinity' ORDER BY 1, 2 LIMIT 1)
     WHERE queue = q;
     IF soonest < t + interval '2 seconds' THEN
@@ -255,7 +266,8 @@ END $$;
 
 -- limit_tenants replaces the limits of each tenant of the queue, or of the one named, which then has only its own.
 -- With neither max_running nor rate it removes them.
-CREATE OR REPLACE FUNCTION pgherald.limit_tenants(queue text, max_running int DEFAULT NULL, rate int DEFAULT NULL, per interval DEFAULT '1s',
+CREATE OR REPLACE FUNCTION pgherald.limit_tenants(queue text, max_running int DEFAULT NULL, rate int DEFAULT NULL,
+    per interval DEFAULT '1s',
     tenant text DEFAULT NULL) RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
     per := pgherald._check_limits(queue, max_running, rate, per);
@@ -265,11 +277,13 @@ BEGIN
         DELETE FROM pgherald._tenant_limits l WHERE l.queue = limit_tenants.queue AND l.tenant = coalesce(limit_tenants.tenant, '');
     ELSE
         INSERT INTO pgherald._tenant_limits VALUES (queue, coalesce(tenant, ''), max_running, rate, per)
-        ON CONFLICT ON CONSTRAINT _tenant_limits_pkey DO UPDATE SET max_running = excluded.max_running, rate = excluded.rate, per = excluded.per;
+        ON CONFLICT ON CONSTRAINT _tenant_limits_pkey
+        DO UPDATE SET max_running = excluded.max_running, rate = excluded.rate, per = excluded.per;
     END IF;
     PERFORM pgherald._hint_tenant(queue, '', NULL, NULL), pg_notify('pgherald_jobs_' || queue, '');
 END $$;
 
-CREATE OR REPLACE VIEW pgherald.tenant_limits AS SELECT queue, nullif(tenant, '') AS tenant, max_running, rate, per FROM pgherald._tenant_limits;
+CREATE OR REPLACE VIEW pgherald.tenant_limits AS SELECT queue, nullif(tenant, '') AS tenant, max_running, rate, per
+FROM pgherald._tenant_limits;
 
 CALL pgherald._publish('limit_tenants');

@@ -7,7 +7,8 @@
 -- Whoever locks a unique job on an application's behalf takes its row in _uniques first.
 
 -- A head is running (0), needs only its time or a twin's end (1), or waits for its predecessors (2). The index _heads_twins repeats this.
-CREATE OR REPLACE FUNCTION pgherald._standing(state pgherald._state, due timestamptz, turned_back boolean) RETURNS int LANGUAGE sql IMMUTABLE
+CREATE OR REPLACE FUNCTION pgherald._standing(state pgherald._state, due timestamptz, turned_back boolean)
+RETURNS int LANGUAGE sql IMMUTABLE
 RETURN CASE WHEN state >= 'running' THEN 0 WHEN isfinite(due) OR turned_back THEN 1 ELSE 2 END;
 
 -- _take_unique_key locks the unique key, and returns false if it is new.
@@ -49,7 +50,8 @@ END $$;
 -- _starved returns whether duplicates have kept a claim from the job for long enough, and nothing else does.
 CREATE OR REPLACE FUNCTION pgherald._starved(q text, wanted text, job bigint, job_attempt int) RETURNS boolean LANGUAGE plpgsql AS $$
 BEGIN
-    RETURN EXISTS (SELECT FROM pgherald._passed_over WHERE id = job AND attempt = job_attempt AND at < clock_timestamp() - interval '250 ms')
+    RETURN EXISTS (SELECT FROM pgherald._passed_over
+        WHERE id = job AND attempt = job_attempt AND at < clock_timestamp() - interval '250 ms')
         AND NOT EXISTS (SELECT FROM pgherald._heads WHERE unique_key = wanted AND queue = q
                         AND pgherald._standing(state, due, turned_back) <= 1 AND -id > -job);
 END $$;
@@ -59,7 +61,8 @@ CREATE OR REPLACE FUNCTION pgherald._same_waits(job bigint, awaited bigint[], on
 BEGIN
     RETURN NOT EXISTS (
         SELECT FROM unnest(awaited) p
-        WHERE (SELECT must_succeed AND if_failed IS NOT DISTINCT FROM on_failure FROM pgherald._waits WHERE predecessor = p AND id = job) IS NOT TRUE
+        WHERE (SELECT must_succeed AND if_failed IS NOT DISTINCT FROM on_failure FROM pgherald._waits
+            WHERE predecessor = p AND id = job) IS NOT TRUE
     ) AND NOT EXISTS (
         SELECT FROM pgherald._waits w WHERE id = job AND must_succeed AND predecessor NOT IN (SELECT unnest(awaited))
           AND (SELECT status = 'completed' FROM pgherald._outcomes WHERE id = w.predecessor) IS NOT TRUE);
@@ -99,7 +102,8 @@ BEGIN
         state = CASE WHEN change.run_at IS NULL OR NOT isfinite(due) THEN state WHEN change.run_at > t THEN 'delayed' ELSE 'ready' END
     WHERE id = job.id AND state::text IN ('ready', 'delayed') RETURNING * INTO head;
     IF NOT FOUND THEN
-        UPDATE pgherald._backlog SET attempts_left = job.max_attempts, run_at = CASE WHEN isfinite(run_at) THEN coalesce(change.run_at, run_at) ELSE run_at END
+        UPDATE pgherald._backlog SET attempts_left = job.max_attempts, run_at = CASE WHEN isfinite(run_at)
+            THEN coalesce(change.run_at, run_at) ELSE run_at END
         WHERE queue = job.queue AND key = job.key AND id = job.id;
     ELSIF head.state = 'ready' THEN
         PERFORM pgherald._hint_tenant(job.queue, job.tenant, job.priority, head.due);
@@ -192,7 +196,8 @@ END $$;
 -- _turn_back takes back the start of a head, which is to wait for the twin. Needs the queue's lock.
 CREATE OR REPLACE FUNCTION pgherald._turn_back(head pgherald._heads, twin bigint) RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
-    UPDATE pgherald._heads SET state = 'delayed', due = 'infinity', turned_back = true, attempt = attempt - 1, attempts_left = attempts_left + 1,
+    UPDATE pgherald._heads SET state = 'delayed', due = 'infinity', turned_back = true, attempt = attempt - 1,
+        attempts_left = attempts_left + 1,
         started_at = CASE WHEN attempt > 1 THEN started_at END, worker = CASE WHEN attempt > 1 THEN worker END
     WHERE id = head.id;
     UPDATE pgherald._jobs SET run_at = head.started_at WHERE id = head.id AND run_at > head.started_at; -- a retry has ended its delay
@@ -225,7 +230,8 @@ BEGIN
             (SELECT id FROM pgherald._heads WHERE head.attempt = 1 AND unique_key = head.unique_key AND queue = q
                AND pgherald._standing(state, due, turned_back) = 1 AND -id > -job ORDER BY -id LIMIT 1),
             (SELECT id FROM pgherald._heads WHERE unique_key = head.unique_key AND queue = q
-               AND pgherald._standing(state, due, turned_back) = 0 AND (id < job OR id NOT IN (SELECT unnest(contested))) ORDER BY -id DESC LIMIT 1));
+               AND pgherald._standing(state, due, turned_back) = 0 AND (id < job OR id NOT IN (SELECT unnest(contested)))
+               ORDER BY -id DESC LIMIT 1));
         IF twin IS NOT NULL THEN
             PERFORM pgherald._turn_back(head, twin);
             turned := turned || job;

@@ -107,7 +107,8 @@ BEGIN
 END $$;
 
 -- results_of returns the jobs of a job's `after`, in that order.
-CREATE OR REPLACE FUNCTION pgherald.results_of(job_id bigint) RETURNS TABLE (id bigint, status text, result jsonb) LANGUAGE plpgsql STABLE AS $$
+CREATE OR REPLACE FUNCTION pgherald.results_of(job_id bigint)
+RETURNS TABLE (id bigint, status text, result jsonb) LANGUAGE plpgsql STABLE AS $$
 #variable_conflict use_column
 BEGIN
     IF NOT EXISTS (SELECT FROM pgherald._jobs WHERE id = job_id) THEN
@@ -201,14 +202,16 @@ BEGIN
           AND (noted_by < pg_snapshot_xmin(pg_current_snapshot()) OR noted_by > pg_snapshot_xmax(pg_current_snapshot())) RETURNING id)
     SELECT array_agg(DISTINCT id) INTO ids FROM due;
     IF ids IS NOT NULL THEN
-        INSERT INTO pgherald._removed SELECT p, clock_timestamp() FROM unnest(ids) p WHERE pgherald._status(p) IS NULL ON CONFLICT DO NOTHING;
+        INSERT INTO pgherald._removed SELECT p, clock_timestamp() FROM unnest(ids) p WHERE pgherald._status(p) IS NULL
+        ON CONFLICT DO NOTHING;
         PERFORM pgherald._tell_waiting(NULL, ids);
     END IF;
 END $$;
 
 -- _free gives their own start back to those of these jobs that wait no more, and returns how many heads became ready. `ended` has a
 -- wait of each that has just been dropped. The caller has locked their rows; heads has the rows of those that are not in the backlog.
-CREATE OR REPLACE FUNCTION pgherald._free(q text, ids bigint[], ended bigint[], heads tid[], behind bigint[]) RETURNS int LANGUAGE plpgsql AS $$
+CREATE OR REPLACE FUNCTION pgherald._free(q text, ids bigint[], ended bigint[], heads tid[], behind bigint[])
+RETURNS int LANGUAGE plpgsql AS $$
 DECLARE
     t       timestamptz := clock_timestamp();
     -- Outwards from that wait, since a scan from one end would step over all the dead ones of a large fan-in, each time.
@@ -224,7 +227,8 @@ BEGIN
         UPDATE pgherald._heads SET state = 'ready', due = t
         WHERE ctid = ANY (heads) AND NOT isfinite(due) AND id NOT IN (SELECT unnest(waiting || later)) RETURNING tenant, priority
     )
-    SELECT count(*), array_agg((tenant, priority, t)::pgherald._tenant_news) FILTER (WHERE tenant IS NOT NULL) INTO readied, news FROM freed;
+    SELECT count(*), array_agg((tenant, priority, t)::pgherald._tenant_news) FILTER (WHERE tenant IS NOT NULL) INTO readied, news
+    FROM freed;
     IF news IS NOT NULL THEN
         PERFORM pgherald._wake_tenants(q, news);
     END IF;
@@ -275,7 +279,8 @@ BEGIN
     ), judged AS MATERIALIZED (
         -- The filter and the first choice are the commonest answers of _fate, without its cost.
         SELECT predecessor, id, coalesce(
-            (SELECT 'completed' FROM pgherald._outcomes WHERE id = predecessor AND status::text = 'completed'), pgherald._fate(predecessor)) AS fate
+            (SELECT 'completed' FROM pgherald._outcomes WHERE id = predecessor AND status::text = 'completed'),
+                pgherald._fate(predecessor)) AS fate
         FROM recheck WHERE predecessor NOT IN (
             SELECT id FROM pgherald._heads
             WHERE id = ANY (ARRAY(SELECT predecessor FROM recheck WHERE isfinite(at))) AND xmax = '0' AND state::text <> 'revoked')
@@ -287,7 +292,8 @@ BEGIN
                queue = q AND fate IS NOT NULL AND NOT twin_has_head
         FROM judged r, LATERAL (
             -- A twin that was cancelled as it ran has a head until its handler stops.
-            SELECT ctid AS tid, *, NOT must_succeed AND (SELECT true FROM pgherald._heads WHERE id = r.predecessor) IS NOT NULL AS twin_has_head
+            SELECT ctid AS tid, *, NOT must_succeed
+                AND (SELECT true FROM pgherald._heads WHERE id = r.predecessor) IS NOT NULL AS twin_has_head
             FROM pgherald._waits WHERE predecessor = r.predecessor AND id BETWEEN coalesce(r.id, 0) AND coalesce(r.id, 9223372036854775807)
             ORDER BY predecessor, id OFFSET 0) w
         WHERE fate IS NULL OR CASE WHEN must_succeed THEN pgherald._verdict(fate, if_failed) <> 'wait'
