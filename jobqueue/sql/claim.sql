@@ -257,8 +257,10 @@ BEGIN
         END IF;
     END IF;
     -- A new mark costs as much as a small claim, so one is left for about every 50 jobs, and each second.
+    -- A key's next job that starts at once leaves nothing for it to skip, unless running jobs are counted.
     IF mark.writer IS NULL OR claimed > 0 AND t + lease < greatest(mark.first_expiry, mark.first_lease)
-        OR claimed > 50 * random() OR t - mark.written_at > interval '1 second'
+        OR claimed > 50 * random() AND (batch.priorities IS NOT NULL OR hinted OR limited OR has_tenants)
+        OR t - mark.written_at > interval '1 second'
     THEN
         PERFORM pgherald._move_mark(q, batch.priorities, t + lease);
     END IF;
