@@ -74,8 +74,9 @@ func (db *database) audit() {
 			next = min(cmp.Or(next, left), left)
 		}
 	}
+	var losses []RecentLoss
 	for _, s := range overflowing {
-		s.overflow(reasonOverflow)
+		losses = append(losses, s.overflow(reasonOverflow))
 	}
 	switch {
 	case next == 0:
@@ -86,9 +87,7 @@ func (db *database) audit() {
 	}
 	db.mu.Unlock()
 
-	if len(overflowing) > 0 {
-		r.log.Warn("notifications lost", "reason", reasonOverflow, "database", db.name, "subscribers", len(overflowing), "limit_bytes", limit)
-	}
+	r.reportOverflows(losses, limit)
 }
 
 // shed brings all queues together back under their bound, and an eighth further
@@ -113,19 +112,16 @@ func (r *Router) shed() {
 		db.mu.Unlock()
 	}
 	slices.SortFunc(candidates, func(a, b candidate) int { return cmp.Compare(b.lag, a.lag) })
-	dropped := map[string]int{}
+	var losses []RecentLoss
 	for _, c := range candidates {
 		if r.totalBytes.Load() <= limit-limit/8 {
 			break
 		}
 		c.db.mu.Lock()
 		if len(c.queue) > 0 {
-			c.overflow(reasonTotalOverflow)
-			dropped[c.db.name]++
+			losses = append(losses, c.overflow(reasonTotalOverflow))
 		}
 		c.db.mu.Unlock()
 	}
-	for database, count := range dropped {
-		r.log.Warn("notifications lost", "reason", reasonTotalOverflow, "database", database, "subscribers", count, "limit_bytes", limit)
-	}
+	r.reportOverflows(losses, limit)
 }

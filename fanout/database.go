@@ -141,6 +141,9 @@ func (db *database) Flush() {
 func (db *database) Gap(cause error) {
 	loss := lossOfSource(cause)
 	told := db.tell(loss, func(s *Subscriber) bool { return !s.inGap })
+	if told > 0 {
+		db.router.recent.add(RecentLoss{Time: time.Now(), Reason: loss.Reason, Database: db.name, Listeners: told})
+	}
 	db.router.log.Warn("notifications lost", "reason", loss.Reason, "database", db.name, "subscribers", told, "error", cause)
 }
 

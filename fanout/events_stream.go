@@ -53,7 +53,9 @@ func (e *Events) stream(w http.ResponseWriter, r *http.Request, request streamRe
 	for _, name := range request.channels {
 		start.Positions[name] = published.Latest
 	}
-	s.follower = e.router.follow(subscription{database: request.database, channels: request.channels, start: start, sink: &s.out}, s.wake)
+	wanted := subscription{database: request.database, channels: request.channels, start: start, sink: &s.out}
+	wanted.peer = Peer{Kind: "stream", Addr: r.RemoteAddr}
+	s.follower = e.router.follow(wanted, s.wake)
 
 	forgetRequest := context.AfterFunc(r.Context(), s.end)
 	err := s.follower.open(s.ctx, request.channels)

@@ -37,6 +37,7 @@ type Databases struct {
 
 // subscription is what a follower is asked for. Names are in UTF-8.
 type subscription struct {
+	peer     Peer
 	database string
 	channels []string
 	start    published.Start // has those of the channels that carry published messages
@@ -77,6 +78,7 @@ func (r *Router) follow(wanted subscription, wake func()) *follower {
 		f.feed = r.history.NewFeed(f.database, wanted.start, wanted.sink)
 	}
 	f.subscriber = r.Subscribe(f.database, wake)
+	f.subscriber.SetPeer(wanted.peer)
 	f.subscriber.SetStalled(SocketFull) // Whenever it is not read, its sink is full or it reads history.
 	return f
 }

@@ -71,6 +71,7 @@ func (h *Hub) newSession(database, name string) (*session, error) {
 		return nil, status.Errorf(codes.ResourceExhausted, "the hub already has %d sessions", maxStreams)
 	}
 	s.subscriber = h.router.Subscribe(database, s.wake)
+	s.subscriber.SetPeer(Peer{Kind: "gateway", Name: name})
 	h.sessions[s.id] = s
 	return s, nil
 }

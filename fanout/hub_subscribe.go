@@ -8,6 +8,7 @@ import (
 	"unicode/utf8"
 
 	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/peer"
 	"google.golang.org/grpc/status"
 
 	"github.com/pgherald/pgherald/fanout/pgheraldv1"
@@ -29,6 +30,9 @@ func (h notificationsService) Subscribe(request *pgheraldv1.SubscribeRequest, st
 	sink := callSink{stream}
 	woken, more := make(chan struct{}, 1), make(chan struct{}, 1)
 	wanted := subscription{database: request.GetDatabase(), channels: request.GetChannels(), start: start, sink: sink, plain: sink.plain}
+	if caller, known := peer.FromContext(stream.Context()); known {
+		wanted.peer = Peer{Kind: "grpc", Addr: caller.Addr.String()}
+	}
 	f := h.router.follow(wanted, func() { signal(woken) })
 	defer f.close()
 

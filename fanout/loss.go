@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"slices"
+	"time"
 
 	"github.com/jackc/pgx/v5/pgconn"
 
@@ -86,11 +87,14 @@ func (s *Subscriber) record(loss Loss) {
 }
 
 // overflow empties the queue and records that.
-func (s *Subscriber) overflow(reason string) {
-	dropped := s.queue.size()
+func (s *Subscriber) overflow(reason string) RecentLoss {
+	dropped, channel := s.queue.size(), s.stats().BehindOn
 	for len(s.queue) > 0 {
 		s.move(s.queue[len(s.queue)-1], nil)
 	}
 	s.record(Loss{Reason: reason, dropped: dropped})
 	s.db.router.sweepers.add(s.appendIfUnqueued(nil))
+	return RecentLoss{
+		Peer: s.peer, Time: time.Now(), Reason: reason, Database: s.db.name, Channel: channel, Notifications: dropped.count, Listeners: 1,
+	}
 }

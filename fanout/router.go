@@ -58,6 +58,7 @@ type Router struct {
 	totalBytes                        atomic.Int64
 	garbage                           atomic.Int64 // bytes that have left the queues since the last collection
 	counters                          counters
+	recent                            recentLosses
 	shedding                          sync.Mutex // taken before mu
 
 	ctx     context.Context // ends when Run does

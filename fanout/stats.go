@@ -17,9 +17,10 @@ type Stats struct {
 	Received    uint64            // notifications from the source
 	Delivered   uint64            // notifications read by subscribers
 	Losses      map[string]uint64 // subscribers told, for every Loss.Reason
-	Paused      time.Duration     // always 0, since sources never wait for subscribers
 	QueuedBytes int               // what Options.MaxTotalBytes bounds
 	Databases   []DatabaseStats   // those with subscribers, by name
+
+	MaxSubscriberBytes, MaxTotalBytes int // the bounds in force
 }
 
 // DatabaseStats are the state of one database's stream.
@@ -43,6 +44,8 @@ func (r *Router) Stats() Stats {
 		Received: r.counters.received.Load(), Delivered: r.counters.delivered.Load(),
 		Losses:      map[string]uint64{},
 		QueuedBytes: int(r.totalBytes.Load()),
+
+		MaxSubscriberBytes: int(r.maxSubscriberBytes.Load()), MaxTotalBytes: int(r.maxTotalBytes.Load()),
 	}
 	for i, reason := range reasons {
 		stats.Losses[reason] = r.counters.losses[i].Load()

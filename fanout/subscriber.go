@@ -33,6 +33,7 @@ type Subscriber struct {
 	nextInLine *Subscriber  // guarded by the sweepers' lock
 
 	// All below is guarded by db.mu.
+	peer        Peer
 	armed       bool // the next notification calls wake
 	closed      bool
 	inGap       bool // it was told of a gap, and not yet of its end

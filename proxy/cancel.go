@@ -76,6 +76,22 @@ func (s *Server) Cancel(ctx context.Context, request []byte) bool {
 	return true
 }
 
+// CancelClient cancels the query of the client that has this ID in Clients, and reports whether there is such a client.
+func (s *Server) CancelClient(ctx context.Context, id uint32) bool {
+	ctx, stop := context.WithTimeout(ctx, cancelTimeout)
+	defer stop()
+	s.mu.Lock()
+	c, t := s.clients[id], s.tunnels[id]
+	s.mu.Unlock()
+	switch {
+	case c != nil:
+		c.cancel(ctx)
+	case t != nil:
+		_ = t.backend.Cancel(ctx) // as in Cancel
+	}
+	return c != nil || t != nil
+}
+
 // tunnelOf finds a client with a connection of its own. Backends of two servers can share a process id.
 func (s *Server) tunnelOf(processID uint32, secret []byte) *tunnel {
 	s.mu.Lock()

@@ -58,6 +58,7 @@ type client struct {
 	paused            bool
 	queries, notifies uint64
 	buffered, kept    int // as the server has been told
+	activity          clientActivity
 	// timer is the login's timeout, and later the one for staying idle beyond idleUntil.
 	timer     *time.Timer
 	idleUntil time.Time
@@ -107,6 +108,7 @@ func (c *client) unlock() {
 			c.flush()
 		}
 		c.regulate()
+		c.noteActivity()
 	}
 	pending, announced, gone := c.grants, c.announced, c.stage == finished
 	c.grants, c.announced = pool.Grants{}, 0

@@ -8,6 +8,7 @@ import (
 	"net"
 	"slices"
 	"sync/atomic"
+	"time"
 
 	"github.com/pgherald/pgherald/internal/report"
 	"github.com/pgherald/pgherald/proxy/internal/pool"
@@ -152,7 +153,8 @@ func (c *client) report() (row report.Client, connected bool) {
 	defer c.mu.Unlock()
 	summary := c.session.Summary()
 	row = c.row(c.key)
-	row.Queries, row.Notifies = c.queries, c.notifies
+	row.Queries, row.Notifies = c.queries+uint64(c.session.Counts.Queries), c.notifies+uint64(c.session.Counts.Notifies)
+	row.IdleInTransaction, row.InState = c.activity.kind == session.IdleInBlock, time.Since(c.connected)-c.activity.began
 	row.ApplicationName, row.Channels, row.Lag, row.Statements = summary.ApplicationName, summary.Channels, summary.Lag, summary.Statements
 	if c.backend != nil {
 		row.ServerProcessID, row.Pinned = c.backend.conn.ProcessID, c.session.Pinned()
@@ -161,7 +163,7 @@ func (c *client) report() (row report.Client, connected bool) {
 		row.State = "active"
 	}
 	if wait, waiting := c.pool.Waiting(&c.place); waiting {
-		row.State, row.Wait = "waiting", wait
+		row.State, row.Wait, row.InState, row.IdleInTransaction = "waiting", wait, wait, false
 	}
 	return row, c.stage < disconnected
 }

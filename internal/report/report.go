@@ -73,8 +73,10 @@ type Client struct {
 	Database, User    string
 	ApplicationName   string
 	Addr, LocalAddr   string
-	TLS               string // the version, or empty
-	State             string // idle, active or waiting
+	TLS               string        // the version, or empty
+	State             string        // idle, active or waiting
+	IdleInTransaction bool          // if so, State is mostly active
+	InState           time.Duration // how long it has been idle, waiting, running or idle in a transaction; 0 if unpooled
 	ConnectTime       time.Time
 	Wait              time.Duration
 	ServerProcessID   uint32 // 0 without a backend

@@ -50,6 +50,7 @@ BEGIN
 END $$;
 
 -- job_blockers returns up to 100 jobs for which a pending job waits, and whether by after, key or unique_key.
+-- Of those that it waits for by after, the failed ones come first.
 CREATE OR REPLACE FUNCTION pgherald.job_blockers(id bigint) RETURNS TABLE (blocker bigint, reason text) LANGUAGE plpgsql STABLE AS $$
 #variable_conflict use_variable
 DECLARE
@@ -63,11 +64,108 @@ BEGIN
         WHERE first.id <> id;
     END IF;
     -- A wait outlasts its predecessor until the next claim.
-    RETURN QUERY SELECT w.predecessor, CASE WHEN w.must_succeed THEN 'after' ELSE 'unique_key' END FROM pgherald._waits w
-    WHERE w.id = id AND w.predecessor > 0
-      AND (SELECT o.status = 'completed' FROM pgherald._outcomes o WHERE o.id = w.predecessor) IS NOT TRUE LIMIT 99;
+    RETURN QUERY SELECT w.predecessor, CASE WHEN w.must_succeed THEN 'after' ELSE 'unique_key' END
+    FROM pgherald._waits w LEFT JOIN LATERAL (SELECT o.status FROM pgherald._outcomes o WHERE o.id = w.predecessor OFFSET 0) ended ON true
+    WHERE w.id = id AND w.predecessor > 0 AND ended.status IS DISTINCT FROM 'completed'
+    ORDER BY ended.status IS DISTINCT FROM 'failed', w.predecessor LIMIT 99;
 END $$;
 
-CALL pgherald._publish('find_jobs', 'job_blockers');
+-- _failed_blocker returns a failed job that keeps this one from starting, through any chain of waits and keys. It looks at the nearest 2000.
+CREATE OR REPLACE FUNCTION pgherald._failed_blocker(job bigint) RETURNS bigint LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN (
+        WITH RECURSIVE reached(id) AS (SELECT job UNION SELECT b.blocker FROM reached r, pgherald.job_blockers(r.id) b)
+        SELECT id FROM (SELECT id FROM reached LIMIT 2000) near
+        WHERE id <> job AND (SELECT status = 'failed' FROM pgherald._outcomes WHERE id = near.id) LIMIT 1);
+END $$;
+
+-- _count_cancelled_with returns how many other jobs are cancelled if these are cancelled or deleted. It mirrors _cancel_waiting.
+CREATE OR REPLACE FUNCTION pgherald._count_cancelled_with(ids bigint[]) RETURNS bigint LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN (
+        WITH RECURSIVE lost(id, by_failure) AS (
+            SELECT id, pgherald._status(id) IN ('failed', 'abandoned') FROM unnest(ids) given(id)
+            WHERE CASE WHEN (SELECT true FROM pgherald._waits WHERE predecessor = given.id LIMIT 1) THEN pgherald._status(id) <> 'completed' END
+            UNION
+            SELECT w.id, l.by_failure FROM lost l, LATERAL (
+                SELECT id FROM pgherald._waits
+                WHERE predecessor = l.id AND must_succeed AND (l.by_failure AND if_failed = 'run') IS NOT TRUE OFFSET 0) w)
+        SELECT count(*) FROM (SELECT id FROM lost EXCEPT SELECT unnest(ids)) others);
+END $$;
+
+CREATE OR REPLACE FUNCTION pgherald._count_waiters(job bigint) RETURNS bigint LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN (SELECT count(*) FROM pgherald._waits WHERE predecessor = job AND must_succeed);
+END $$;
+
+-- _job_relations has what the console shows of the jobs before and after one.
+CREATE OR REPLACE FUNCTION pgherald._job_relations(job bigint)
+RETURNS TABLE (waits_for_total bigint, failed_blocker bigint, waiters bigint[], waiters_total bigint, cancels bigint)
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN QUERY SELECT
+        (SELECT count(*) FROM pgherald.job_blockers(job) WHERE reason = 'key')
+            + (SELECT count(*) FROM pgherald._waits w WHERE id = job AND predecessor > 0
+               AND (SELECT status = 'completed' FROM pgherald._outcomes WHERE id = w.predecessor) IS NOT TRUE),
+        pgherald._failed_blocker(job),
+        ARRAY(SELECT id FROM pgherald._waits WHERE predecessor = job AND must_succeed ORDER BY id LIMIT 100),
+        pgherald._count_waiters(job),
+        pgherald._count_cancelled_with(ARRAY[job]);
+END $$;
+
+-- _sight_jobs returns the jobs that match a filter of find_jobs and have one of the statuses, as _change_job wants them.
+-- The status 'scheduled' picks the pending jobs that wait for a time.
+CREATE OR REPLACE FUNCTION pgherald._sight_jobs(statuses text[], of_queue text, of_status text, of_kind text, of_key text, before bigint,
+    of_tenant text) RETURNS TABLE (id bigint, status text, attempt int, waiters bigint) LANGUAGE plpgsql STABLE AS $$
+#variable_conflict use_column
+DECLARE
+    wanted text;
+    stored text;
+BEGIN
+    PERFORM pgherald.find_jobs(status => of_status, n => 0); -- rejects an unknown status
+    FOREACH wanted IN ARRAY statuses LOOP
+        stored := replace(wanted, 'scheduled', 'pending');
+        CONTINUE WHEN stored <> CASE WHEN of_status IN ('blocked', 'suspended') THEN 'pending' ELSE of_status END;
+        RETURN QUERY SELECT job, wanted, coalesce((SELECT attempt FROM pgherald._outcomes WHERE id = job), 0),
+            (SELECT count(*) FROM pgherald._waits WHERE predecessor = job AND must_succeed)
+        FROM pgherald.find_jobs(of_queue, coalesce(of_status, stored), of_kind, of_key, before, NULL, of_tenant) job
+        WHERE wanted <> 'scheduled'
+           OR (SELECT run_at > now() AND awaited_signal IS NULL AND NOT blocked FROM pgherald.jobs WHERE id = job AND status = 'pending');
+    END LOOP;
+END $$;
+
+-- _change_job retries, cancels or deletes a job. It returns NULL, and does nothing, unless the job is as somebody saw it: in that status,
+-- ended by that attempt if it has ended, and with no more jobs that wait for it. A NULL is not compared.
+CREATE OR REPLACE FUNCTION pgherald._change_job(action text, wanted bigint, seen_status text, seen_attempt int, seen_waiters bigint)
+RETURNS boolean LANGUAGE plpgsql AS $$
+DECLARE
+    job pgherald._jobs := pgherald._job_to_change(wanted);
+BEGIN
+    -- The lock keeps the job as it is until the change.
+    IF seen_status IN ('completed', 'failed', 'cancelled') THEN
+        PERFORM FROM pgherald._outcomes WHERE id = wanted AND status::text = seen_status AND attempt = coalesce(seen_attempt, attempt) FOR UPDATE;
+    ELSIF seen_status = 'in_progress' THEN
+        PERFORM FROM pgherald._heads WHERE id = wanted AND state::text = 'running' FOR UPDATE;
+    ELSE
+        PERFORM WHERE CASE WHEN seen_status IS NULL THEN true ELSE pgherald._lock_pending(job) END;
+    END IF;
+    IF NOT FOUND OR action <> 'retry' AND pgherald._count_waiters(wanted) > seen_waiters THEN
+        RETURN NULL;
+    END IF;
+    CASE action
+        WHEN 'retry' THEN RETURN pgherald.retry(wanted);
+        WHEN 'cancel' THEN RETURN pgherald.cancel(wanted);
+        WHEN 'delete' THEN RETURN pgherald.delete_job(wanted);
+    END CASE;
+END $$;
+
+-- _lock_limits keeps others from changing any queue's limits until the transaction ends. Claims go on.
+CREATE OR REPLACE FUNCTION pgherald._lock_limits() RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+    LOCK TABLE pgherald._limits IN SHARE ROW EXCLUSIVE MODE;
+END $$;
+
+CALL pgherald._publish('find_jobs', 'job_blockers', '_failed_blocker', '_count_cancelled_with', '_job_relations', '_sight_jobs',
+                       '_change_job', '_lock_limits');
 -- No one plan suits every filter, and a rare kind or key is best found by reading the table.
 ALTER FUNCTION pgherald.find_jobs SET plan_cache_mode = force_custom_plan SET enable_seqscan = on SET enable_bitmapscan = on;

@@ -81,7 +81,6 @@ var (
 	losses        = declare("notification_losses_total", "How often a listener was told that it had lost notifications.", "reason")
 	queuedBytes   = declare("notification_queued_bytes", "Notifications that wait for listeners; max_total_lag bounds this.")
 	maxLag        = declare("listener_max_lag_bytes", "Notifications that wait for the slowest client; max_client_lag bounds this.")
-	sourcePaused  = declare("notification_backpressure_seconds_total", "Always 0, since the shared connection is always read.")
 
 	gatewaySessions = declare("gateway_sessions", "On a hub: pairs of gateway and database that are connected, or away and able to resume.", "state")
 	gatewayLag      = declare("gateway_max_lag_bytes", "On a hub: the most that one session has yet to acknowledge; grpc_replay_size bounds this.")
@@ -195,7 +194,6 @@ func (c *collector) collectNotifications(values samples) {
 	values.add(notifications, float64(stats.Received))
 	values.add(deliveries, float64(stats.Delivered))
 	values.add(queuedBytes, float64(stats.QueuedBytes))
-	values.add(sourcePaused, stats.Paused.Seconds())
 	for reason, count := range stats.Losses {
 		values.add(losses, float64(count), reason)
 	}

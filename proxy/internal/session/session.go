@@ -300,6 +300,34 @@ func (s *Session) MayHoldLocks() bool {
 	return doomed || s.Pinned() != "" || s.client.Pins.Suspicious()
 }
 
+// Activity is what a session does, as the state in pg_stat_activity would say it.
+type Activity uint8
+
+// The activities.
+const (
+	Idle Activity = iota
+	Running
+	IdleInBlock
+)
+
+// Activity counts a statement that waits for a backend as running.
+func (s *Session) Activity() Activity {
+	switch {
+	case s.in.Blocked() || s.backend != nil && s.backend.OwesClient():
+		return Running
+	case s.tx.Status() != txn.Idle:
+		return IdleInBlock
+	case s.tx.Begun():
+		return Running
+	}
+	return Idle
+}
+
+// ApplicationName is known even while the login waits for a backend.
+func (s *Session) ApplicationName() string {
+	return cmp.Or(s.client.Settings.Parameter("application_name"), s.client.Settings.Current().Get("application_name"))
+}
+
 // Summary is a session as the admin console shows it.
 type Summary struct {
 	ApplicationName           string
@@ -310,7 +338,7 @@ type Summary struct {
 // Summary describes the session.
 func (s *Session) Summary() Summary {
 	c := &s.client
-	summary := Summary{ApplicationName: c.Settings.Parameter("application_name"), Busy: s.tx.Begun(), Channels: c.Channels.Len(), Statements: c.Statements.Len()}
+	summary := Summary{ApplicationName: s.ApplicationName(), Busy: s.tx.Begun(), Channels: c.Channels.Len(), Statements: c.Statements.Len()}
 	if s.inbox != nil {
 		summary.Lag = s.inbox.Lag()
 	}
