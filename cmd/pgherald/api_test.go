@@ -91,10 +91,11 @@ func TestTheWebAPI(t *testing.T) {
 		for _, request := range []string{
 			"GET jobs", "GET jobs/1", "GET jobs/count", "GET schedules", "GET set-aside",
 			"POST jobs/1/delete", "POST jobs/delete?queue=q0", "POST queues/q0/resume",
+			"GET jobs/plan?action=retry", "GET queues/q0/tenants", "POST /api/clients/1/close",
 		} {
 			wantText(t, a.call(t, request, http.StatusForbidden), "http_admin")
 		}
-		for _, path := range []string{"queues", "/api/overview", "/api/clients", "/api/channels", "/api/databases"} {
+		for _, path := range []string{"queues", "/api/overview", "/api/clients", "/api/channels", "/api/databases", "/api/listeners", "/api/losses"} {
 			if strings.Contains(a.call(t, "GET "+path, http.StatusOK)+a.Log(), "confidential") {
 				t.Errorf("%s or the log shows a job's contents", path)
 			}
@@ -149,6 +150,12 @@ func (a webAPI) testBadRequests(t *testing.T) {
 		"POST jobs/delete?queue=&status=failed":   {400, "queue is empty"},
 		"POST jobs/delete?status=failed queue=q0": {400, "go in the URL"},
 		"POST queues/q0/limit max_running=10":     {400, "go in the URL"},
+		"POST jobs/delete?seen=1.f.1":             {400, "no value of seen"},
+		"POST jobs/delete?seen=1.f.1.0&queue=q0":  {400, "unknown parameter"},
+		"POST jobs/1/delete?seen=2.f.1.0":         {400, "not that of job 1"},
+		"GET jobs/plan?action=purge":              {400, "action must be"},
+		"GET jobs/plan?action=retry&status=lost":  {400, "status must be one of"},
+		"POST /api/clients/1/close":               {404, "not connected"},
 		"POST /api/nothing":                       {404, "no route"},
 		"GET /api/databases/a%00b/queues":         {400, "not valid text"},
 		"POST queues/Q!/pause":                    {400, "queue must be"},

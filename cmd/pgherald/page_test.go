@@ -7,6 +7,7 @@ import (
 	"encoding/json"
 	"os"
 	"os/exec"
+	"strings"
 	"sync"
 	"testing"
 
@@ -16,7 +17,45 @@ import (
 	"github.com/pgherald/pgherald/internal/testkit/pgtest"
 )
 
-// The steps are in cmd/internal/web/browser. PGHERALD_SCREENSHOTS names a directory for a picture of each view.
+// runInChromium runs a file of cmd/internal/web/browser. PGHERALD_SCREENSHOTS names a directory for a picture of each view.
+func runInChromium(t *testing.T, file string, p *cmdtest.Process, settings map[string]any) {
+	t.Helper()
+	browser, err := exec.LookPath("chromium")
+	if err != nil {
+		t.Fatal(err)
+	}
+	settings["admin"] = "http://ops:sesame@" + p.HTTPAddr + "/"
+	settings["executablePath"] = browser
+	settings["screenshots"] = os.Getenv("PGHERALD_SCREENSHOTS")
+	encoded, _ := json.Marshal(settings)
+	ctx, cancel := context.WithTimeout(t.Context(), 5*pgtest.Patience)
+	defer cancel()
+	node := exec.CommandContext(ctx, "node", "--test-reporter=spec", "../internal/web/browser/"+file)
+	node.Env = append(os.Environ(), "CONSOLE_TEST="+string(encoded))
+	output, err := node.CombinedOutput()
+	if t.Log(string(output)); err != nil {
+		t.Fatal(err)
+	}
+}
+
+func TestTheWebConsoleChangesWhatWasConfirmed(t *testing.T) {
+	t.Parallel()
+	s := newStage(t)
+	runInChromium(t, "changes.test.js", s.pgherald, map[string]any{"database": "postgres", "stage": s.url})
+}
+
+func TestTheWebConsoleShowsWhatIsTrue(t *testing.T) {
+	t.Parallel()
+	const secret = "--events-jwt-secret=a secret of more than thirty-two bytes"
+	s := newStage(t, "--pool-size", "3", "--events-listen", anyLoopbackPort, secret)
+	token, _, err := cmdtest.Run(t, "channels", "token", secret, "--database", "postgres", "news")
+	if err != nil {
+		t.Fatal(err)
+	}
+	stream := "http://" + s.pgherald.EventsAddr + "/events?channel=news&token=" + strings.TrimSpace(token)
+	runInChromium(t, "truth.test.js", s.pgherald, map[string]any{"database": "postgres", "stage": s.url, "stream": stream})
+}
+
 func TestTheWebConsoleInChromium(t *testing.T) {
 	t.Parallel()
 	const markup = `<img src=x onerror="alert(1)">`
@@ -50,15 +89,7 @@ func TestTheWebConsoleInChromium(t *testing.T) {
 	mustExec(t, listener, "BEGIN; SELECT 1")
 	mustExec(t, pgtest.Connect(t, p.DSN(database)+"&application_name=migrator"), "SELECT pg_advisory_lock(1), pg_notify('orders', repeat('x', 5000))")
 
-	browser, err := exec.LookPath("chromium")
-	if err != nil {
-		t.Fatal(err)
-	}
-	settings, _ := json.Marshal(map[string]any{
-		"admin": "http://ops:sesame@" + p.HTTPAddr + "/", "readOnly": "http://" + readOnly.HTTPAddr + "/", "database": database,
-		"markup": markup, "ids": ids, "executablePath": browser, "screenshots": os.Getenv("PGHERALD_SCREENSHOTS"),
-	})
-	ctx, cancel := context.WithTimeout(t.Context(), 4*pgtest.Patience)
+	ctx, cancel := context.WithCancel(t.Context())
 	var ticker sync.WaitGroup
 	defer ticker.Wait()
 	defer cancel()
@@ -68,12 +99,9 @@ func TestTheWebConsoleInChromium(t *testing.T) {
 			_, _ = notifier.Exec(ctx, "NOTIFY ticks; SELECT pg_sleep(0.2)") // if this fails, the page shows no rate
 		}
 	})
-	node := exec.CommandContext(ctx, "node", "--test-reporter=spec", "../internal/web/browser/console.test.js")
-	node.Env = append(os.Environ(), "CONSOLE_TEST="+string(settings))
-	output, err := node.CombinedOutput()
-	if t.Log(string(output)); err != nil {
-		t.Fatal(err)
-	}
+	runInChromium(t, "console.test.js", p, map[string]any{
+		"readOnly": "http://" + readOnly.HTTPAddr + "/", "database": database, "markup": markup, "ids": ids,
+	})
 
 	const summary = "SELECT string_agg(line, ', ' ORDER BY line) FROM (SELECT concat_ws(' ', kind, status, count(*)) FROM pgherald.jobs GROUP BY kind, status) s(line)"
 	if got, want := queryValue[string](t, db, summary), "digest failed 39, export in_progress 1, receipt cancelled 20"; got != want {

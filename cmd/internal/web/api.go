@@ -27,6 +27,12 @@ type failure struct {
 
 func (f failure) Error() string { return f.Message }
 
+// partialFailure also says how far a change to many jobs had come.
+type partialFailure struct {
+	failure
+	progress
+}
+
 func badRequest(format string, args ...any) failure {
 	return failure{status: http.StatusBadRequest, Message: fmt.Sprintf(format, args...)}
 }
@@ -35,19 +41,26 @@ func (s *Site) addAPI(routes *http.ServeMux) {
 	const database = "/api/databases/{database}"
 	unknown := func(r *http.Request) (any, error) { return nil, noRoute(r) }
 	for pattern, serve := range map[string]endpoint{
-		"GET /page.json":    s.overview,
-		"GET /api/overview": s.overview,
-		"GET /api/clients":  s.clients,
-		"GET /api/channels": s.channels,
+		"GET /page.json":     s.overview,
+		"GET /api/overview":  s.overview,
+		"GET /api/status":    s.status,
+		"GET /api/clients":   s.clients,
+		"GET /api/channels":  s.channels,
+		"GET /api/listeners": s.listeners,
+		"GET /api/losses":    s.losses,
 
 		"GET /api/databases":              s.databases,
 		"GET " + database + "/queues":     s.queues,
 		"GET " + database + "/jobs":       s.forAdmins(s.listJobs),
 		"GET " + database + "/jobs/count": s.forAdmins(s.countJobs),
+		"GET " + database + "/jobs/plan":  s.forAdmins(s.planChange),
 		"GET " + database + "/jobs/{id}":  s.forAdmins(s.showJob),
 		"GET " + database + "/schedules":  s.forAdmins(s.schedules),
 		"GET " + database + "/set-aside":  s.forAdmins(s.setAside),
 
+		"GET " + database + "/queues/{queue}/tenants": s.forAdmins(s.tenants),
+
+		"POST /api/clients/{id}/{action}":               s.forAdmins(s.changeClient),
 		"POST " + database + "/jobs/{action}":           s.forAdmins(s.changeJobs),
 		"POST " + database + "/jobs/{id}/{action}":      s.forAdmins(s.changeJob),
 		"POST " + database + "/queues/{queue}/{action}": s.forAdmins(s.changeQueue),
@@ -75,7 +88,10 @@ func (s *Site) forAdmins(serve endpoint) endpoint {
 func (serve endpoint) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	answer, err := serve(r)
 	w.Header().Set("Content-Type", "application/json")
-	if err != nil {
+	if partial, isPartial := errors.AsType[partialFailure](err); isPartial {
+		w.WriteHeader(partial.status)
+		answer = partial
+	} else if err != nil {
 		explained := explain(err)
 		w.WriteHeader(explained.status)
 		answer = explained
@@ -101,6 +117,8 @@ func explain(err error) failure {
 		return failure{http.StatusNotFound, "the job schema is missing or out of date: " + refusal.Message, "Run pgherald migrate on this database."}
 	case "42501":
 		return failure{http.StatusForbidden, refusal.Message, "Grant the service role access with pgherald migrate --grant ROLE. Rows set aside need SELECT on pgherald.relay_set_aside."}
+	case "55000":
+		return failure{http.StatusConflict, refusal.Message, refusal.Hint}
 	case "55P03", "40P01":
 		return failure{http.StatusConflict, "another transaction has locked this", "Try again when it has ended."}
 	}

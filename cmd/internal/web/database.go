@@ -78,14 +78,6 @@ func (s *Site) databases(r *http.Request) (any, error) {
 	return map[string]any{"databases": names, "upstream_database": s.Monitor.Upstream.ServiceDatabase(), "admin": s.Admin()}, nil
 }
 
-func (s *Site) queues(r *http.Request) (any, error) {
-	return s.queryJSON(r, readParameters(r), `
-		SELECT json_build_object('queues', coalesce(json_agg(q ORDER BY queue), '[]')) FROM (
-			SELECT queue, paused, pending, ready, in_progress, failed, completed, cancelled, extract(epoch FROM oldest_ready)::float8 AS oldest_ready_seconds,
-			       max_running, rate, CASE WHEN rate IS NOT NULL THEN extract(epoch FROM per)::float8 END AS per_seconds
-			FROM pgherald.queue_stats() LEFT JOIN pgherald.limits USING (queue)) q`)
-}
-
 func (s *Site) schedules(r *http.Request) (any, error) {
 	return s.queryJSON(r, readParameters(r), `SELECT json_build_object('schedules', coalesce(json_agg(s ORDER BY next_at, name), '[]')) FROM pgherald.schedules s`)
 }

@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"github.com/pgherald/pgherald/cmd/internal/monitor"
+	"github.com/pgherald/pgherald/internal/report"
 	"github.com/pgherald/pgherald/internal/scheduler"
 )
 
@@ -26,22 +27,24 @@ type sample struct {
 	Listeners      int       `json:"listeners"`
 	ActiveBackends int       `json:"active_backends"`
 	IdleBackends   int       `json:"idle_backends"`
+	Streams        int       `json:"streams"`
 	QueuedBytes    int       `json:"queued_bytes"`
 	MaxLagBytes    int       `json:"max_lag_bytes"`
 	RelayLag       float64   `json:"relay_lag_seconds"`
 	jobCounts
 
-	// Counters.
+	// Counters, which never fall.
 	Transactions uint64 `json:"transactions"`
 	Received     uint64 `json:"received"`
 	Delivered    uint64 `json:"delivered"`
 	Losses       uint64 `json:"losses"`
 }
 
+// jobCounts are nil while they are unknown.
 type jobCounts struct {
-	Ready      int64 `json:"ready"`
-	InProgress int64 `json:"in_progress"`
-	Failed     int64 `json:"failed"`
+	Ready      *int64 `json:"ready"`
+	InProgress *int64 `json:"in_progress"`
+	Failed     *int64 `json:"failed"`
 }
 
 // history keeps the samples of the last historySpan, so that the charts are full when the page opens.
@@ -49,6 +52,28 @@ type history struct {
 	mu      sync.Mutex
 	samples []sample
 	jobs    jobCounts // the latest
+
+	measuring    sync.Mutex // keeps the reports in order, and guards transactions
+	transactions runningTotal
+}
+
+// runningTotal sums a counter over databases, each of which forgets its count when its pools expire.
+type runningTotal struct {
+	total uint64
+	last  map[string]uint64
+}
+
+func (t *runningTotal) advance(databases []report.Database) uint64 {
+	counts := map[string]uint64{}
+	for _, d := range databases {
+		counts[d.Name] = d.Transactions
+		t.total += d.Transactions
+		if last := t.last[d.Name]; last <= d.Transactions {
+			t.total -= last
+		}
+	}
+	t.last = counts
+	return t.total
 }
 
 func (h *history) recordSamples(ctx context.Context, m *monitor.Monitor) {
@@ -57,11 +82,7 @@ func (h *history) recordSamples(ctx context.Context, m *monitor.Monitor) {
 
 // recordQueues runs apart, so that a slow Postgres leaves no hole in the other charts.
 func (h *history) recordQueues(ctx context.Context, m *monitor.Monitor) {
-	every(ctx, queueInterval, func() {
-		if databases, err := m.Queues(ctx); err == nil || len(databases) > 0 {
-			h.setJobs(databases)
-		}
-	})
+	every(ctx, queueInterval, func() { h.setJobs(m.Queues(ctx)) })
 }
 
 func every(ctx context.Context, interval time.Duration, do func()) {
@@ -88,33 +109,46 @@ func (h *history) all() []sample {
 	return slices.Clone(h.samples)
 }
 
-func (h *history) setJobs(databases []scheduler.Stats) {
+// setJobs takes a sum that lacks a database for no sum at all.
+func (h *history) setJobs(databases []scheduler.Stats, err error) {
+	var ready, inProgress, failed int64
+	for _, d := range databases {
+		for _, q := range d.Queues {
+			ready += q.Ready
+			inProgress += q.InProgress
+			failed += q.Failed
+		}
+	}
 	h.mu.Lock()
 	defer h.mu.Unlock()
 	h.jobs = jobCounts{}
-	for _, d := range databases {
-		for _, q := range d.Queues {
-			h.jobs = jobCounts{h.jobs.Ready + q.Ready, h.jobs.InProgress + q.InProgress, h.jobs.Failed + q.Failed}
-		}
+	if err == nil && len(databases) > 0 {
+		h.jobs = jobCounts{&ready, &inProgress, &failed}
 	}
 }
 
 // measure does no I/O.
 func (h *history) measure(m *monitor.Monitor) sample {
+	h.measuring.Lock()
+	defer h.measuring.Unlock()
 	proxy, router := m.Proxy.Report(), m.Router.Stats()
 	now := sample{Time: time.Now(), Clients: proxy.Clients, Received: router.Received, Delivered: router.Delivered, QueuedBytes: router.QueuedBytes}
-	for _, d := range proxy.Databases {
-		now.Transactions += d.Transactions
-	}
+	now.Transactions = h.transactions.advance(proxy.Databases)
 	for _, p := range proxy.Pools {
 		now.Waiting += p.ClientsWaiting
 		now.ActiveBackends += p.ServersActive
 		now.IdleBackends += p.ServersIdle
 	}
 	for _, c := range m.Proxy.Clients() {
-		if now.MaxLagBytes = max(now.MaxLagBytes, c.Lag); isPinned(c) {
+		if isPinned(c) {
 			now.Pinned++
 		}
+	}
+	for _, l := range m.Router.Lagging() {
+		now.MaxLagBytes = max(now.MaxLagBytes, l.Lag)
+	}
+	if m.Events != nil {
+		now.Streams = m.Events.Stats().Streams
 	}
 	for _, count := range router.Losses {
 		now.Losses += count
@@ -127,6 +161,9 @@ func (h *history) measure(m *monitor.Monitor) sample {
 	}
 	h.mu.Lock()
 	defer h.mu.Unlock()
+	if m.Postgres().Err != nil {
+		h.jobs = jobCounts{}
+	}
 	now.jobCounts = h.jobs
 	return now
 }

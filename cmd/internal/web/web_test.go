@@ -10,6 +10,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/pgherald/pgherald/fanout"
 	"github.com/pgherald/pgherald/internal/report"
 	"github.com/pgherald/pgherald/internal/scheduler"
 	"github.com/pgherald/pgherald/jobqueue/outbox"
@@ -83,23 +84,43 @@ func TestHistoryKeepsTheLastQuarterOfAnHour(t *testing.T) {
 	}
 }
 
+func TestTransactionsKeepCountingWhenAPoolExpires(t *testing.T) {
+	var total runningTotal
+	for i, step := range []struct {
+		databases []report.Database
+		want      uint64
+	}{
+		{[]report.Database{{Name: "a", Transactions: 1000}, {Name: "b", Transactions: 10}}, 1010},
+		{[]report.Database{{Name: "b", Transactions: 20}}, 1020},
+		{[]report.Database{{Name: "a", Transactions: 5}, {Name: "b", Transactions: 3}}, 1028},
+	} {
+		if got := total.advance(step.databases); got != step.want {
+			t.Errorf("step %d: got %d, want %d", i, got, step.want)
+		}
+	}
+}
+
 func TestWhatNeedsAttention(t *testing.T) {
 	kinds := func(scale int) (found []string) {
 		// At scale 0 each figure is just short of mattering.
 		of := func(limit time.Duration) time.Duration { return limit - 1 + time.Duration(scale) }
-		o := overview{History: []sample{{Losses: 7}}, Now: sample{Losses: 7 + uint64(scale), Pinned: scale}}
-		o.addQueues([]scheduler.Stats{{OldestTransaction: of(oldTransaction), Queues: []scheduler.QueueStats{
-			{Failed: int64(scale), OldestReady: of(oldReadyJob)}, {Paused: true, Pending: int64(scale)},
+		var a attention
+		a.checkQueues([]scheduler.Stats{{OldestTransaction: of(oldTransaction), Queues: []scheduler.QueueStats{
+			{Failed: int64(scale), Blocked: int64(scale), OldestReady: of(oldReadyJob)}, {Paused: true, Pending: int64(scale)},
 		}}})
-		o.addPools(report.Proxy{Pools: []report.Pool{{ClientsWaiting: 1, MaxWait: of(longWait)}}})
-		o.addClients()
-		o.addRelay(outbox.Stats{Lag: of(longRelayLag), SetAside: int64(scale)})
-		for _, c := range o.Attention {
+		a.checkPool(report.Pool{ClientsWaiting: 1, MaxWait: of(longWait)}, true)
+		a.checkLosses([]fanout.RecentLoss{{Time: time.Now().Add(time.Duration(scale)*time.Minute - historySpan - time.Second)}})
+		a.checkLag(fanout.Stats{MaxSubscriberBytes: 400, MaxTotalBytes: 4000}, []fanout.ListenerStats{{Lag: 99 + scale}})
+		a.checkLag(fanout.Stats{MaxSubscriberBytes: 400, MaxTotalBytes: 4000, QueuedBytes: 999 + scale}, []fanout.ListenerStats{{Lag: 1}})
+		a.checkClients([]report.Client{{IdleInTransaction: true, InState: of(longIdle), Pinned: []string{"session mode", "lock"}[scale]}})
+		a.checkRelay(outbox.Stats{Lag: of(longRelayLag), SetAside: int64(scale)})
+		for _, c := range a {
 			found = append(found, c.Kind)
 		}
 		return found
 	}
-	const want = "old_transaction failed_jobs slow_queue paused_queue waiting_clients losses pinned_clients relay set_aside"
+	const want = "old_transaction failed_jobs blocked_jobs slow_queue paused_queue waiting_clients losses lag lag " +
+		"idle_in_transaction pinned_clients relay set_aside"
 	if quiet, busy := kinds(0), strings.Join(kinds(1), " "); quiet != nil || busy != want {
 		t.Errorf("below the limits: %v; at them: %s", quiet, busy)
 	}

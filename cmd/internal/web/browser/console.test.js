@@ -1,52 +1,10 @@
 // Run by TestTheWebConsoleInChromium in cmd/pgherald, which starts the servers and fills the database.
 
 import assert from "node:assert/strict";
-import { after, afterEach, before, test } from "node:test";
-import { chromium } from "playwright-core";
+import { test } from "node:test";
+import { button, confirm, fitsBothWidths, link, open, page, refresh, row, rows, section, sees, settings } from "./rig.js";
 
-const { admin, readOnly, database, markup, executablePath, screenshots, ids } = JSON.parse(process.env.CONSOLE_TEST);
-const [desktop, phone] = [
-  { width: 1280, height: 800 },
-  { width: 375, height: 740 },
-];
-let browser;
-let page;
-const faults = [];
-
-before(async () => {
-  browser = await chromium.launch({
-    executablePath,
-    args: ["--disable-gpu", "--disable-quic", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"],
-  });
-  page = await browser.newPage({ viewport: desktop });
-  page.on("pageerror", (error) => faults.push(String(error)));
-  page.on("console", (message) => message.text().startsWith("Failed to load resource") || faults.push(message.text()));
-  page.on("request", (request) => new URL(request.url()).hostname === "127.0.0.1" || faults.push(`fetched ${request.url()}`));
-});
-afterEach(() => assert.deepEqual(faults.splice(0), []));
-after(() => browser?.close());
-
-const open = (route, server = admin) => page.goto(`${server}#/${route.replace("DB", database)}`);
-const link = (name) => page.getByRole("link", { name }).first();
-const button = (name) => page.getByRole("button", { name, exact: true });
-const row = (text) => page.locator("main:not([aria-busy]) tbody tr", { hasText: text });
-const section = (name) => page.getByRole("region", { name });
-const rows = (count) =>
-  page.waitForFunction((count) => document.querySelectorAll("main:not([aria-busy]) tbody tr").length === count, count);
-
-const refresh = () => page.evaluate(() => dispatchEvent(new Event("refresh")));
-
-async function sees(place, ...texts) {
-  let found = typeof place === "string" ? page.locator(place) : place;
-  for (const hasText of texts) found = found.filter({ hasText });
-  await found.first().waitFor();
-}
-
-async function confirm(opener, confirmation, outcome) {
-  await button(opener).click();
-  await page.getByRole("dialog").getByRole("button", { name: confirmation, exact: true }).click();
-  await sees("#toast", outcome);
-}
+const { readOnly, markup, ids } = settings;
 
 test("each view has an address, shows users' text as text, and fits both widths in both schemes", async () => {
   const views = {
@@ -59,35 +17,21 @@ test("each view has an address, shows users' text as text, and fits both widths 
     aside: ["set-aside/DB", markup],
     clients: ["clients", markup],
     channels: ["channels", markup],
+    listeners: [`channels/listeners?channel=${encodeURIComponent(markup)}`, "Postgres client"],
   };
-  const backgrounds = new Set();
   for (const [name, [route, text]] of Object.entries(views)) {
     await open(route);
     await sees("main:not([aria-busy])", text);
     assert.equal(await page.locator("main img").count(), 0);
-    for (const [viewport, colorScheme] of [
-      [phone, "dark"],
-      [desktop, "light"],
-    ]) {
-      await page.setViewportSize(viewport);
-      await page.emulateMedia({ colorScheme });
-      const [widths, background] = await page.evaluate(() => [
-        [document.documentElement, ...document.querySelectorAll(".rows")].map((element) => element.scrollWidth - element.clientWidth),
-        getComputedStyle(document.body).backgroundColor,
-      ]);
-      assert.equal(Math.max(...widths), 0, `${name} overflows at ${viewport.width}`);
-      backgrounds.add(background);
-      if (screenshots) await page.screenshot({ path: `${screenshots}/${name}-${viewport.width}.png`, fullPage: name === "overview" });
-    }
+    assert.equal(new Set(await fitsBothWidths(name)).size, 2);
   }
-  assert.equal(backgrounds.size, 2);
 });
 
 test("the overview opens with history, and leads to what needs attention", async () => {
   await open("");
   await page.reload();
   await sees(".attention", "1 client is pinned", "has set 1 row aside");
-  assert.ok((await page.locator("polyline").first().getAttribute("points")).split(" ").length >= 2);
+  assert.match(await page.locator("svg").nth(1).locator("path").first().getAttribute("d"), /^M.*L/);
   await page.locator("svg").first().hover();
   await page.locator("line.pointer").first().waitFor({ state: "attached" });
   await link("Show pinned clients").click();
@@ -113,7 +57,6 @@ test("jobs are filtered and paged, and a refresh spares what is being typed", as
   await page.keyboard.type("ipt\n");
   await rows(20);
   await page.getByLabel("Key").fill("nobody");
-  await button("Filter").click();
   await sees("main", "No job matches");
   await link("Show all jobs").click();
   await rows(50);
@@ -145,6 +88,7 @@ test("one job is retried, cancelled and deleted, by keyboard alone", async () =>
   await page.locator("dialog").waitFor({ state: "detached" });
   await press("Enter", "Tab", "Enter");
   await sees(".facts", "pending");
+  await page.locator("main").focus();
   await press("Tab", "Enter", "Tab", "Enter");
   await sees(".facts", "cancelled");
   await page.locator("main").focus();
@@ -164,7 +108,7 @@ test("all that match are retried, cancelled and deleted, after a confirmation wi
   await page.locator(".tabs").getByRole("link", { name: "pending" }).click();
   await confirm("Cancel all…", "Cancel 20 jobs", "Cancelled 20 jobs");
   await open("jobs/DB?queue=reports");
-  await confirm("Delete all…", "Delete 3 jobs", "Deleted 2 jobs. Left 1");
+  await confirm("Delete all…", "Delete 2 jobs", "Deleted 2 jobs.");
   await rows(1);
 });
 
@@ -214,7 +158,7 @@ test("loading and failed states say what to do, and the page recovers", async ()
   await sees(row("migrator"));
   await page.route("**/api/clients", (route) => route.abort());
   await refresh();
-  await sees("#stale", "out of date");
+  await sees("#stale", "does not answer", "s old");
   await sees(row("migrator"));
   await page.unrouteAll();
   await open("jobs/absent");

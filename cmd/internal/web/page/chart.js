@@ -1,10 +1,11 @@
 import { h } from "./dom.js";
-import { bytes } from "./format.js";
+import { bytes, orUnknown } from "./format.js";
+import { isStale } from "./health.js";
 import { redraw } from "./route.js";
 
 /**
  * @typedef {import("./format.js").Format} Format
- * @typedef {{label: string, values: number[]}} Series
+ * @typedef {{label: string, values: (number|null)[]}} Series null is unknown
  */
 
 const span = 15 * 60 * 1000;
@@ -26,11 +27,21 @@ function follow(event) {
   redraw();
 }
 
+/** @type {(xs: number[], values: (number|null)[], top: number) => string} a path with a gap for each unknown value */
+function trace(xs, values, top) {
+  const steps = values.map((value, i) => {
+    if (value === null) return "";
+    const point = `${xs[i].toFixed(4)},${(1 - value / top).toFixed(3)}`;
+    return (values[i - 1] ?? null) === null ? `M${point}h0` : `L${point}`; // h0 makes a lone value a dot
+  });
+  return steps.join("");
+}
+
 /** @type {(title: string, format: Format, times: number[], series: Series[]) => HTMLElement} */
 export function chart(title, format, times, series) {
   const now = times[times.length - 1];
   const shownSpan = Math.min(span, Math.max(60_000, Math.ceil((now - times[0]) / 60_000) * 60_000));
-  const peak = Math.max(0, ...series.flatMap(({ values }) => values));
+  const peak = Math.max(0, ...series.flatMap(({ values }) => values.map((value) => value ?? 0)));
   const top = axisTop(peak, format);
   const xs = times.map((time) => Math.max(0, 1 - (now - time) / shownSpan));
   const at =
@@ -40,12 +51,7 @@ export function chart(title, format, times, series) {
           0,
           xs.findLastIndex((x) => x <= (pointer ?? 1)),
         );
-  const lines = series.map(({ values }, index) =>
-    h("svg:polyline", {
-      class: `series-${index}`,
-      points: values.map((value, i) => `${xs[i].toFixed(4)},${(1 - value / top).toFixed(3)}`).join(" "),
-    }),
-  );
+  const lines = series.map(({ values }, index) => h("svg:path", { class: `series-${index}`, d: trace(xs, values, top) }));
   const plot = h(
     "svg:svg",
     {
@@ -67,7 +73,9 @@ export function chart(title, format, times, series) {
     h(
       "p",
       { class: "legend" },
-      series.map(({ label, values }, index) => h("span", { class: `series-${index}` }, `${label} `, h("b", {}, format(values[at])))),
+      series.map(({ label, values }, index) =>
+        h("span", { class: `series-${index}` }, `${label} `, h("b", {}, orUnknown(values[at], format))),
+      ),
     ),
     h(
       "div",
@@ -78,8 +86,8 @@ export function chart(title, format, times, series) {
     h(
       "div",
       { class: "x-axis" },
-      h("span", {}, `${shownSpan / 60_000} min ago`),
-      h("span", {}, pointer === null ? "now" : new Date(times[at]).toLocaleTimeString()),
+      h("span", {}, `${shownSpan / 60_000} min ${isStale() ? "earlier" : "ago"}`),
+      h("span", {}, pointer === null && !isStale() ? "now" : new Date(times[at]).toLocaleTimeString()),
     ),
   );
 }

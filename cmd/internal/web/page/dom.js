@@ -5,7 +5,7 @@
  * @typedef {Record<string, string|number|boolean|null|undefined|((event: any) => unknown)>} Attributes
  */
 
-const handlers = /** @type {const} */ (["onclick", "onchange", "onsubmit", "onpointermove", "onpointerleave"]);
+const handlers = /** @type {const} */ (["onclick", "onchange", "oninput", "onsubmit", "onpointermove", "onpointerleave"]);
 
 /**
  * h makes an element. A function is a handler, and an attribute that is false or missing is left out.
@@ -57,7 +57,8 @@ const keyOf = (node) => (node instanceof Element ? node.getAttribute("data-key")
 /** @type {(old: Element, next: Element) => void} */
 function update(old, next) {
   const value = next.getAttribute("value");
-  const valueChanged = old.getAttribute("value") !== value;
+  // A filter always shows what is in force. Any other field keeps what is being typed.
+  const mustShow = old.getAttribute("value") !== value || old.matches(".filter input");
   for (const name of old.getAttributeNames()) {
     if (!next.hasAttribute(name) && name !== "open") old.removeAttribute(name);
   }
@@ -66,5 +67,6 @@ function update(old, next) {
   }
   for (const name of handlers) Reflect.set(old, name, Reflect.get(next, name));
   patch(old, [...next.childNodes]);
-  if (valueChanged && (old instanceof HTMLInputElement || old instanceof HTMLSelectElement)) old.value = value ?? "";
+  const isField = old instanceof HTMLInputElement || old instanceof HTMLSelectElement;
+  if (isField && mustShow && old.value !== value) old.value = value ?? "";
 }

@@ -20,6 +20,19 @@ export function duration(seconds) {
   return seconds < 172800 ? `${Math.round(seconds / 3600)} h` : `${count(Math.round(seconds / 86400))} days`;
 }
 
+/** @type {Format} never rounds, since a limit's period is a setting */
+export function period(seconds) {
+  if (seconds % 86400 === 0) return counted(seconds / 86400, "day");
+  if (seconds % 3600 === 0) return `${seconds / 3600} h`;
+  return seconds % 60 === 0 && seconds > 60 ? `${seconds / 60} min` : `${seconds} s`;
+}
+
+/** @type {(value: number|null, format: Format) => string} */
+export const orUnknown = (value, format) => (value === null ? "unknown" : format(value));
+
+/** @type {(message: string) => string} */
+export const sentence = (message) => message.replace(/^(?!pgherald)./, (letter) => letter.toUpperCase());
+
 /** @type {(time: string) => string} */
 export function relative(time) {
   const seconds = (Date.parse(time) - Date.now()) / 1000;
@@ -32,4 +45,4 @@ export function relative(time) {
 export const absolute = (time) => new Date(time).toLocaleString(undefined, { dateStyle: "medium", timeStyle: "long" });
 
 /** @type {(status: string) => string} */
-export const statusName = (status) => status.replace("_", " ");
+export const statusName = (status) => status.replaceAll("_", " ");

@@ -1,31 +1,41 @@
 import { get } from "./api.js";
+import { listenersLink } from "./channels.js";
 import { chart } from "./chart.js";
 import { h } from "./dom.js";
-import { bytes, count, duration } from "./format.js";
+import { bytes, count, duration, orUnknown } from "./format.js";
 import { badge, heading, link, table } from "./parts.js";
 import { address } from "./route.js";
 
 /**
  * @typedef {"clients"|"waiting"|"pinned"|"listeners"|"active_backends"|"idle_backends"|"queued_bytes"|"max_lag_bytes"|
- *   "relay_lag_seconds"|"ready"|"in_progress"|"failed"|"transactions"|"received"|"delivered"|"losses"} Figure
- * @typedef {Record<Figure, number> & {time: string}} Sample
- * @typedef {{kind: string, severity: string, message: string, hint: string, database?: string, queue?: string}} Concern
+ *   "relay_lag_seconds"|"ready"|"in_progress"|"failed"|"transactions"|"received"|"delivered"|"losses"|"streams"} Figure
+ * @typedef {"ready"|"in_progress"|"failed"} JobFigure null while it is unknown
+ * @typedef {Record<Exclude<Figure, JobFigure>, number> & Record<JobFigure, number|null> & {time: string}} Sample
+ * @typedef {{kind: string, severity: string, message: string, hint: string, database?: string, queue?: string,
+ *   channel?: string}} Concern
+ * @typedef {{open: number, resumes: number, resets: Record<string, number>, refusals: Record<string, number>}} Streams
  * @typedef {{database: string, user: string, mode: string, paused: boolean, size: number, clients: number, waiting: number,
  *   active_backends: number, idle_backends: number}} Pool
  * @typedef {{name: string, database: string, table: string, destination: string, state: string, relayed: number,
  *   set_aside: number, lag_ns: number}} Relay
- * @typedef {{version: string, upstream: string, attention: Concern[], now: Sample, history: Sample[], notify_queue_usage: number,
- *   pools: Pool[], pool_count: number, relays: Relay[]}} Overview
+ * @typedef {{version: string, upstream: string, attention: Concern[], now: Sample, history: Sample[], notify_queue_usage: number|null,
+ *   pools: Pool[], pool_count: number, relays: Relay[], streams: Streams|null}} Overview
  */
+
+/** Samples are 5 s apart. */
+const longestStep = 12_000;
 
 /** @type {Record<string, (concern: Concern) => HTMLElement>} */
 const remedies = {
   failed_jobs: ({ database, queue }) => link(address(["jobs", database], { queue, status: "failed" }), "Show failed jobs"),
+  blocked_jobs: ({ database, queue }) => link(address(["jobs", database], { queue, status: "blocked" }), "Show blocked jobs"),
   paused_queue: ({ database }) => link(address(["queues", database]), "Show queues"),
   slow_queue: ({ database }) => link(address(["queues", database]), "Show queues"),
-  waiting_clients: () => link(address(["clients"], { only: "waiting" }), "Show waiting clients"),
+  waiting_clients: () => link(address(["clients"]), "Show clients"),
+  idle_in_transaction: () => link(address(["clients"], { only: "idle_in_transaction" }), "Show open transactions"),
   pinned_clients: () => link(address(["clients"], { only: "pinned" }), "Show pinned clients"),
-  losses: () => link(address(["clients"], { only: "lagging" }), "Show lagging clients"),
+  losses: () => link(address(["channels", "losses"]), "Show losses"),
+  lag: ({ database = "", channel = "" }) => listenersLink(database, channel, "Show its listeners"),
   set_aside: ({ database }) => link(address(["set-aside", database]), "Show rows"),
 };
 
@@ -49,16 +59,23 @@ function attention(concerns) {
 /** @type {(overview: Overview) => HTMLElement} */
 function charts({ history, now, relays }) {
   // A rate over less than a second would be mostly noise.
-  const samples = [...history.filter(({ time }) => Date.parse(now.time) - Date.parse(time) >= 1000), now];
-  const times = samples.map(({ time }) => Date.parse(time));
+  const taken = [...history.filter(({ time }) => Date.parse(now.time) - Date.parse(time) >= 1000), now];
+  // Where samples are missing the process stood still, and nothing is known.
+  const points = taken.flatMap((sample, i) => {
+    const point = { time: Date.parse(sample.time), sample };
+    const previous = Date.parse(taken[i - 1]?.time);
+    return point.time - previous > longestStep ? [{ time: previous + 1, sample: null }, point] : [point];
+  });
+  const times = points.map(({ time }) => time);
   /** @type {(label: string, figure: Figure) => import("./chart.js").Series} */
-  const level = (label, figure) => ({ label, values: samples.map((sample) => sample[figure]) });
-  /** @type {typeof level} a counter falls when a database's pools go away */
+  const level = (label, figure) => ({ label, values: points.map(({ sample }) => sample?.[figure] ?? null) });
+  /** @type {typeof level} */
   const rate = (label, figure) => ({
     label,
-    values: samples.map((sample, i) =>
-      i === 0 ? 0 : (Math.max(0, sample[figure] - samples[i - 1][figure]) * 1000) / (times[i] - times[i - 1]),
-    ),
+    values: level(label, figure).values.map((value, i, all) => {
+      const previous = all[i - 1] ?? null;
+      return value === null || previous === null ? null : ((value - previous) * 1000) / (times[i] - times[i - 1]);
+    }),
   });
   return h(
     "div",
@@ -79,14 +96,15 @@ function charts({ history, now, relays }) {
 }
 
 /** @type {(overview: Overview) => HTMLElement} */
-function figures({ now, notify_queue_usage }) {
+function figures({ now, notify_queue_usage, attention }) {
+  const cannotCount = attention.some(({ kind }) => kind === "postgres" || kind === "jobs");
   const shown = {
     Clients: count(now.clients),
     Listeners: count(now.listeners),
     Backends: count(now.active_backends + now.idle_backends),
-    "Jobs ready": count(now.ready),
+    "Jobs ready": now.ready === null && !cannotCount ? "no queues" : orUnknown(now.ready, count),
     "Losses since start": count(now.losses),
-    "NOTIFY queue": `${count(notify_queue_usage * 100)}%`,
+    "NOTIFY queue": orUnknown(notify_queue_usage, (usage) => `${count(usage * 100)}%`),
   };
   return h(
     "dl",
@@ -127,6 +145,23 @@ function lists({ pools, pool_count, relays }) {
   ];
 }
 
+/** @type {(counts: Record<string, number>) => string} */
+const breakdown = (counts) =>
+  Object.entries(counts)
+    .flatMap(([cause, n]) => (n > 0 ? [`${count(n)} (${cause})`] : []))
+    .join(", ") || "0";
+
+/** @type {(streams: Streams) => HTMLElement[]} */
+const streamCounts = (streams) => [
+  h("h2", { class: "section" }, "Browser streams"),
+  table("Browser streams", [streams], () => "all", [
+    ["Open", ({ open }) => link(address(["channels", "listeners"], { kind: "stream" }), count(open))],
+    ["Resumed since start", ({ resumes }) => count(resumes)],
+    ["Reset", ({ resets }) => breakdown(resets)],
+    ["Refused", ({ refusals }) => breakdown(refusals)],
+  ]),
+];
+
 /** @type {import("./route.js").View} */
 export async function overviewView() {
   /** @type {Overview} */
@@ -137,5 +172,6 @@ export async function overviewView() {
     figures(overview),
     charts(overview),
     ...lists(overview),
+    ...(overview.streams ? streamCounts(overview.streams) : []),
   ];
 }

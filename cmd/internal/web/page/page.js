@@ -1,15 +1,19 @@
 // The frame: which view the address names, and when it is fetched again.
 
 import { asFailure, Failure, get } from "./api.js";
-import { channelsView, clientsView } from "./clients.js";
+import { channelsView } from "./channels.js";
+import { clientsView } from "./clients.js";
 import { byId, h, patch } from "./dom.js";
+import { sentence } from "./format.js";
+import { viewFailed, viewLeft, viewLoaded, watchHealth } from "./health.js";
 import { jobView } from "./job.js";
 import { jobsView } from "./jobs.js";
 import { overviewView } from "./overview.js";
 import { button, heading, notice } from "./parts.js";
 import { queuesView } from "./queues.js";
 import { schedulesView, setAsideView } from "./records.js";
-import { address, currentRoute } from "./route.js";
+import { address, currentRoute, enterHistoryEntry } from "./route.js";
+import { tenantsView } from "./tenants.js";
 
 /**
  * @typedef {import("./route.js").Route} Route
@@ -17,14 +21,15 @@ import { address, currentRoute } from "./route.js";
  */
 
 const leastPause = 2000;
+const typingPause = 300;
 
-/** @type {{databases: string[], upstream_database: string, admin: boolean}} */
-let server = { databases: [], upstream_database: "", admin: false };
+/** @type {{databases: string[], upstream_database: string}} */
+let server = { databases: [], upstream_database: "" };
 
 /** @type {Map<string, {title: string, load: View, inDatabase?: boolean}>} */
 const views = new Map([
   ["", { title: "Overview", load: overviewView }],
-  ["queues", { title: "Queues", load: (route) => queuesView(route, server.admin), inDatabase: true }],
+  ["queues", { title: "Queues", load: (route) => (route.id ? tenantsView(route) : queuesView(route)), inDatabase: true }],
   ["jobs", { title: "Jobs", load: (route) => (route.id ? jobView(route) : jobsView(route)), inDatabase: true }],
   ["schedules", { title: "Schedules", load: schedulesView, inDatabase: true }],
   ["set-aside", { title: "Set aside", load: setAsideView, inDatabase: true }],
@@ -38,12 +43,14 @@ let latest = 0; // numbers the loads, so that a slow one cannot overwrite a late
 let timer;
 /** @type {(() => import("./dom.js").Child[])|undefined} missing until the current address has loaded */
 let draw;
+/** @type {number|undefined} where to scroll once it has */
+let returnTo;
 
 /** @type {(route: Route) => void} */
 function drawFrame(route) {
   const view = views.get(route.view);
-  database = route.database || database;
-  document.title = [route.id && `#${route.id}`, view?.title, route.database, "pgherald"].filter(Boolean).join(" · ");
+  if (view?.inDatabase) database = route.database || database;
+  document.title = [route.id, view?.title, route.database, "pgherald"].filter(Boolean).join(" · ");
   patch(
     byId("views"),
     [...views].map(([name, { title, inDatabase }]) =>
@@ -77,31 +84,46 @@ async function load(route) {
 }
 
 /** @type {(route: Route, failure: Failure) => void} */
-function showFailure(route, { message, hint }) {
-  const sentence = message.replace(/^(?!pgherald)./, (letter) => letter.toUpperCase());
-  if (draw) patch(byId("stale"), [`${sentence}, so this view is out of date. ${hint}`]);
-  else patch(byId("view"), [heading(views.get(route.view)?.title ?? "Not found", button("Try again", update)), notice(sentence, hint)]);
+function showFailure(route, failure) {
+  if (draw) {
+    viewFailed(failure);
+    return;
+  }
+  const title = views.get(route.view)?.title ?? "Not found";
+  patch(byId("view"), [heading(title, button("Try again", update)), notice(sentence(failure.message), failure.hint)]);
 }
 
 /** @type {() => Promise<void>} */
 async function update() {
   clearTimeout(timer);
   const [route, turn, began] = [currentRoute(), ++latest, performance.now()];
+  let pause = leastPause;
   try {
     const loaded = await load(route);
     if (turn !== latest) return;
+    // A view that is slow to load is asked for less often, and one that nobody sees not at all.
+    pause = Math.min(30_000, Math.max(leastPause, 10 * (performance.now() - began)));
     draw = loaded;
-    patch(byId("stale"), []);
+    viewLoaded(pause);
     patch(byId("view"), draw());
+    if (returnTo !== undefined) scrollTo(0, returnTo);
+    returnTo = undefined;
   } catch (error) {
     if (turn !== latest) return;
     showFailure(route, asFailure(error));
   }
   byId("view").removeAttribute("aria-busy");
   drawFrame(route);
-  // A view that is slow to load is asked for less often, and one that nobody sees not at all.
-  const pause = Math.min(30_000, Math.max(leastPause, 10 * (performance.now() - began)));
   timer = setTimeout(() => document.hidden || update(), pause);
+}
+
+/** @type {() => void} what is on the screen no longer belongs to the address */
+function outdate() {
+  clearTimeout(timer);
+  latest++;
+  draw = undefined;
+  viewLeft();
+  byId("view").setAttribute("aria-busy", "true");
 }
 
 /** @type {string|undefined} */
@@ -111,10 +133,9 @@ let place;
 function navigate() {
   const route = currentRoute();
   const next = address([route.view, route.database, route.id], { before: route.query.before });
-  draw = undefined;
+  returnTo = enterHistoryEntry(returnTo ?? scrollY);
+  outdate();
   drawFrame(route);
-  patch(byId("stale"), []);
-  byId("view").setAttribute("aria-busy", "true");
   // A new filter keeps the form, and the focus in it.
   if (next !== place) {
     byId("view").replaceChildren(heading(views.get(route.view)?.title ?? ""), notice("Loading…"));
@@ -128,5 +149,9 @@ function navigate() {
 addEventListener("hashchange", navigate);
 addEventListener("refresh", update);
 addEventListener("redraw", () => draw && patch(byId("view"), draw()));
+addEventListener("refilter", () => {
+  outdate();
+  timer = setTimeout(update, typingPause);
+});
 document.addEventListener("visibilitychange", () => document.hidden || update());
-await navigate();
+await Promise.all([watchHealth(), navigate()]);

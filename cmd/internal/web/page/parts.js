@@ -1,7 +1,7 @@
 import { asFailure } from "./api.js";
 import { byId, h, patch } from "./dom.js";
-import { absolute, relative, statusName } from "./format.js";
-import { address, refresh } from "./route.js";
+import { absolute, count, counted, relative, statusName } from "./format.js";
+import { address, refilter, refresh } from "./route.js";
 
 /** @typedef {import("./dom.js").Child} Child */
 
@@ -41,8 +41,12 @@ export const badge = (status) => h("span", { class: `badge ${status}` }, statusN
 /** @type {(time: string|null) => Child} */
 export const when = (time) => time && h("time", { datetime: time, title: absolute(time) }, relative(time));
 
+/** @type {(event: MouseEvent) => boolean} by then another button may stand under the pointer */
+const isRepeatedClick = (event) => event.detail > 1;
+
 /** @type {(text: string, onclick: () => unknown, attributes?: import("./dom.js").Attributes) => HTMLElement} */
-export const button = (text, onclick, attributes) => h("button", { type: "button", onclick, ...attributes }, text);
+export const button = (text, onclick, attributes) =>
+  h("button", { type: "button", onclick: (event) => isRepeatedClick(event) || onclick(), ...attributes }, text);
 
 /** @type {(label: string, name: string, value: string|number|null|undefined, attributes?: import("./dom.js").Attributes) => HTMLElement} */
 export const field = (label, name, value, attributes) =>
@@ -59,19 +63,16 @@ export const tabs = (name, choices) =>
 /** @type {(form: HTMLFormElement) => Record<string, string>} */
 const valuesOf = (form) => Object.fromEntries([...new FormData(form)].map(([name, value]) => [name, String(value)]));
 
-/** @type {(route: import("./route.js").Route, ...fields: Child[]) => HTMLElement} puts its fields into the address */
-export function filterForm(route, ...fields) {
-  /** @type {(event: SubmitEvent) => void} */
-  const onsubmit = (event) => {
-    event.preventDefault();
-    location.hash = address([route.view, route.database], {
-      ...route.query,
-      before: "",
-      ...valuesOf(/** @type {HTMLFormElement} */ (event.target)),
-    });
-  };
-  return h("form", { class: "filter", onsubmit }, fields, h("button", {}, "Filter"));
+/** @type {(...fields: Child[]) => HTMLElement} keeps the address in step with its fields, so that they never show a filter that is not in force */
+export function filterForm(...fields) {
+  /** @type {(event: Event) => void} */
+  const oninput = (event) => refilter(valuesOf(/** @type {HTMLFormElement} */ (event.currentTarget)));
+  return h("form", { class: "filter", "data-key": "filter", oninput, onsubmit: (event) => event.preventDefault() }, fields);
 }
+
+/** @type {(shown: number, total: number, noun: string, detail?: string) => HTMLElement} */
+export const summary = (shown, total, noun, detail) =>
+  h("span", { class: "faint" }, shown < total && `The first ${count(shown)} of `, counted(total, noun), detail ? `: ${detail}` : null);
 
 /** @type {(route: import("./route.js").Route, next: number|null) => HTMLElement} */
 export function pager(route, next) {
@@ -101,8 +102,8 @@ export async function act(work) {
     const outcome = await work();
     if (outcome) toast(outcome);
   } catch (error) {
-    const { message, hint } = asFailure(error);
-    toast(`Failed: ${message}. ${hint}`, true);
+    const { outcome, message, hint } = asFailure(error);
+    toast(`${outcome}: ${message}. ${hint}`, true);
   }
   refresh();
 }
@@ -112,9 +113,11 @@ export async function act(work) {
  * @type {(title: string, confirm: string, ...content: Child[]) => Promise<Record<string, string>|null>}
  */
 export function ask(title, confirm, ...content) {
+  if (document.querySelector("dialog[open]")) return Promise.resolve(null);
   const dialog = /** @type {HTMLDialogElement} */ (h("dialog", { "aria-labelledby": "question" }));
   // The focus starts in the first field, or else on the harmless button.
-  const buttons = [button("Back", () => dialog.close()), h("button", { class: "primary", value: "yes" }, confirm)];
+  const yes = h("button", { class: "primary", value: "yes", onclick: (event) => !isRepeatedClick(event) }, confirm);
+  const buttons = [button("Back", () => dialog.close()), yes];
   const form = h("form", { method: "dialog" }, h("h2", { id: "question" }, title), content, h("div", { class: "tools" }, buttons));
   document.body.appendChild(dialog).append(form);
   dialog.showModal();

@@ -13,7 +13,7 @@ import { address } from "./route.js";
 /** @type {import("./route.js").View} */
 export async function schedulesView({ database }) {
   /** @type {{schedules: Schedule[]}} */
-  const { schedules } = await get(inDatabase(database, "schedules"), {}, keepDigits);
+  const { schedules } = await get(inDatabase(database, "schedules"), {}, { reviver: keepDigits });
   return () => [
     heading("Schedules"),
     schedules.length === 0
@@ -43,7 +43,7 @@ export async function setAsideView(route) {
       "Rows set aside",
       h("span", { class: "faint" }, "To send one, insert it again, corrected, and delete it from pgherald.relay_set_aside."),
     ),
-    filterForm(route, field("Relay", "relay", relay)),
+    filterForm(field("Relay", "relay", relay)),
     rows.length === 0
       ? notice(
           "No row is set aside",

@@ -32,3 +32,26 @@ export const refresh = () => void dispatchEvent(new Event("refresh"));
 
 /** @type {() => void} draws it again from what was fetched */
 export const redraw = () => void dispatchEvent(new Event("redraw"));
+
+/** @type {(change: Record<string, string>) => void} changes the address at once, and the view when the typing pauses */
+export function refilter(change) {
+  const { view, database, query } = currentRoute();
+  history.replaceState(history.state, "", address([view, database], { ...query, before: "", ...change }));
+  dispatchEvent(new Event("refilter"));
+}
+
+// The browser would restore the position before the view is there.
+history.scrollRestoration = "manual";
+
+/** @type {Map<number|undefined, number>} how far each entry of the history was scrolled */
+const positions = new Map();
+/** @type {number|undefined} */
+let entry;
+
+/** @type {(leftAt: number) => number|undefined} returns the position of the entry that is now current, if it was seen before */
+export function enterHistoryEntry(leftAt) {
+  positions.set(entry, leftAt);
+  if (history.state === null) history.replaceState(Math.random(), "");
+  entry = history.state;
+  return positions.get(entry);
+}
