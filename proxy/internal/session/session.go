@@ -1,7 +1,8 @@
 package session
 
 import (
-	"cmp"
+	"slices"
+	"strings"
 	"time"
 
 	"github.com/pgherald/pgherald/proxy/internal/session/backend"
@@ -325,7 +326,12 @@ func (s *Session) Activity() Activity {
 
 // ApplicationName is known even while the login waits for a backend.
 func (s *Session) ApplicationName() string {
-	return cmp.Or(s.client.Settings.Parameter("application_name"), s.client.Settings.Current().Get("application_name"))
+	for _, setting := range slices.Backward(s.config.Settings) { // those of the start-up packet, until the login ends
+		if strings.EqualFold(setting.Name, "application_name") {
+			return setting.Value
+		}
+	}
+	return s.client.Settings.Parameter("application_name")
 }
 
 // Summary is a session as the admin console shows it.
