@@ -16,7 +16,7 @@ const (
 type Peer struct {
 	Kind string // client, stream, grpc or gateway
 	ID   uint32 // a client's
-	Name string // a client's application_name when it began to listen, or a gateway's name
+	Name string // a client's application_name, or a gateway's name
 	Addr string
 }
 

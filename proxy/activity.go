@@ -3,6 +3,7 @@ package proxy
 import (
 	"time"
 
+	"github.com/pgherald/pgherald/fanout"
 	"github.com/pgherald/pgherald/proxy/internal/session"
 )
 
@@ -17,7 +18,17 @@ type clientActivity struct {
 func (c *client) noteActivity() {
 	kind := c.session.Activity()
 	hasBackend := kind == session.Running && c.backend != nil
-	if kind != c.activity.kind || hasBackend != c.activity.hasBackend {
-		c.activity = clientActivity{kind, hasBackend, time.Since(c.connected)}
+	if kind == c.activity.kind && hasBackend == c.activity.hasBackend {
+		return
 	}
+	c.activity = clientActivity{kind, hasBackend, time.Since(c.connected)}
+	if c.subscriber != nil && c.subscriberName != c.session.ApplicationName() {
+		c.nameSubscriber()
+	}
+}
+
+// nameSubscriber lets the router say who it is that lags, or loses notifications.
+func (c *client) nameSubscriber() {
+	c.subscriberName = c.session.ApplicationName()
+	c.subscriber.SetPeer(fanout.Peer{Kind: "client", ID: c.key.slot, Name: c.subscriberName, Addr: address(c.remote)})
 }

@@ -57,7 +57,8 @@ type client struct {
 	broken            bool               // a write has failed
 	paused            bool
 	queries, notifies uint64
-	buffered, kept    int // as the server has been told
+	buffered, kept    int    // as the server has been told
+	subscriberName    string // the application_name that the subscriber has been told
 	activity          clientActivity
 	// timer is the login's timeout, and later the one for staying idle beyond idleUntil.
 	timer     *time.Timer

@@ -150,7 +150,7 @@ func (h *host) Finished() { h.stage = finished }
 func (h *host) Subscribe() channels.Feed {
 	c := (*client)(h)
 	h.subscriber = h.server.options.Notifications.Subscribe(h.database, c.advance)
-	h.subscriber.SetPeer(fanout.Peer{Kind: "client", ID: h.key.slot, Name: h.session.ApplicationName(), Addr: address(h.remote)})
+	c.nameSubscriber()
 	return feed{h.subscriber, &h.server.buffers, func(err error) { c.do(func() { c.session.FeedPassed(err) }) }}
 }
 

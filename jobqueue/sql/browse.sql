@@ -104,9 +104,11 @@ RETURNS TABLE (waits_for_total bigint, failed_blocker bigint, waiters bigint[], 
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
     RETURN QUERY SELECT
-        (SELECT count(*) FROM pgherald.job_blockers(job) WHERE reason = 'key')
-            + (SELECT count(*) FROM pgherald._waits w WHERE id = job AND predecessor > 0
-               AND (SELECT status = 'completed' FROM pgherald._outcomes WHERE id = w.predecessor) IS NOT TRUE),
+        (SELECT count(*) FROM (
+            SELECT blocker FROM pgherald.job_blockers(job) WHERE reason = 'key'
+            UNION
+            SELECT predecessor FROM pgherald._waits w WHERE id = job AND predecessor > 0
+              AND (SELECT status = 'completed' FROM pgherald._outcomes WHERE id = w.predecessor) IS NOT TRUE) blockers),
         pgherald._failed_blocker(job),
         ARRAY(SELECT id FROM pgherald._waits WHERE predecessor = job AND must_succeed ORDER BY id LIMIT 100),
         pgherald._count_waiters(job),

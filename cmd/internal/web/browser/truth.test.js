@@ -30,8 +30,8 @@ test("a flooded channel comes first, its lag is a concern before the loss, and t
   const quiet = Array.from({ length: 250 }, (_, i) => `LISTEN quiet_${i}`).join(";");
   await asClient("first", quiet);
   await asClient("second", quiet);
-  await asClient("sluggard", "LISTEN zz_flood");
-  await asClient("sluggard", "BEGIN; SELECT 1");
+  await asClient("renamed", "LISTEN zz_flood; SET application_name = sluggard");
+  await asClient("renamed", "BEGIN; SELECT 1");
   const flood = (n) => sql(`SELECT count(pg_notify('zz_flood', i || repeat('x', 7000))) FROM generate_series(1, ${n}) i`);
   await flood(850);
   await open("channels");

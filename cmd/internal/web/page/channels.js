@@ -108,7 +108,7 @@ async function lossList() {
           ["Listener", (loss) => (loss.channel ? who(loss) : counted(loss.listeners, "listener")), "title"],
           ["Database", (loss) => loss.database],
           ["Channel", ({ database, channel }) => (channel ? listenersLink(database, channel) : "all")],
-          ["Reason", ({ reason }) => reasons[reason] ?? reason],
+          ["Reason", ({ reason }) => reasons[reason] ?? reason, "wide"],
           ["Lost", (loss) => (loss.channel ? count(loss.notifications) : "unknown"), "number"],
           ["When", (loss) => when(loss.time), "number"],
         ]),
