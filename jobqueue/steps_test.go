@@ -115,9 +115,9 @@ func TestSuspendedJobsCostAClaimNothingAndOneSignalWakesThemAll(t *testing.T) {
 	f := aloneFixture(t)
 	f.Exec(enqueuePlain, 3900, 1)
 	before := f.entriesRead(claimHundred)
+	f.execIn(f.begin(pgx.RepeatableRead), "SELECT pg_current_xact_id()")
 	f.Exec("SELECT pgherald.await_signal(id, attempt, 's') FROM pgherald.claim('q', 2500)")
 	f.Await("false", "SELECT more FROM pgherald._pass_signals()")
-	f.Exec("VACUUM")
 	if after := f.entriesRead(claimHundred); after > before+before/4 {
 		t.Errorf("read %d entries beside 2,500 suspended jobs, and %d without", after, before)
 	}

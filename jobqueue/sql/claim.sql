@@ -190,7 +190,8 @@ BEGIN
         hinted := true;
     END IF;
     IF has_awaits THEN
-        drained := pgherald._pass_signals();
+        -- Earlier checks are the scheduler's, and mostly dead.
+        drained := pgherald._pass_signals(least(mark.writer_began, mark.look_back_to));
         hinted := hinted OR has_tenants;
     END IF;
     IF limited THEN

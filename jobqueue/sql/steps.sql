@@ -154,11 +154,13 @@ BEGIN
     RETURN true;
 END $$;
 
--- _pass_signals consumes a batch of checks. It returns whether there are more, and whether it put back some for jobs that are locked.
-CREATE OR REPLACE FUNCTION pgherald._pass_signals(OUT more boolean, OUT undecided boolean) LANGUAGE plpgsql AS $$
+-- _pass_signals consumes a batch of the checks made since that time.
+-- It returns whether there are more, and whether it put back some for jobs that are locked.
+CREATE OR REPLACE FUNCTION pgherald._pass_signals(since timestamptz DEFAULT '-infinity', OUT more boolean, OUT undecided boolean)
+LANGUAGE plpgsql AS $$
 DECLARE
     batch    CONSTANT int := 1000;
-    tids     tid[] := ARRAY(SELECT ctid FROM pgherald._signal_checks ORDER BY at LIMIT batch FOR UPDATE SKIP LOCKED);
+    tids     tid[] := ARRAY(SELECT ctid FROM pgherald._signal_checks WHERE at >= since ORDER BY at LIMIT batch FOR UPDATE SKIP LOCKED);
     names    text[];
     room     int := batch;
     sent     record;
