@@ -39,6 +39,8 @@ type backend struct {
 	owner atomic.Pointer[client]
 	mu    sync.Mutex
 	dead  atomic.Bool // set with mu held: it spoke, or ended, while it had no owner
+	// unread is paused, for others than the owner.
+	unread atomic.Bool
 }
 
 func (p *rolePool) Open(ctx context.Context, place *pool.Backend, _ pool.Owner) (_ pool.Conn, err error) {
@@ -114,6 +116,7 @@ func (b *backend) setOwner(c *client) bool {
 func (b *backend) pause(paused bool) {
 	if paused != b.paused {
 		b.paused = paused
+		b.unread.Store(paused)
 		b.socket.Pause(paused)
 	}
 }
@@ -153,6 +156,9 @@ func (b *backend) toOwner(event func(*session.Session)) bool {
 }
 
 func (b *backend) Received(data []byte) {
+	if endsInTermination(data) {
+		b.pool.database.server.noteTermination(b.pool.user)
+	}
 	first := !b.dead.Load()
 	if !b.toOwner(func(s *session.Session) { s.FromBackend(data) }) && first && data[0] == 'A' {
 		b.pool.database.server.logHiddenListen(b.pool.database.name)

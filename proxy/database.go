@@ -57,6 +57,7 @@ func (s *Server) join(who *identity, proof auth.Identity) *rolePool {
 	if p == nil {
 		p = &rolePool{database: d, poolKey: key}
 		p.identity.Store(&proof)
+		p.admission.add(proof.ConfigStamp) // all its backends will be newer
 		p.shared.Strict.Store(s.settings.Load().of(key.alias, key.user).Isolation == strictIsolation)
 		p.Pool = s.pools.Add(key.alias, key.user, p, s.settings.Load().of(key.alias, key.user).forPool(), s.isPaused(key.alias))
 		d.mu.Lock()
@@ -79,6 +80,7 @@ func (s *Server) join(who *identity, proof auth.Identity) *rolePool {
 func (s *Server) tend() {
 	s.applyBudget()
 	s.pools.Tend()
+	s.evict()
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	for name, d := range s.databases {

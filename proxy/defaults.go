@@ -28,13 +28,17 @@ func (p *rolePool) noteLogin(identity auth.Identity) {
 	}
 }
 
-// noteDefaults asks a new backend which defaults it has got. They may have been
-// changed since the last login, and be changed back before the next.
+// newBackendSQL names the server before it reads the catalog, which can fail. The rows differ in their number of columns.
+const newBackendSQL = "SHOW search_path; SET LOCAL transaction_isolation = 'read committed'; SELECT " + upstream.StartedSQL + ", NULL, NULL; " +
+	auth.SessionDefaultsSQL
+
+// noteDefaults asks a new backend which server it is on, and which defaults it has got. They may
+// have been changed since the last login, and be changed back before the next.
 func (p *rolePool) noteDefaults(ctx context.Context, conn *upstream.Conn) (searchPath string, err error) {
 	defer context.AfterFunc(ctx, func() { _ = conn.Close() })()
 	found := auth.Identity{Seen: time.Now()}
 	frontend := pgproto3.NewFrontend(conn, conn)
-	frontend.Send(&pgproto3.Query{String: "SHOW search_path; " + auth.SessionDefaultsSQL})
+	frontend.Send(&pgproto3.Query{String: newBackendSQL})
 	for err := frontend.Flush(); ; {
 		var message pgproto3.BackendMessage
 		if err == nil {
@@ -48,6 +52,8 @@ func (p *rolePool) noteDefaults(ctx context.Context, conn *upstream.Conn) (searc
 				searchPath = string(message.Values[0])
 			} else if len(message.Values) == 2 {
 				found.Defaults, found.LoginTrigger = string(message.Values[0]), string(message.Values[1]) == "true"
+			} else if len(message.Values) == 3 {
+				err = p.database.server.options.Upstream.Identify(conn, string(message.Values[0]))
 			}
 		case *pgproto3.ParameterStatus:
 			conn.Parameters[message.Name] = message.Value

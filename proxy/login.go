@@ -1,6 +1,7 @@
 package proxy
 
 import (
+	"cmp"
 	"context"
 	"crypto/tls"
 	"errors"
@@ -11,8 +12,10 @@ import (
 	"strings"
 	"syscall"
 	"time"
+	"unique"
 
 	"github.com/pgherald/pgherald/internal/auth"
+	"github.com/pgherald/pgherald/internal/upstream"
 	"github.com/pgherald/pgherald/proxy/internal/netloop"
 	"github.com/pgherald/pgherald/proxy/internal/session"
 	sessionclient "github.com/pgherald/pgherald/proxy/internal/session/client"
@@ -36,6 +39,8 @@ type identity struct {
 	tls            uint16 // the version, or 0
 	connected      time.Time
 	seated         bool // it counts among the clients of its role and its database
+	role           upstream.Role
+	proof          unique.Handle[auth.Proof] // most clients of a role have the same
 }
 
 func tlsVersion(conn net.Conn) uint16 {
@@ -199,11 +204,11 @@ func (l *login) run(ctx context.Context) (reason session.Reason, err error) {
 	switch {
 	case err != nil:
 	case console:
-		s.options.Console(s.accepting, l.conn, l.user)
+		s.options.Console(s.accepting, l.conn, cmp.Or(proof.ConsoleUser, l.user))
 	case !pooled:
 		return l.tunnel(ctx, proof.Secret)
 	default:
-		err = l.becomeClient(s.join(&l.identity, proof))
+		err = l.enterPool(ctx, proof)
 	}
 	if err == nil && !l.adopted {
 		s.disconnected(session.ClientLeft, nil, &l.identity)

@@ -26,6 +26,8 @@ type rolePool struct {
 	identity  atomic.Pointer[auth.Identity] // of the latest login
 	noting    sync.Mutex                    // held to replace identity
 	lastFault atomic.Pointer[time.Time]     // when a failure to open a backend was last logged
+	admission admission
+	eviction  eviction
 }
 
 func (p *rolePool) Forget() { p.shared.Forget() }

@@ -41,6 +41,8 @@ func (*relayCommand) Help() string {
 }
 
 type relayRunCommand struct {
+	UpstreamPasswordCommand string `secret:"" placeholder:"COMMAND" help:"A shell command that prints the password, such as a short-lived token."`
+
 	Upstream string `required:"" secret:"" placeholder:"DSN" help:"Postgres itself, not a pooler, and the database of the table."`
 	Table    string `placeholder:"NAME" help:"The table to follow. Without it, the file's [[relay]] sections are run."`
 	To       string `secret:"" placeholder:"jobs:QUEUE|nats://..." help:"The destination."`
@@ -98,6 +100,7 @@ func (c *relayRunCommand) relays(log *slog.Logger) ([]*outbox.Relay, error) {
 	if err != nil {
 		return nil, err
 	}
+	server.SetPasswordCommand(c.UpstreamPasswordCommand)
 	flags := outbox.Config{
 		Name: c.Name, Table: c.Table, Mode: c.Mode, To: c.To, Routes: c.Routes, IgnoreTypes: c.IgnoreTypes,
 		IDColumn: c.IDColumn, AggregateColumn: c.AggregateColumn, TypeColumn: c.TypeColumn, PayloadColumn: c.PayloadColumn,
@@ -164,6 +167,8 @@ func serveRelayMetrics(ctx context.Context, listener net.Listener, relays []*out
 }
 
 type relayDropCommand struct {
+	UpstreamPasswordCommand string `secret:"" placeholder:"COMMAND" help:"A shell command that prints the password, such as a short-lived token."`
+
 	Upstream string `required:"" secret:"" placeholder:"DSN" help:"Postgres itself, and the database of the table."`
 	Name     string `placeholder:"NAME" help:"The relay's name."`
 	Table    string `placeholder:"NAME" help:"Its table, if it was given no name."`
@@ -178,6 +183,7 @@ func (c *relayDropCommand) Run(ctx context.Context, log *slog.Logger) error {
 	if err != nil {
 		return err
 	}
+	server.SetPasswordCommand(c.UpstreamPasswordCommand)
 	if c.Name == "" && c.Table == "" {
 		return errors.New("give --name or --table")
 	}

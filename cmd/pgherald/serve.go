@@ -17,6 +17,8 @@ type serveCommand struct {
 	SoReuseport   bool          `group:"Connections" help:"Share the ports with another process, so that it can take over."`
 	DrainTimeout  time.Duration `group:"Connections" reload:"" default:"1m" min:"0" help:"How long clients may go on after SIGTERM. 0 is no limit."`
 
+	UpstreamPasswordCommand string `group:"Connections" reload:"" secret:"" placeholder:"COMMAND" help:"A shell command that prints the service role's password, such as a short-lived token."`
+
 	MaxServerConnections   int  `group:"Connections" reload:"" default:"0" min:"0" help:"The most connections to Postgres, service ones included. 0 takes it from max_connections."`
 	ApplicationNameAddHost bool `group:"Connections" reload:"" help:"Append the client's address to its application_name."`
 	JobScheduler           bool `group:"Connections" default:"true" negatable:"" help:"Run the job queue's scheduler in the databases that have its schema."`
@@ -25,7 +27,7 @@ type serveCommand struct {
 	AuthHBAFile           string        `group:"Security" reload:"" placeholder:"FILE" help:"The rules of --auth hba, in the format of pg_hba.conf."`
 	AuthFile              string        `group:"Security" reload:"" placeholder:"FILE" help:"Roles and their passwords, in the format of PgBouncer's userlist.txt."`
 	AuthQuery             string        `group:"Security" reload:"" placeholder:"SQL" help:"A query for the name and the verifier of the role $1, in place of reading pg_authid."`
-	LoginCacheTTL         time.Duration `group:"Security" reload:"" default:"1s" min:"0" help:"How long frequent logins may trust a look-up of their role. 0 asks each time."`
+	LoginCacheTTL         time.Duration `group:"Security" reload:"" default:"0" min:"0" help:"How long frequent logins may trust a look-up of their role. 0 asks each time."`
 	AllowRemoteTrust      bool          `group:"Security" reload:"" help:"Allow --auth trust on an address other than loopback."`
 	AdminUsers            []string      `group:"Security" reload:"" placeholder:"ROLE" help:"Who may use the admin console. By default, the service role."`
 	StatsUsers            []string      `group:"Security" reload:"" placeholder:"ROLE" help:"Who may use SHOW in the admin console."`

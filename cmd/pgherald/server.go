@@ -80,6 +80,7 @@ func newServer(invoked *invocation, log *slog.Logger, hubs *fanout.Uplink) (_ *s
 	if s.upstream, err = upstream.New(c.Upstream); err != nil {
 		return nil, err
 	}
+	s.upstream.SetPasswordCommand(c.UpstreamPasswordCommand)
 	s.trust = jobtrust.Policy{Connect: s.upstream.ServiceConfig, Named: c.JobDatabases}
 	source := fanout.Postgres(s.upstream.ConnectService)
 	if s.uplink != nil {

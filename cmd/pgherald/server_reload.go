@@ -61,6 +61,7 @@ func (s *server) applyFreshSettings() (needRestart []string, err error) {
 	if err := s.proxy.Reload(settings); err != nil {
 		return nil, err
 	}
+	s.upstream.SetPasswordCommand(c.UpstreamPasswordCommand)
 	moveUpstream()
 	s.eventsAccess.Store(eventsAccess)
 	s.router.SetLimits(int(c.MaxClientLag), int(c.MaxTotalLag))

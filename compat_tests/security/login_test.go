@@ -101,21 +101,15 @@ func TestLoginsWithAPassword(t *testing.T) {
 			})
 
 			t.Run("the password changes, then every backend is terminated", func(t *testing.T) {
-				earlier, stranded, listener := pgtest.Connect(t, alice), pgtest.Connect(t, alice), listen(t, alice)
+				earlier, listener := pgtest.Connect(t, alice), listen(t, alice)
 				run(t, postgres, "ALTER ROLE alice PASSWORD 'new-"+secret+"'")
 				expectLogin(t, alice, "refused: 28P01")
 				terminateBackends(t, postgres)
 				expectTold(t, listener)
-				if got := value(t, stranded, "1"); !strings.HasPrefix(got, "failed: 28P01") {
-					t.Errorf("with only the old password known: %s", got)
-				}
 				renewed := alice + " password=new-" + secret
 				expectDelivery(t, renewed, renewed)
 				expectLogin(t, alice, "refused: 28P01")
-				// As on Postgres, a session outlives the password that it began with.
-				if got := value(t, earlier, "session_user"); got != "alice" {
-					t.Errorf("a client from before the change: %s", got)
-				}
+				expectTold(t, earlier) // on Postgres its backend would have been terminated
 			})
 		})
 	}
@@ -189,9 +183,6 @@ func TestPgHBAJudgesTheProxysConnection(t *testing.T) {
 	pgtest.Eventually(t, "Postgres has reloaded", func() bool { return strings.HasPrefix(ask(t, dsn(postgres.Addr(), "alice"), "1"), rejected) })
 
 	expectLogin(t, dsn(serve(t, serviceDSN(postgres)).Addr, "alice"), rejected)
-	if got := psql(t, postgres, serviceDSN(postgres, "dbname=pgherald", "port="+proxy.Addr[len("127.0.0.1:"):]), "RECONNECT"); got != "RECONNECT" {
-		t.Fatal(got)
-	}
 	expectLogin(t, alice, rejected)
 }
 

@@ -86,6 +86,13 @@ type Identity struct {
 	LoginTrigger bool
 	// Seen is when Postgres was asked for all this.
 	Seen time.Time
+	// Role and Proof serve to find out later whether the client could still log in.
+	Role  upstream.Role
+	Proof Proof
+	// ConfigStamp changes when Postgres reloads its configuration, and with it pg_hba.conf.
+	ConfigStamp string
+	// ConsoleUser is OwnAccount for the account that runs pgherald, and otherwise empty.
+	ConsoleUser string
 }
 
 // Authenticator is safe for concurrent use.
@@ -220,7 +227,7 @@ func (a *Authenticator) Authenticate(ctx context.Context, conn net.Conn, user, d
 func (a *Authenticator) Login(ctx context.Context, conn net.Conn, request Request) (Identity, error) {
 	l := login{Authenticator: a, rules: a.rules.Load(), conn: conn, lastWords: request.LastWords, user: request.User, database: request.Database, alias: cmp.Or(request.Alias, request.Database)}
 	if l.waits = request.Wait && !request.Console; request.Console {
-		l.database = consoleDatabase
+		l.database, l.console = consoleDatabase, true
 	}
 	var identity Identity
 	if err := handshake.Serve(ctx, conn, func() (err error) {

@@ -200,11 +200,12 @@ func (c *lookupConn) execute(ctx context.Context, statement, user, database stri
 		return entry{}, result.Err
 	}
 	row := result.Rows[0]
-	if len(row) != 6 {
+	if len(row) != 8 {
 		return entry{}, fmt.Errorf("the look-up returned %d columns", len(row))
 	}
 	return entry{
 		role: string(row[0]), database: string(row[1]), expired: string(row[2]) == "t",
 		defaults: string(row[3]), loginTrigger: string(row[4]) == "true", password: string(row[5]), seen: seen,
+		oid: string(row[6]), configStamp: string(row[7]),
 	}, nil
 }

@@ -38,7 +38,8 @@ SELECT CASE WHEN NOT r.rolcanlogin THEN 'nologin'
             ELSE 'open' END,
        r.rolvaliduntil < pg_catalog.now(),
        ` + defaultsSQL + `,
-       %s
+       %s,
+       r.oid, pg_catalog.pg_conf_load_time()
 FROM pg_catalog.pg_roles r LEFT JOIN pg_catalog.pg_database d ON d.datname = $2
 WHERE r.rolname = $1`
 
@@ -51,6 +52,8 @@ type entry struct {
 	defaults       string
 	loginTrigger   bool
 	password       string
+	oid            string
+	configStamp    string
 	seen           time.Time // when it was asked for
 }
 

@@ -31,9 +31,11 @@ type login struct {
 	conn           net.Conn
 	user, database string
 	alias          string // the database as the client named it
-	waits          bool   // for a Postgres that is away
+	console        bool
+	waits          bool // for a Postgres that is away
 
 	accepted   upstream.Secret // the client's password, if Postgres has checked it
+	stored     upstream.Secret // as in Proof
 	entry      entry           // what the catalog says
 	question   question        // that entry answers
 	generation uint64          // of the upstream that was asked
@@ -51,20 +53,29 @@ func (l *login) run(ctx context.Context) (_ Identity, err error) {
 		}
 	}()
 	rule, err := l.chooseRule()
+	if rule.Method != hba.Reject && l.isOwnAccount() {
+		return l.admitOwnAccount()
+	}
 	if err == nil {
 		err = l.checkCertificate(rule)
+	}
+	if err == nil && rule.Method == hba.Peer {
+		err = l.checkPeer()
 	}
 	if err != nil {
 		return Identity{}, err
 	}
 	var secret upstream.Secret
+	var proof Proof
 	switch rule.Method {
-	case hba.Trust, hba.Cert:
+	case hba.Trust, hba.Cert, hba.Peer:
 		secret, err = l.byTrust(ctx)
 	case hba.Password:
 		secret, err = l.byPassword(ctx)
+		proof = Proof{secret, l.stored}
 	default:
 		secret, err = l.byChallenge(ctx, rule.Method == hba.MD5)
+		proof = Proof{secret, l.stored}
 	}
 	if err != nil {
 		return Identity{}, err
@@ -78,7 +89,11 @@ func (l *login) run(ctx context.Context) (_ Identity, err error) {
 	if _, known := l.memory.recall(l.user); l.entry.role == "open" && (!known || l.entry.password != "" || l.accepted != upstream.Secret{}) {
 		l.memory.keep(l.user, remembered{l.entry, l.accepted})
 	}
-	return Identity{Secret: secret, Defaults: l.entry.defaults, LoginTrigger: l.entry.loginTrigger, Seen: l.entry.seen}, l.entry.admit(l.user, l.database)
+	return Identity{
+		Secret: secret, Defaults: l.entry.defaults, LoginTrigger: l.entry.loginTrigger, Seen: l.entry.seen,
+		Role:  upstream.Role{Name: l.user, OID: l.entry.oid, Generation: l.generation, Seen: l.entry.seen},
+		Proof: proof, ConfigStamp: l.entry.configStamp,
+	}, l.entry.admit(l.user, l.database)
 }
 
 func (l *login) byTrust(ctx context.Context) (upstream.Secret, error) {
@@ -104,6 +119,7 @@ func (l *login) findCredential(ctx context.Context) (stored *credential, doom st
 	if stored == nil {
 		stored = parseCredential(l.entry.password)
 	}
+	l.stored = upstream.Password(stored.text)
 	switch {
 	case l.entry.role == roleMissing:
 		doom = "the role does not exist"

@@ -146,7 +146,7 @@ func TestRulesAndCertificatesAreJudgedAsByPostgres(t *testing.T) {
 			"--auth-hba-file":      {Mode: HBA},
 			"--auth hba":           {Mode: Trust, HBAFile: config.HBAFile},
 			"--client-tls-ca-file": {Mode: HBA, HBAFile: config.HBAFile},
-			"file:1:":              {Mode: HBA, HBAFile: writeFile(t, "local all all peer")},
+			"file:1:":              {Mode: HBA, HBAFile: writeFile(t, "local all all ident")},
 		} {
 			if err := d.Reload(bad); err == nil || !strings.Contains(err.Error(), want) {
 				t.Errorf("got %v, want a mention of %s", err, want)

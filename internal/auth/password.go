@@ -4,12 +4,8 @@ import (
 	"bytes"
 	"context"
 	"crypto/hmac"
-	"errors"
 	"fmt"
 	"net"
-	"strings"
-
-	"github.com/jackc/pgx/v5/pgconn"
 
 	"github.com/pgherald/pgherald/internal/auth/handshake"
 	"github.com/pgherald/pgherald/internal/auth/scram"
@@ -47,7 +43,7 @@ func (l *login) checkPassword(ctx context.Context, password string) error {
 	}
 	asked, err := outlast(ctx, l, func() (bool, error) { return l.checks.do(ctx, check) })
 	switch {
-	case isRefusal(err):
+	case upstream.IsRefusal(err):
 		l.memory.forget(l.user, check.secret)
 		return err
 	case err != nil:
@@ -71,7 +67,7 @@ func (l *login) checkConsolePassword(ctx context.Context, password string) error
 	}
 	briefly, cancel := context.WithTimeout(ctx, consolePatience)
 	defer cancel()
-	if err := l.checkPassword(briefly, password); err == nil || isRefusal(err) {
+	if err := l.checkPassword(briefly, password); err == nil || upstream.IsRefusal(err) {
 		return err
 	}
 	if last.password != upstream.Password(password) && !parseCredential(last.entry.password).matches(l.user, password) || last.entry.expired {
@@ -80,12 +76,6 @@ func (l *login) checkConsolePassword(ctx context.Context, password string) error
 	l.entry, l.accepted = last.entry, last.password
 	l.entry.database = "open"
 	return nil
-}
-
-// isRefusal tells Postgres's verdict on a login from a failure to get one.
-func isRefusal(err error) bool {
-	refusal, refused := errors.AsType[*pgconn.PgError](err)
-	return refused && strings.HasPrefix(refusal.Code, "28")
 }
 
 // askPassword returns the text of a PasswordMessage.

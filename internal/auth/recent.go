@@ -44,7 +44,8 @@ func (r *recent) keep(q question, generation uint64, life time.Duration, found e
 		return
 	}
 	fresh := found.seen.Sub(last.entry.seen) < 2*life
-	if last.entry.seen = found.seen; last.entry != found || !fresh {
+	last.entry.seen, last.entry.configStamp = found.seen, found.configStamp // each connection has its own stamp
+	if last.entry != found || !fresh {
 		last.length = 0
 	}
 	r.answers[q] = streak{found, generation, last.length + 1}

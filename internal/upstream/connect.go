@@ -98,8 +98,16 @@ func (s *Server) CheckPassword(ctx context.Context, login Login) (asked bool, er
 // attemptPrimary returns the last attempt, if there was one, with an error too.
 func (s *Server) attemptPrimary(ctx context.Context, login Login) (last *attempt, err error) {
 	err = s.onPrimary(ctx, func(t *target, h *host) (err error) {
-		last, err = s.attemptHost(ctx, t, h, login)
-		return h.explain(err)
+		if !login.Secret.fromCommand {
+			last, err = s.attemptHost(ctx, t, h, login)
+			return h.explain(err)
+		}
+		return h.explain(t.withPassword(ctx, func(password string) (err error) {
+			resolved := login
+			resolved.Secret = Password(password)
+			last, err = s.attemptHost(ctx, t, h, resolved)
+			return err
+		}))
 	})
 	return last, err
 }

@@ -37,6 +37,7 @@ type links struct {
 	mu        sync.Mutex // guards the rest, and the fields of each link
 	all       map[*link]struct{}
 	lastLogin time.Time
+	latest    arrival
 }
 
 func (ls *links) loggedInSince(moment time.Time) bool {
@@ -51,6 +52,7 @@ type link struct {
 	dialled  time.Time
 	loggedIn time.Time // zero until then
 	standby  bool
+	started  string // of its server, if it has been identified
 	cut      func()
 	release  func() // its place in the budget, or nil
 	wasCut   atomic.Bool
@@ -196,6 +198,13 @@ func (s *Server) supervise(t *target, config *pgconn.Config) {
 		if now := s.target.Load().config; config.User == t.config.User && config.Password == t.config.Password && now != t.config {
 			config.User, config.Password = now.User, now.Password // pgx.ConnectConfig has made a copy
 		}
+		if s.password.load().command != "" && config.User == s.ServiceRole() {
+			password, err := s.password.get(ctx, config.Password)
+			if err != nil {
+				return conn, err
+			}
+			config.Password = password
+		}
 		if l := linkOf(conn); l != nil {
 			return conn, l.reserve(ctx, s.budget)
 		}
@@ -213,6 +222,7 @@ func (s *Server) supervise(t *target, config *pgconn.Config) {
 		case conn.PID() != 0: // it has logged in
 		case err.Code == "53300":
 			s.budget.MakeRoom()
+		case s.password.noteRefusal(err): // the next login runs the command
 		case err.Code == "28P01":
 			s.nudge() // so that Health tells of it
 		}

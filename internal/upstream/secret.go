@@ -16,6 +16,8 @@ type Secret struct {
 	password string
 	md5Hash  string
 	keys     scram.Keys
+	// fromCommand stands for whatever the password command gives when a backend is opened.
+	fromCommand bool
 }
 
 // Password answers any request for a password. An empty one is nothing.

@@ -47,12 +47,15 @@ type Server struct {
 	nudged     chan struct{}
 	budget     Budget
 	links      links
+	roles      atomic.Pointer[Roles]
+	password   *passwordCommand
 }
 
 // target is what one reading of the DSN says, and what was found there.
 type target struct {
-	config *pgx.ConnConfig
-	hosts  []*host
+	config   *pgx.ConnConfig
+	hosts    []*host
+	password *passwordCommand // the Server's
 
 	primary   atomic.Pointer[host]   // where connections go; the first host until a search has succeeded
 	first     atomic.Pointer[host]   // what the first search found, which Watch may never see
@@ -74,6 +77,8 @@ func New(dsn string) (*Server, error) {
 		return nil, err
 	}
 	s := &Server{nudged: make(chan struct{}, 1), budget: noBudget{}, links: links{all: map[*link]struct{}{}}}
+	s.password = &passwordCommand{running: make(chan struct{}, 1)}
+	t.password = s.password
 	s.target.Store(t)
 	return s, nil
 }
@@ -84,6 +89,7 @@ func (s *Server) Reload(dsn string) (apply func(), err error) {
 	if err != nil {
 		return nil, err
 	}
+	next.password = s.password
 	return func() {
 		old := s.target.Load()
 		for _, h := range next.hosts {
@@ -175,8 +181,13 @@ func (s *Server) ServiceRole() string { return s.target.Load().config.User }
 // ServiceDatabase is the DSN's database.
 func (s *Server) ServiceDatabase() string { return s.target.Load().config.Database }
 
-// ServiceSecret is the DSN's password, if it has one.
-func (s *Server) ServiceSecret() Secret { return Password(s.target.Load().config.Password) }
+// ServiceSecret is the service role's password, if it has one.
+func (s *Server) ServiceSecret() Secret {
+	if s.password.load().command != "" {
+		return Secret{fromCommand: true}
+	}
+	return Password(s.target.Load().config.Password)
+}
 
 // ServiceConfig returns a configuration of the caller's own, for the service
 // role in database ("" is the DSN's). It finds the primary by itself, so it can be kept.
@@ -200,7 +211,7 @@ func (s *Server) serviceConfig(t *target, database string, routes []int) *pgx.Co
 func (s *Server) ConnectService(ctx context.Context, database string) (conn *pgconn.PgConn, err error) {
 	for range slotAttempts {
 		err = s.onPrimary(ctx, func(t *target, h *host) (err error) {
-			conn, err = pgconn.ConnectConfig(ctx, &s.serviceConfig(t, database, h.routes).Config)
+			conn, err = t.connectAsService(ctx, &s.serviceConfig(t, database, h.routes).Config)
 			return h.explain(err)
 		})
 		if refusal, refused := errors.AsType[*pgconn.PgError](err); !refused || refusal.Code != "53300" || refusal.Routine == "" {
@@ -212,8 +223,34 @@ func (s *Server) ConnectService(ctx context.Context, database string) (conn *pgc
 
 // connectPlain opens a service connection that is outside the budget, and is never cut.
 func (t *target) connectPlain(ctx context.Context, h *host) (*pgconn.PgConn, error) {
-	conn, err := pgconn.ConnectConfig(ctx, &t.configFor(h.routes...).Config)
+	conn, err := t.connectAsService(ctx, &t.configFor(h.routes...).Config)
 	return conn, h.explain(err)
+}
+
+func (t *target) connectAsService(ctx context.Context, config *pgconn.Config) (conn *pgconn.PgConn, err error) {
+	err = t.withPassword(ctx, func(password string) (err error) {
+		config.Password = password
+		conn, err = pgconn.ConnectConfig(ctx, config)
+		return err
+	})
+	return conn, err
+}
+
+// withPassword logs in with the service role's password, and once more if that is refused and the command has another.
+func (t *target) withPassword(ctx context.Context, logIn func(password string) error) error {
+	password, err := t.password.get(ctx, t.config.Password)
+	if err != nil {
+		return err
+	}
+	refusal := logIn(password)
+	if !t.password.noteRefusal(refusal) {
+		return refusal
+	}
+	renewed, err := t.password.get(ctx, t.config.Password)
+	if err != nil || renewed == password {
+		return cmp.Or(err, refusal)
+	}
+	return logIn(renewed)
 }
 
 // unavailable is a failure that is not Postgres's refusal. The client is sent

@@ -25,9 +25,8 @@ const (
 const SlotsSQL = `pg_catalog.current_setting('max_connections')::int - pg_catalog.current_setting('superuser_reserved_connections')::int
 	- coalesce(pg_catalog.current_setting('reserved_connections', true)::int, 0)`
 
-// The start time tells one server from another behind the same address.
-const checkSQL = `SELECT pg_catalog.date_part('epoch', pg_catalog.pg_postmaster_start_time()), pg_catalog.pg_is_in_recovery(),
-	pg_catalog.pg_notification_queue_usage(), ` + SlotsSQL
+const checkSQL = `SELECT ` + StartedSQL + `, pg_catalog.pg_is_in_recovery(),
+	pg_catalog.pg_notification_queue_usage(), ` + SlotsSQL + `, ` + rolesHashSQL
 
 // Health is the outcome of Watch's latest check.
 type Health struct {
@@ -35,6 +34,8 @@ type Health struct {
 	QueueUsage float64 // the share of its notification queue that is in use
 	// Slots is how many connections Postgres takes from ordinary roles, as last seen; 0 until then.
 	Slots int
+
+	rolesHash string
 }
 
 // Health does no I/O.
@@ -127,6 +128,7 @@ func (w *watcher) follow(ctx context.Context, t *target) error {
 		w.known.address = cmp.Or(w.known.address, t.first.Load().address)
 		w.notice(seen, dialled)
 		w.health.Store(&health)
+		w.noteRoles(ctx, conn, health.rolesHash, began)
 		if last := t.searched.Load(); last != nil && last.err == nil && last.standby != seen.standby {
 			t.searched.CompareAndSwap(last, &search{began: last.began, standby: seen.standby})
 		}
@@ -159,6 +161,9 @@ func (w *watcher) doubt(since time.Time) {
 func (w *watcher) notice(seen sighting, dialled time.Time) {
 	was, lost := w.known, w.lost
 	w.known, w.lost = seen, time.Time{}
+	if !seen.standby {
+		w.links.noteArrival(arrival{seen.started, dialled})
+	}
 	same := was.started == seen.started
 	switch {
 	case was == seen || was.started == "" && was.address == seen.address:
@@ -175,6 +180,9 @@ func (w *watcher) notice(seen sighting, dialled time.Time) {
 		// What has reached the new server stays, or a listener that was quick to come back would be closed twice.
 		w.generation.Add(1)
 		w.links.cutIf(func(l *link) bool {
+			if l.started == seen.started {
+				return false
+			}
 			if l.loggedIn.IsZero() {
 				return l.dialled.Before(dialled)
 			}
@@ -193,7 +201,7 @@ func (t *target) check(ctx context.Context, conn *pgconn.PgConn, h *host) (seen 
 			err = nil
 		}
 	}
-	if err == nil && (len(result.Rows) != 1 || len(result.Rows[0]) != 4) {
+	if err == nil && (len(result.Rows) != 1 || len(result.Rows[0]) != 5) {
 		err = errors.New("unexpected answer to the health check")
 	}
 	if err != nil {
@@ -202,6 +210,7 @@ func (t *target) check(ctx context.Context, conn *pgconn.PgConn, h *host) (seen 
 	row := result.Rows[0]
 	health.QueueUsage, _ = strconv.ParseFloat(string(row[2]), 64)
 	health.Slots, _ = strconv.Atoi(string(row[3]))
+	health.rolesHash = string(row[4])
 	return sighting{address: h.address, started: string(row[0]), standby: string(row[1]) == "t"}, health, nil
 }
 

@@ -24,6 +24,7 @@ import (
 
 	"github.com/pgherald/pgherald/cmd/internal/config"
 	"github.com/pgherald/pgherald/cmd/internal/monitor"
+	"github.com/pgherald/pgherald/internal/auth"
 	"github.com/pgherald/pgherald/wire"
 )
 
@@ -91,7 +92,7 @@ func (c *Console) Cancel(key []byte) bool {
 }
 
 func (c *Console) admit(user string, toSteer bool) error {
-	if slices.Contains(c.Admins(), user) || !toSteer && slices.Contains(c.Readers(), user) {
+	if user == auth.OwnAccount || slices.Contains(c.Admins(), user) || !toSteer && slices.Contains(c.Readers(), user) {
 		return nil
 	}
 	c.Log.Warn("refused the admin console", "user", user)

@@ -17,6 +17,7 @@ const (
 	MD5      = "md5"
 	Password = "password"
 	Cert     = "cert"
+	Peer     = "peer"
 )
 
 // The values of the option clientcert.

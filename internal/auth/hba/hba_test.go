@@ -56,7 +56,8 @@ host all all ::1 ffff:ffff:ffff:ffff:ffff:ffff:ffff:ffff password
 func TestWhatIsNotUnderstoodIsNamed(t *testing.T) {
 	for line, want := range map[string]string{
 		"host all all all ldap ldapserver=a":     "write password, and put ldap into",
-		"local all all peer":                     `"peer"`,
+		"host all all all peer":                  "type local",
+		"local all all ident":                    `"ident"`,
 		"hostgssenc all all all trust":           `"hostgssenc"`,
 		"host all":                               "ends before the database",
 		"host all all all":                       "ends before the method",

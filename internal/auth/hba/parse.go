@@ -185,7 +185,7 @@ func (l line) rule() (r Rule, err error) {
 			return r, err
 		}
 	}
-	if r.Method, err = l.nextOf("method", Trust, Reject, SCRAM, MD5, Password, Cert); err != nil {
+	if r.Method, err = l.nextOf("method", Trust, Reject, SCRAM, MD5, Password, Cert, Peer); err != nil {
 		if slices.Contains([]string{"ldap", "pam", "radius"}, r.Method) {
 			err = fmt.Errorf("%w; write password, and put %s into the pg_hba.conf of Postgres, which then checks it", err, r.Method)
 		}
@@ -198,6 +198,9 @@ func (l line) rule() (r Rule, err error) {
 			return r, fmt.Errorf("the option %q is not supported, only clientcert=%s and clientcert=%s", name, VerifyCA, VerifyFull)
 		}
 		r.ClientCert = value
+	}
+	if r.Method == Peer && r.kind != "local" {
+		return r, errors.New("peer needs the connection type local")
 	}
 	if r.Method == Cert {
 		r.ClientCert = VerifyFull

@@ -211,10 +211,8 @@ func (p *Pool) canSpareOne(now time.Time) bool {
 
 func (p *Pool) hasLastWayIn() bool { return p.open-p.closing == 1 && p.irreplaceable() }
 
-func isStaleKey(err error) bool {
-	refusal, refused := errors.AsType[*pgconn.PgError](err)
-	return refused && refusal.Code == "28P01"
-}
+// isStaleKey reports whether Postgres no longer admits the role as it did, which ends none of the sessions that it has.
+func isStaleKey(err error) bool { return upstream.IsRefusal(err) }
 
 // limitBehind returns the limit that corresponds to the one for which Postgres has refused a connection, or nil.
 func (p *Pool) limitBehind(err error) *limit {
