@@ -38,7 +38,7 @@ func TestASignalReachesAClientAnywhereOnTheHub(t *testing.T) {
 		from, to := route[0], route[1]
 		send := func(conn *pgconn.PgConn, signal wire.Signal) {
 			t.Helper()
-			if role, found := from.SignalAnywhere(t.Context(), conn.PID(), signal); !found || role != "postgres" {
+			if role, found := from.SignalAnywhere(t.Context(), "", conn.PID(), signal); !found || role != "postgres" {
 				t.Fatalf("signal %d: role %q, found %t", signal, role, found)
 			}
 		}
@@ -52,7 +52,7 @@ func TestASignalReachesAClientAnywhereOnTheHub(t *testing.T) {
 			expect(running.Close(), map[wire.Signal]string{wire.SignalCancel: "ERROR 57014", wire.SignalTerminate: "FATAL 57P01"}[signal])
 			awaitSleepers(0)
 		}
-		if _, found := from.SignalAnywhere(t.Context(), busy.PID(), wire.SignalNone); found {
+		if _, found := from.SignalAnywhere(t.Context(), "", busy.PID(), wire.SignalNone); found {
 			t.Error("a client that was terminated is still found")
 		}
 		idle := pgtest.Connect(t, dsn(to.Addr, "postgres")).PgConn()

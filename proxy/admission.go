@@ -36,7 +36,7 @@ func (a *admission) add(stamp string) {
 // enterPool makes a client of a login that has authenticated.
 func (l *login) enterPool(ctx context.Context, proof auth.Identity) error {
 	l.role, l.proof = proof.Role, unique.Make(proof.Proof)
-	p := l.server.join(&l.identity, proof)
+	p := l.cluster.join(&l.identity, proof)
 	if err := p.checkRules(ctx, proof); err != nil {
 		p.Leave()
 		return err
@@ -50,7 +50,7 @@ func (p *rolePool) checkRules(ctx context.Context, proof auth.Identity) error {
 		return nil
 	}
 	secret := cmp.Or(proof.Secret, p.identity.Load().Secret)
-	if err := p.database.server.options.Auth.TryLogin(ctx, p.user, p.database.name, secret); err != nil {
+	if err := p.database.cluster.Auth.TryLogin(ctx, p.user, p.database.name, secret); err != nil {
 		return err
 	}
 	p.admission.add(proof.ConfigStamp)

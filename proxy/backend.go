@@ -52,7 +52,7 @@ func (p *rolePool) Open(ctx context.Context, place *pool.Backend, _ pool.Owner) 
 	}()
 	login := upstream.Login{Database: d.name, User: p.user, Secret: p.identity.Load().Secret, Pooled: true, Wrap: netloop.Wrap}
 	b := &backend{pool: p, place: place, connected: time.Now(), ended: make(chan struct{})}
-	if b.conn, err = d.server.options.Upstream.Connect(ctx, login); err != nil {
+	if b.conn, err = d.cluster.Upstream.Connect(ctx, login); err != nil {
 		return nil, err
 	}
 	searchPath, err := p.noteDefaults(ctx, b.conn)
@@ -157,11 +157,11 @@ func (b *backend) toOwner(event func(*session.Session)) bool {
 
 func (b *backend) Received(data []byte) {
 	if endsInTermination(data) {
-		b.pool.database.server.noteTermination(b.pool.user)
+		b.pool.database.cluster.noteTermination(b.pool.user)
 	}
 	first := !b.dead.Load()
 	if !b.toOwner(func(s *session.Session) { s.FromBackend(data) }) && first && data[0] == 'A' {
-		b.pool.database.server.logHiddenListen(b.pool.database.name)
+		b.pool.database.cluster.logHiddenListen(b.pool.database.name)
 	}
 }
 

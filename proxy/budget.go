@@ -1,6 +1,8 @@
 package proxy
 
 import (
+	"cmp"
+	"fmt"
 	"math"
 	"runtime"
 	"time"
@@ -18,48 +20,55 @@ const (
 // DefaultBudget is a process's share of the connections that Postgres takes. The rest is for psql, backups and migrations.
 func DefaultBudget(slots int) int { return max(slots-max(3, slots/10), minServerConnections) }
 
-// budget is how many connections the process may have.
-type budget struct {
-	servers  int // to Postgres
-	accepted int // from clients, as far as descriptors go
+func checkBudget(setting int) error {
+	if setting != 0 && setting < minServerConnections {
+		return fmt.Errorf("max_server_connections must be at least %d, since the service role needs some; 0 takes it from max_connections",
+			minServerConnections)
+	}
+	return nil
 }
 
-// shareOut divides the descriptors between the two sides, so that clients cannot take those that their backends need.
-func shareOut(setting, slots, descriptors int) budget {
-	servers := setting
-	if servers == 0 && slots > 0 {
-		servers = DefaultBudget(slots)
+// wantedBudget follows the setting, or else max_connections. It is 0 while neither is known.
+func (c *cluster) wantedBudget(settings *Settings) int {
+	setting, named := settings.MaxClusterConnections[c.Name]
+	if !named {
+		setting = settings.MaxServerConnections
 	}
-	descriptors = max(descriptors-ownDescriptors-runtime.GOMAXPROCS(0), minServerConnections+1)
-	if most := max(descriptors/3, minServerConnections); servers == 0 || servers > most {
-		servers = most
+	if slots := c.Upstream.Health().Slots; setting == 0 && slots > 0 {
+		return DefaultBudget(slots)
 	}
-	return budget{servers: servers, accepted: descriptors - servers}
+	return setting
 }
 
-// applyBudget follows the setting, max_connections and the limit on open files.
+// applyBudget divides the descriptors between the two sides, so that clients cannot take those that their backends need.
 func (s *Server) applyBudget() {
-	descriptors, err := sockets.DescriptorLimit()
-	if err != nil || descriptors > math.MaxInt32 {
-		descriptors = math.MaxInt32
+	limit, err := sockets.DescriptorLimit()
+	if err != nil || limit > math.MaxInt32 {
+		limit = math.MaxInt32
 	}
+	descriptors := max(int(limit)-ownDescriptors-runtime.GOMAXPROCS(0), minServerConnections*len(s.clusters)+1)
+	most := max(descriptors/3/len(s.clusters), minServerConnections)
 	s.steering.Lock()
 	defer s.steering.Unlock()
-	next := shareOut(s.settings.Load().MaxServerConnections, s.options.Upstream.Health().Slots, int(descriptors))
-	if last := s.budget.Swap(&next); last == nil || *last != next {
-		s.pools.SetBudget(next.servers - 1) // one follows the primary
+	for _, c := range s.clusters {
+		servers := min(cmp.Or(c.wantedBudget(s.settings.Load()), most), most)
+		descriptors -= servers
+		if last := c.budget.Swap(int64(servers)); last != int64(servers) {
+			c.pools.SetBudget(servers - 1) // one follows the primary
+		}
 	}
+	s.maxAccepted.Store(int64(descriptors))
 }
 
 // relieveShortages frees the catalog readers of databases that have no backend, without waiting for the next tick.
-func (s *Server) relieveShortages() {
+func (c *cluster) relieveShortages() {
 	for {
 		select {
-		case <-s.pools.Shortage():
-		case <-s.life.Done():
+		case <-c.pools.Shortage():
+		case <-c.server.life.Done():
 			return
 		}
-		for _, d := range s.allDatabases() {
+		for _, d := range c.allDatabases() {
 			d.restIfUnused()
 		}
 		time.Sleep(10 * time.Millisecond) // the signals come with every query while a shortage lasts
@@ -72,7 +81,7 @@ func (s *Server) awaitDescriptor() {
 		s.mu.Lock()
 		accepted := s.accepted
 		s.mu.Unlock()
-		if accepted < s.budget.Load().accepted {
+		if int64(accepted) < s.maxAccepted.Load() {
 			return
 		}
 		if last := s.descriptorsWarned.Load(); time.Since(time.Unix(last, 0)) > time.Minute && s.descriptorsWarned.CompareAndSwap(last, time.Now().Unix()) {

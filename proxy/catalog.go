@@ -20,12 +20,13 @@ func (p *rolePool) isolation() string {
 }
 
 // newCatalog returns the reader of a database's functions. Only clients start it, and Run waits for those first.
-func (s *Server) newCatalog(database string) *catalog.Reader {
+func (c *cluster) newCatalog(database string) *catalog.Reader {
+	s := c.server
 	return catalog.NewReader(catalog.Options{
 		Connect: func(ctx context.Context) (*pgconn.PgConn, error) {
-			return s.options.Upstream.ConnectService(ctx, database)
+			return c.Upstream.ConnectService(ctx, database)
 		},
-		Log: s.log.With("database", database),
+		Log: c.log.With("database", database),
 		Go:  func(run func(context.Context)) { s.background.Go(func() { run(s.life) }) },
 	})
 }

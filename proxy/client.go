@@ -121,7 +121,7 @@ func (c *client) unlock() {
 
 	pending.Deliver()
 	if announced&(1<<session.DatabaseWanted) != 0 {
-		c.server.retireUnusedPools()
+		c.cluster.retireUnusedPools()
 	}
 	if gone {
 		c.pool.LeaveLane(&c.place)

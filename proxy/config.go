@@ -18,9 +18,13 @@ type Settings struct {
 	Aliases map[string]string
 	// ConsoleAlias is a second name for the admin console.
 	ConsoleAlias string
-	// MaxServerConnections bounds all connections to Postgres, the service role's
+	// MaxServerConnections bounds all connections to a cluster, the service role's
 	// included. It is at least 10. Default: what max_connections allows, less a tenth.
 	MaxServerConnections int
+	// ClusterOf maps a name that clients give to the name of its cluster. Default: the first cluster.
+	ClusterOf map[string]string
+	// MaxClusterConnections replaces MaxServerConnections for the clusters that it names.
+	MaxClusterConnections map[string]int
 
 	// LogConnections logs each login, and LogDisconnections also the ordinary ends of connections.
 	LogConnections, LogDisconnections bool

@@ -13,6 +13,7 @@ import (
 // database is what the pools of one database have in common.
 type database struct {
 	server   *Server
+	cluster  *cluster
 	name     string
 	counters counters
 	catalog  *catalog.Reader
@@ -43,15 +44,16 @@ func (d *database) restIfUnused() {
 }
 
 // join returns the pool of a client that has authenticated, which must leave it again.
-func (s *Server) join(who *identity, proof auth.Identity) *rolePool {
+func (c *cluster) join(who *identity, proof auth.Identity) *rolePool {
+	s := c.server
 	name, key := who.database, poolKey{who.alias, who.user}
 	s.mu.Lock()
-	d := s.databases[name]
+	d := c.databases[name]
 	first := d == nil
 	if first {
-		d = &database{server: s, name: name, pools: map[poolKey]*rolePool{}}
-		d.catalog = s.newCatalog(name)
-		s.databases[name] = d
+		d = &database{server: s, cluster: c, name: name, pools: map[poolKey]*rolePool{}}
+		d.catalog = c.newCatalog(name)
+		c.databases[name] = d
 	}
 	p := d.pools[key]
 	if p == nil {
@@ -59,7 +61,7 @@ func (s *Server) join(who *identity, proof auth.Identity) *rolePool {
 		p.identity.Store(&proof)
 		p.admission.add(proof.ConfigStamp) // all its backends will be newer
 		p.shared.Strict.Store(s.settings.Load().of(key.alias, key.user).Isolation == strictIsolation)
-		p.Pool = s.pools.Add(key.alias, key.user, p, s.settings.Load().of(key.alias, key.user).forPool(), s.isPaused(key.alias))
+		p.Pool = c.pools.Add(key.alias, key.user, p, s.settings.Load().of(key.alias, key.user).forPool(), s.isPaused(key.alias))
 		d.mu.Lock()
 		d.pools[key] = p
 		d.mu.Unlock()
@@ -70,8 +72,8 @@ func (s *Server) join(who *identity, proof auth.Identity) *rolePool {
 	if first {
 		s.applyBudget() // max_connections may have become known since the last tick
 	}
-	if first && s.options.DatabaseUsed != nil {
-		s.options.DatabaseUsed(name)
+	if first && c.DatabaseUsed != nil {
+		c.DatabaseUsed(name)
 	}
 	return p
 }
@@ -79,38 +81,40 @@ func (s *Server) join(who *identity, proof auth.Identity) *rolePool {
 // tend closes backends that are too old, and forgets pools and databases that nothing uses.
 func (s *Server) tend() {
 	s.applyBudget()
-	s.pools.Tend()
+	for _, c := range s.clusters {
+		c.pools.Tend()
+	}
 	s.evict()
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	for name, d := range s.databases {
+	for _, c := range s.clusters {
+		c.forgetUnused()
+	}
+}
+
+func (c *cluster) forgetUnused() {
+	c.server.mu.Lock()
+	defer c.server.mu.Unlock()
+	for name, d := range c.databases {
 		d.mu.Lock()
 		maps.DeleteFunc(d.pools, func(_ poolKey, p *rolePool) bool { return p.RemoveIfUnused() })
 		d.mu.Unlock()
 		d.restIfUnused()
 		if len(d.pools) == 0 {
-			delete(s.databases, name)
+			delete(c.databases, name)
 		}
 	}
 }
 
-func (s *Server) allDatabases() []*database {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	return slices.Collect(maps.Values(s.databases))
-}
-
 // poolsOf lists the pools of a database, as clients name it, or of all if it is empty.
 func (s *Server) poolsOf(database string) (pools []*rolePool) {
-	for _, d := range s.allDatabases() {
-		pools = append(pools, d.allPools()...)
+	for _, c := range s.clusters {
+		pools = append(pools, c.allPools()...)
 	}
 	return slices.DeleteFunc(pools, func(p *rolePool) bool { return database != "" && p.alias != database })
 }
 
 // retireUnusedPools closes the backends of the pools that have no client.
-func (s *Server) retireUnusedPools() {
-	for _, p := range s.poolsOf("") {
+func (c *cluster) retireUnusedPools() {
+	for _, p := range c.allPools() {
 		if p.Stats().Clients == 0 {
 			p.Retire()
 			p.database.catalog.Rest()

@@ -53,7 +53,7 @@ func (p *rolePool) noteDefaults(ctx context.Context, conn *upstream.Conn) (searc
 			} else if len(message.Values) == 2 {
 				found.Defaults, found.LoginTrigger = string(message.Values[0]), string(message.Values[1]) == "true"
 			} else if len(message.Values) == 3 {
-				err = p.database.server.options.Upstream.Identify(conn, string(message.Values[0]))
+				err = p.database.cluster.Upstream.Identify(conn, string(message.Values[0]))
 			}
 		case *pgproto3.ParameterStatus:
 			conn.Parameters[message.Name] = message.Value

@@ -47,9 +47,9 @@ func endsInTermination(data []byte) bool {
 }
 
 // noteTermination tells all pools of the role, since some may have had no backend to terminate.
-func (s *Server) noteTermination(role string) {
+func (c *cluster) noteTermination(role string) {
 	now := time.Now()
-	for _, p := range s.poolsOf("") {
+	for _, p := range c.allPools() {
 		if p.user != role {
 			continue
 		}
@@ -92,7 +92,7 @@ func (s *Server) evict() {
 }
 
 func (p *rolePool) evict(clients []*client) {
-	roles, backends := p.database.server.options.Upstream.Roles(), p.backends()
+	roles, backends := p.database.cluster.Upstream.Roles(), p.backends()
 	stranded := p.strandedAt(backends)
 	doubted := map[auth.Proof][]*client{}
 	for _, c := range clients {
@@ -140,7 +140,7 @@ func (e *eviction) endTrial(stranded time.Time, cleared bool) {
 
 func (p *rolePool) tryPasswords(ctx context.Context, doubted map[auth.Proof][]*client) error {
 	for proof, clients := range doubted {
-		revoked, err := p.database.server.options.Auth.IsRevoked(ctx, p.user, p.database.name, proof)
+		revoked, err := p.database.cluster.Auth.IsRevoked(ctx, p.user, p.database.name, proof)
 		if err != nil {
 			return err
 		}

@@ -95,14 +95,14 @@ func (h *host) Welcome() (uint32, []byte) {
 func (h *host) Announce(what session.Announcement) {
 	switch what {
 	case session.HiddenListen:
-		h.server.logHiddenListen(h.database)
+		h.cluster.logHiddenListen(h.database)
 	default:
 		h.announced |= 1 << what
 	}
 }
 
-func (s *Server) logHiddenListen(database string) {
-	s.log.Warn("a backend listens because of a LISTEN that pgherald could not see, in a trigger for instance; no client gets those notifications",
+func (c *cluster) logHiddenListen(database string) {
+	c.log.Warn("a backend listens because of a LISTEN that pgherald could not see, in a trigger for instance; no client gets those notifications",
 		"database", database)
 }
 
@@ -132,7 +132,7 @@ func (h *host) AwaitTypes() {
 func (h *host) Signal(processID uint32, signal wire.Signal) {
 	c := (*client)(h)
 	h.server.background.Go(func() {
-		role, found := c.server.SignalAnywhere(c.server.life, processID, signal)
+		role, found := c.server.SignalAnywhere(c.server.life, c.cluster.Name, processID, signal)
 		c.do(func() { c.session.Signalled(role, found) })
 	})
 }
@@ -149,7 +149,7 @@ func (h *host) Finished() { h.stage = finished }
 
 func (h *host) Subscribe() channels.Feed {
 	c := (*client)(h)
-	h.subscriber = h.server.options.Notifications.Subscribe(h.database, c.advance)
+	h.subscriber = h.cluster.Notifications.Subscribe(h.database, c.advance)
 	c.nameSubscriber()
 	return feed{h.subscriber, &h.server.buffers, func(err error) { c.do(func() { c.session.FeedPassed(err) }) }}
 }

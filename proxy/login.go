@@ -33,8 +33,9 @@ const (
 
 // identity is what is known of a connection from its login.
 type identity struct {
-	database, user string // database is the name in Postgres
-	alias          string // the name that the client gave it
+	cluster        *cluster // nil until the client has named its database
+	database, user string   // database is the name in Postgres
+	alias          string   // the name that the client gave it
 	remote, local  net.Addr
 	tls            uint16 // the version, or 0
 	connected      time.Time
@@ -100,7 +101,7 @@ func (s *Server) count(counter *int, limit int) bool {
 // forget ends a connection's place in the server's counts and tables.
 func (s *Server) forget(admitted bool, processID uint32, who *identity) {
 	s.mu.Lock()
-	s.seats.leave(who)
+	who.leaveSeat()
 	if s.accepted--; admitted {
 		s.admitted--
 	}
@@ -176,7 +177,7 @@ func (l *login) run(ctx context.Context) (reason session.Reason, err error) {
 		return "", nil
 	}
 	l.alias, l.user, l.tls = l.startup.Database, l.startup.User, tlsVersion(l.conn)
-	l.database = l.settings.resolve(l.alias)
+	l.cluster, l.database = s.clusterOf(l.settings, l.alias), l.settings.resolve(l.alias)
 	if l.settings.RequireTLS && l.tls == 0 && l.local.Network() != "unix" {
 		return session.LoginFailed, wire.Errorf("28000", "pgherald requires TLS for this connection")
 	}
@@ -191,7 +192,7 @@ func (l *login) run(ctx context.Context) (reason session.Reason, err error) {
 	if pooled {
 		request.LastWords = &l.unsent // one write, and one wake-up of the client, for all of the greeting
 	}
-	proof, err := s.options.Auth.Login(ctx, l.conn, request)
+	proof, err := l.cluster.Auth.Login(ctx, l.conn, request)
 	if err == nil && !console {
 		err = l.admit()
 	}

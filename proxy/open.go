@@ -37,7 +37,7 @@ func Open(config Config, settings Settings) (*Server, error) {
 		return nil, err
 	}
 	router := fanout.New(fanout.Postgres(postgres.ConnectService), fanout.Options{Log: log})
-	s, err := New(Options{Upstream: postgres, Auth: logins, Notifications: router, Log: log}, settings)
+	s, err := New(Options{Clusters: []Cluster{{Upstream: postgres, Auth: logins, Notifications: router}}, Log: log}, settings)
 	if err != nil {
 		logins.Close()
 		return nil, err

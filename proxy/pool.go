@@ -38,7 +38,7 @@ func (p *rolePool) KeyCheck() func(context.Context) error {
 		return nil
 	}
 	return func(ctx context.Context) error {
-		_, err := p.database.server.options.Upstream.CheckPassword(ctx, login)
+		_, err := p.database.cluster.Upstream.CheckPassword(ctx, login)
 		if p.identity.Load().Secret != login.Secret {
 			return nil // a login has brought a newer one meanwhile
 		}
@@ -49,7 +49,7 @@ func (p *rolePool) KeyCheck() func(context.Context) error {
 // logFault is quiet about the attempts that follow each other while a fault lasts.
 func (p *rolePool) logFault(err error) {
 	if now, last := time.Now(), p.lastFault.Load(); (last == nil || now.Sub(*last) > 10*time.Second) && p.lastFault.CompareAndSwap(last, &now) {
-		p.database.server.log.Warn("cannot open a backend", "database", p.alias, "user", p.user, "error", err)
+		p.database.cluster.log.Warn("cannot open a backend", "database", p.alias, "user", p.user, "error", err)
 	}
 }
 
@@ -68,7 +68,7 @@ func (p *rolePool) TimedOut(clients int) error {
 	case stats.Paused:
 		err.Detail = "The database is paused."
 	case stats.Active == 0 && upstream.IsAway(stats.Failure):
-		p.database.server.log.Warn("clients timed out waiting for Postgres", append(attributes, "error", stats.Failure)...)
+		p.database.cluster.log.Warn("clients timed out waiting for Postgres", append(attributes, "error", stats.Failure)...)
 		return stats.Failure
 	default:
 		err.Detail = fmt.Sprintf("The pool has %d of %d backends, and all are in use.", stats.Active, stats.Size)
@@ -83,7 +83,7 @@ func (p *rolePool) TimedOut(clients int) error {
 		err.Hint = strings.TrimSpace(fmt.Sprintf("Clients have pinned %d of them: %s. %s", pinned, reasons, err.Hint))
 		attributes = append(attributes, "pinned", pinned, "why", reasons)
 	}
-	p.database.server.log.Warn("clients timed out waiting for a backend", attributes...)
+	p.database.cluster.log.Warn("clients timed out waiting for a backend", attributes...)
 	return err
 }
 

@@ -22,27 +22,40 @@ func (s *Server) Report() report.Proxy {
 	r.Clients, r.LoggingIn = s.admitted, s.admitted-len(s.clients)-len(s.tunnels)
 	r.Paused = slices.Contains(slices.Collect(maps.Values(s.paused)), true)
 	s.mu.Unlock()
-	r.Backends, r.ServiceConnections = s.pools.Usage()
-	if r.MaxServerConnections = s.MaxServerConnections(); s.options.Upstream.Health().Err == nil {
-		r.ServiceConnections++ // the one that follows the primary
-	}
 	s.disconnects.Range(func(reason, count any) bool {
 		r.Disconnects[string(reason.(session.Reason))] = count.(*atomic.Uint64).Load()
 		return true
 	})
-	for _, d := range s.allDatabases() {
-		d.report(&r)
+	for _, c := range s.clusters {
+		c.report(&r)
 	}
-	slices.SortFunc(r.Databases, func(a, b report.Database) int { return cmp.Compare(a.Name, b.Name) })
-	slices.SortFunc(r.Pools, func(a, b report.Pool) int {
+	slices.SortStableFunc(r.Databases, func(a, b report.Database) int { return cmp.Compare(a.Name, b.Name) })
+	slices.SortStableFunc(r.Pools, func(a, b report.Pool) int {
 		return cmp.Or(cmp.Compare(a.Database, b.Database), cmp.Compare(a.User, b.User))
 	})
 	r.Names, r.Users = s.names(r.Pools), s.users(r.Pools)
 	return r
 }
 
-// MaxServerConnections returns the bound that is in force, whatever it comes from.
-func (s *Server) MaxServerConnections() int { return s.budget.Load().servers }
+func (c *cluster) report(r *report.Proxy) {
+	own := report.Cluster{Name: c.Name, MaxServerConnections: int(c.budget.Load())}
+	own.Backends, own.ServiceConnections = c.pools.Usage()
+	if c.Upstream.Health().Err == nil {
+		own.ServiceConnections++ // the one that follows the primary
+	}
+	r.Clusters = append(r.Clusters, own)
+	r.Backends += own.Backends
+	r.ServiceConnections += own.ServiceConnections
+	r.MaxServerConnections += own.MaxServerConnections
+	for _, d := range c.allDatabases() {
+		d.report(r)
+	}
+}
+
+// MaxServerConnections returns the bound that is in force for a cluster, whatever it comes from.
+func (s *Server) MaxServerConnections(cluster string) int {
+	return int(s.clusterNamed(cluster).budget.Load())
+}
 
 // usage adds up the backends and clients of the pools, by a name of theirs. The names in also count as unused.
 func usage(pools []report.Pool, name func(report.Pool) string, also []string) (names []string, servers, clients map[string]int) {
@@ -59,6 +72,7 @@ func usage(pools []report.Pool, name func(report.Pool) string, also []string) (n
 func (s *Server) names(pools []report.Pool) (list []report.Name) {
 	settings := s.settings.Load()
 	known := slices.AppendSeq(slices.Collect(maps.Keys(settings.Databases)), maps.Keys(settings.Aliases))
+	known = slices.AppendSeq(known, maps.Keys(settings.ClusterOf))
 	for name := range s.disabled.Range {
 		known = append(known, name.(string))
 	}
@@ -70,7 +84,8 @@ func (s *Server) names(pools []report.Pool) (list []report.Name) {
 		own := settings.Databases[name].over(settings.Pool)
 		sizes := own.forPool()
 		list = append(list, report.Name{
-			Name: name, Database: settings.resolve(name), Mode: own.Mode, Size: sizes.Size, MinSize: sizes.MinSize, ReserveSize: sizes.ReserveSize,
+			Cluster: s.clusterOf(settings, name).Name,
+			Name:    name, Database: settings.resolve(name), Mode: own.Mode, Size: sizes.Size, MinSize: sizes.MinSize, ReserveSize: sizes.ReserveSize,
 			MaxServers: zeroIfUnlimited(own.MaxDatabaseBackends), Servers: servers[name], Clients: clients[name], Paused: s.isPaused(name), Disabled: s.isDisabled(name),
 		})
 	}
@@ -104,7 +119,7 @@ func (d *database) report(r *report.Proxy) {
 		byAlias[p.alias] = stats.Database
 		r.Pools = append(r.Pools, report.Pool{
 			Database: p.alias, User: p.user, Mode: d.server.settings.Load().of(p.alias, p.user).Mode, Size: stats.Size, Paused: stats.Paused,
-			Isolation:     p.isolation(),
+			Cluster: d.cluster.Name, Isolation: p.isolation(),
 			ClientsActive: stats.Clients - stats.Waiting, ClientsWaiting: stats.Waiting, MaxWait: stats.LongestWait,
 			ServersActive: stats.Active, ServersIdle: stats.Idle, ServersLogin: stats.Opening,
 		})
@@ -119,7 +134,7 @@ func (d *database) report(r *report.Proxy) {
 		Name: d.name, Transactions: c.transactions.Load(), Queries: c.queries.Load(), Assignments: totals.Waits.Count(),
 		Answered: c.answered.Load(), SettingsApplied: c.settingsApplied.Load(), ReadBacks: c.readBacks.Load(),
 		Received: c.received.Load(), Sent: c.sent.Load(), TransactionTime: totals.Uses.Sum, WaitTime: totals.Waits.Sum,
-		Waits: totals.Waits, Durations: totals.Uses,
+		Cluster: d.cluster.Name, Waits: totals.Waits, Durations: totals.Uses,
 	})
 }
 
@@ -143,7 +158,7 @@ func (s *Server) Clients() (list []report.Client) {
 
 func (i *identity) row(k key) report.Client {
 	return report.Client{
-		ID: k.slot, ProcessID: k.processID, Database: i.alias, User: i.user, State: "idle",
+		ID: k.slot, ProcessID: k.processID, Cluster: i.cluster.Name, Database: i.alias, User: i.user, State: "idle",
 		Addr: address(i.remote), LocalAddr: address(i.local), TLS: tlsName(i.tls), ConnectTime: i.connected,
 	}
 }
@@ -173,7 +188,7 @@ func (s *Server) Servers() (list []report.Server) {
 	for _, p := range s.poolsOf("") {
 		for _, b := range p.backends() {
 			row := report.Server{
-				ProcessID: b.conn.ProcessID, Database: p.alias, User: p.user, State: "idle",
+				ProcessID: b.conn.ProcessID, Cluster: p.database.cluster.Name, Database: p.alias, User: p.user, State: "idle",
 				Addr: address(b.conn.RemoteAddr()), LocalAddr: address(b.conn.LocalAddr()), TLS: tlsName(b.tls),
 				ConnectTime: b.connected, Statements: int(b.statements.Load()),
 			}

@@ -6,7 +6,7 @@ import (
 	"github.com/pgherald/pgherald/wire"
 )
 
-// seats counts the clients of each role and of each database, as they name it. The server's lock guards it.
+// seats counts a cluster's clients of each role and of each database, as they name it. The server's lock guards it.
 type seats struct{ ofRole, ofDatabase map[string]int }
 
 // seat counts a client that has authenticated, unless its role or its database has too many.
@@ -14,13 +14,13 @@ func (s *Server) seat(who *identity, limits PoolSettings) error {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	switch {
-	case limits.MaxRoleClients > 0 && s.seats.ofRole[who.user] >= limits.MaxRoleClients:
+	case limits.MaxRoleClients > 0 && who.cluster.seats.ofRole[who.user] >= limits.MaxRoleClients:
 		return errNoSeat("role", who.user, "max_user_client_connections", limits.MaxRoleClients)
-	case limits.MaxDatabaseClients > 0 && s.seats.ofDatabase[who.alias] >= limits.MaxDatabaseClients:
+	case limits.MaxDatabaseClients > 0 && who.cluster.seats.ofDatabase[who.alias] >= limits.MaxDatabaseClients:
 		return errNoSeat("database", who.alias, "max_db_client_connections", limits.MaxDatabaseClients)
 	}
-	s.seats.ofRole[who.user]++
-	s.seats.ofDatabase[who.alias]++
+	who.cluster.seats.ofRole[who.user]++
+	who.cluster.seats.ofDatabase[who.alias]++
 	who.seated = true
 	return nil
 }
@@ -31,10 +31,10 @@ func errNoSeat(kind, name, setting string, limit int) error {
 	return err
 }
 
-func (s *seats) leave(who *identity) {
-	if who.seated {
-		countDown(s.ofRole, who.user)
-		countDown(s.ofDatabase, who.alias)
+func (i *identity) leaveSeat() {
+	if i.seated {
+		countDown(i.cluster.seats.ofRole, i.user)
+		countDown(i.cluster.seats.ofDatabase, i.alias)
 	}
 }
 

@@ -13,11 +13,7 @@ import (
 	"sync/atomic"
 	"time"
 
-	"github.com/pgherald/pgherald/fanout"
-	"github.com/pgherald/pgherald/internal/auth"
-	"github.com/pgherald/pgherald/internal/upstream"
 	"github.com/pgherald/pgherald/proxy/internal/netloop"
-	"github.com/pgherald/pgherald/proxy/internal/pool"
 	"github.com/pgherald/pgherald/proxy/internal/session"
 	"github.com/pgherald/pgherald/proxy/internal/session/prepared"
 	"github.com/pgherald/pgherald/wire"
@@ -37,22 +33,16 @@ var errShutdown = wire.Errorf("57P01", "terminating connection because pgherald 
 // tendInterval is how often pools look at their idle backends.
 const tendInterval = time.Second
 
-// Options are fixed for a server's life. The first three are required, and only
-// this module can make them: other programs call Open.
+// Options are fixed for a server's life. Only this module can make a Cluster: other programs call Open.
 type Options struct {
-	Upstream      *upstream.Server
-	Auth          *auth.Authenticator
-	Notifications *fanout.Router
-	Log           *slog.Logger
+	// Clusters has at least one. The first serves the admin console's logins, and the databases that Settings.ClusterOf does not name.
+	Clusters []Cluster
+	Log      *slog.Logger
 	// Console serves an authenticated client of the database "pgherald". It gets
 	// the connection after AuthenticationOk and owns it until it returns.
 	Console func(ctx context.Context, conn net.Conn, user string)
 	// ForwardCancel gets the keys of cancel requests that belong to no client here.
 	ForwardCancel func(ctx context.Context, key []byte)
-	// ForwardSignal gets the signals for process ids that no client here has, and answers as [Server.Signal] does.
-	ForwardSignal fanout.SignalFunc
-	// DatabaseUsed is told when a database gets its first pool. It must not block.
-	DatabaseUsed func(database string)
 	// Blind switches the SQL scanner and the catalog off, for the tests which show that isolation rests on neither.
 	Blind bool
 }
@@ -63,7 +53,7 @@ type Server struct {
 	log      *slog.Logger
 	settings atomic.Pointer[Settings]
 	sockets  *netloop.Group
-	pools    *pool.Set
+	clusters []*cluster
 	texts    prepared.Texts
 	buffers  buffers
 	// parts run for as long as Run does, if Open has made them.
@@ -79,35 +69,36 @@ type Server struct {
 
 	// steering keeps two changes of the pools' settings from overtaking each other.
 	steering          sync.Mutex
-	budget            atomic.Pointer[budget]
+	maxAccepted       atomic.Int64 // connections from clients, as far as descriptors go
 	descriptorsWarned atomic.Int64 // when, in Unix seconds
 	disabled          sync.Map     // of databases
 
 	mu          sync.Mutex // guards the rest
 	accepted    int        // connections, logged in or not
 	admitted    int        // those that count against MaxClients
-	seats       seats
 	clients     map[uint32]*client
 	tunnels     map[uint32]*tunnel
-	databases   map[string]*database
 	paused      map[string]bool // by database; "" for all, unless one is false
 	disconnects sync.Map        // session.Reason to *atomic.Uint64
 }
 
 // New returns a server that does nothing until Run.
 func New(options Options, settings Settings) (*Server, error) {
-	if options.Upstream == nil || options.Auth == nil || options.Notifications == nil {
-		return nil, errors.New("proxy: Upstream, Auth and Notifications are required")
+	if len(options.Clusters) == 0 {
+		return nil, errors.New("proxy: a cluster is required")
 	}
 	s := &Server{
 		options: options, log: cmp.Or(options.Log, slog.Default()), drained: make(chan struct{}),
-		clients: map[uint32]*client{}, tunnels: map[uint32]*tunnel{}, databases: map[string]*database{}, paused: map[string]bool{},
+		clients: map[uint32]*client{}, tunnels: map[uint32]*tunnel{}, paused: map[string]bool{},
 	}
-	s.seats = seats{ofRole: map[string]int{}, ofDatabase: map[string]int{}}
 	s.life, s.end = context.WithCancel(context.Background())
 	s.accepting, s.stopAccepting = context.WithCancel(s.life)
-	s.pools = pool.NewSet(s.life)
-	options.Upstream.SetBudget(s.pools)
+	for _, parts := range options.Clusters {
+		if err := s.addCluster(parts); err != nil {
+			s.end()
+			return nil, err
+		}
+	}
 	return s, s.Reload(settings)
 }
 
@@ -116,7 +107,9 @@ func New(options Options, settings Settings) (*Server, error) {
 func (s *Server) Run(ctx context.Context, listeners ...net.Listener) (err error) {
 	defer s.background.Wait()
 	defer s.end()
-	s.background.Go(s.relieveShortages)
+	for _, c := range s.clusters {
+		s.background.Go(c.relieveShortages)
+	}
 	for _, part := range s.parts {
 		s.background.Go(func() { _ = part(s.life) }) // none ends before its context does
 	}
@@ -160,7 +153,11 @@ func (s *Server) Run(ctx context.Context, listeners ...net.Listener) (err error)
 
 func (s *Server) closePools() {
 	s.end()
-	s.pools.Close()
+	var closing sync.WaitGroup
+	for _, c := range s.clusters {
+		closing.Go(c.pools.Close)
+	}
+	closing.Wait()
 	s.tend()
 	s.sockets.Close()
 }
@@ -169,6 +166,9 @@ func (s *Server) closePools() {
 func (s *Server) Reload(settings Settings) error {
 	complete, err := settings.withDefaults()
 	if err != nil {
+		return err
+	}
+	if err := s.checkClusters(complete); err != nil {
 		return err
 	}
 	defer s.applyBudget()

@@ -23,6 +23,7 @@ const (
 // withDefaults checks the settings and returns a copy in which no default is left to fill in.
 func (s Settings) withDefaults() (*Settings, error) {
 	s.Databases, s.Roles, s.Aliases = maps.Clone(s.Databases), maps.Clone(s.Roles), maps.Clone(s.Aliases)
+	s.ClusterOf, s.MaxClusterConnections = maps.Clone(s.ClusterOf), maps.Clone(s.MaxClusterConnections)
 	if err := s.Pool.check(); err != nil {
 		return nil, err
 	}
@@ -36,8 +37,8 @@ func (s Settings) withDefaults() (*Settings, error) {
 	if min(s.MaxClients, s.MaxChannels, s.MaxStatements, s.StatementCache) < 0 || s.LoginTimeout < 0 {
 		return nil, fmt.Errorf("a limit or timeout is negative")
 	}
-	if s.MaxServerConnections != 0 && s.MaxServerConnections < minServerConnections {
-		return nil, fmt.Errorf("max_server_connections must be at least %d, since the service role needs some; 0 takes it from max_connections", minServerConnections)
+	if err := s.checkClusters(); err != nil {
+		return nil, err
 	}
 	for alias, database := range s.Aliases {
 		if alias == "" || database == "" || s.isConsole(alias) || database == consoleDatabase {
@@ -55,6 +56,20 @@ func (s Settings) withDefaults() (*Settings, error) {
 	s.StatementCache = cmp.Or(s.StatementCache, 500)
 	s.LoginTimeout = cmp.Or(s.LoginTimeout, 30*time.Second)
 	return &s, nil
+}
+
+func (s *Settings) checkClusters() error {
+	for name, connections := range s.MaxClusterConnections {
+		if err := checkBudget(connections); err != nil {
+			return fmt.Errorf("cluster %q: %w", name, err)
+		}
+	}
+	for alias := range s.ClusterOf {
+		if s.isConsole(alias) {
+			return fmt.Errorf("database %q is the admin console, and cannot be given a cluster", alias)
+		}
+	}
+	return checkBudget(s.MaxServerConnections)
 }
 
 func (s *Settings) of(database, user string) PoolSettings {

@@ -64,7 +64,7 @@ func (l *login) tunnel(ctx context.Context, secret upstream.Secret) (session.Rea
 	}
 	account := upstream.Login{Database: l.database, User: l.user, Secret: secret, Parameters: parameters}
 	var err error
-	t.backend, err = s.options.Upstream.Connect(ctx, account)
+	t.backend, err = l.cluster.Upstream.Connect(ctx, account)
 	if err != nil {
 		if refusal, ok := errors.AsType[refusalAfterGreeting](err); ok {
 			reported, notices := refusal.Greeting()

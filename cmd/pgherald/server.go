@@ -112,13 +112,15 @@ func newServer(invoked *invocation, log *slog.Logger, hubs *fanout.Uplink) (_ *s
 		Readers: func() []string { return s.current.Load().StatsUsers }, Shutdown: s.requestShutdown,
 	}
 	s.proxy, err = proxy.New(proxy.Options{
-		Upstream: s.upstream, Auth: s.auth, Notifications: s.router, Log: log,
-		Console: s.console.Serve, ForwardCancel: s.forwardCancel, ForwardSignal: s.forwardSignal,
-		DatabaseUsed: func(name string) {
-			if c.JobScheduler && s.trust.Includes(name) {
-				s.jobs.Use(name)
-			}
-		},
+		Log: log, Console: s.console.Serve, ForwardCancel: s.forwardCancel,
+		Clusters: []proxy.Cluster{{
+			Upstream: s.upstream, Auth: s.auth, Notifications: s.router, ForwardSignal: s.forwardSignal,
+			DatabaseUsed: func(name string) {
+				if c.JobScheduler && s.trust.Includes(name) {
+					s.jobs.Use(name)
+				}
+			},
+		}},
 	}, settings)
 	if err != nil {
 		s.auth.Close()
@@ -126,7 +128,7 @@ func newServer(invoked *invocation, log *slog.Logger, hubs *fanout.Uplink) (_ *s
 	}
 	s.monitor.Proxy = s.proxy
 	s.jobs.LimitConnections(func() int {
-		return min(s.proxy.MaxServerConnections(), cmp.Or(s.upstream.Health().Slots, unlimited)) / 3
+		return min(s.proxy.MaxServerConnections(""), cmp.Or(s.upstream.Health().Slots, unlimited)) / 3
 	})
 	return s, nil
 }

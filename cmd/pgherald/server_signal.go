@@ -8,7 +8,7 @@ import (
 
 // signal acts on a client of this process. The hub and the uplink are given it before the proxy exists.
 func (s *server) signal(ctx context.Context, processID uint32, signal wire.Signal) (role string, found bool) {
-	return s.proxy.Signal(ctx, processID, signal)
+	return s.proxy.Signal(ctx, "", processID, signal)
 }
 
 func (s *server) forwardSignal(ctx context.Context, processID uint32, signal wire.Signal) (role string, found bool) {

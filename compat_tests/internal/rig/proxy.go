@@ -82,11 +82,12 @@ func (l Layout) Start(t testing.TB, dsn string, settings proxy.Settings) *Proxy 
 	l.Fanout.Log = log
 	p.Router = fanout.New(fanout.Postgres(source.ConnectService), l.Fanout)
 	stops := []func(){authenticator.Close, background(t, p.Router.Run)}
-	options := proxy.Options{Blind: l.Blind, Upstream: postgres, Auth: authenticator, Log: log}
+	options := proxy.Options{Blind: l.Blind, Log: log}
+	cluster := proxy.Cluster{Upstream: postgres, Auth: authenticator}
 	// These are first called when p.Server is set.
 	cancel := func(ctx context.Context, key []byte) bool { return p.Cancel(ctx, key) }
 	signal := func(ctx context.Context, id uint32, signal wire.Signal) (string, bool) {
-		return p.Signal(ctx, id, signal)
+		return p.Signal(ctx, "", id, signal)
 	}
 	var parts []func(context.Context) error
 	if l.HubOf != nil {
@@ -99,7 +100,7 @@ func (l Layout) Start(t testing.TB, dsn string, settings proxy.Settings) *Proxy 
 		socket, hub := listen(), fanout.NewHub(p.Router, hubOptions)
 		p.hubAddr = socket.Addr().String()
 		options.ForwardCancel = func(ctx context.Context, key []byte) { hub.ForwardCancel(ctx, key) }
-		options.ForwardSignal = hub.ForwardSignal
+		cluster.ForwardSignal = hub.ForwardSignal
 		parts = append(parts, func(ctx context.Context) error { return hub.Run(ctx, socket) })
 	}
 	if l.Gateway || l.HubOf != nil {
@@ -112,10 +113,11 @@ func (l Layout) Start(t testing.TB, dsn string, settings proxy.Settings) *Proxy 
 		must(err)
 		p.Router = fanout.New(p.Uplink.Source(), l.Fanout)
 		options.ForwardCancel = func(ctx context.Context, key []byte) { p.Uplink.ForwardCancel(ctx, key) }
-		options.ForwardSignal = p.Uplink.ForwardSignal
+		cluster.ForwardSignal = p.Uplink.ForwardSignal
 		parts = append(parts, p.Router.Run, func(ctx context.Context) error { return p.Uplink.Run(ctx, cancel) })
 	}
-	options.Notifications = p.Router
+	cluster.Notifications = p.Router
+	options.Clusters = []proxy.Cluster{cluster}
 	p.Server, err = proxy.New(options, settings)
 	must(err)
 	for _, part := range parts {
