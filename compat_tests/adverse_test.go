@@ -13,6 +13,7 @@ import (
 
 	"github.com/pgherald/pgherald/compat_tests/internal/conversation"
 	"github.com/pgherald/pgherald/compat_tests/internal/rig"
+	"github.com/pgherald/pgherald/internal/testkit/link"
 	"github.com/pgherald/pgherald/internal/testkit/pgtest"
 	"github.com/pgherald/pgherald/wire"
 )
@@ -109,7 +110,7 @@ func newAdversity(t *testing.T) *adversity {
 func (a *adversity) start(t *testing.T, stage *conversation.Stage) string {
 	settings, enemy := poolOfFour(), &saboteur{random: rand.New(rand.NewPCG(*firstSeed, 1)), struck: &a.struck}
 	settings.Pool.Size += 2
-	addr := rig.Start(t, dsn(rig.NewRelay(t, postgres(t), enemy.filter, nil), "postgres"), settings).Addr
+	addr := rig.Start(t, dsn(link.Options{Requests: enemy.filter}.New(t, postgres(t)).Addr, "postgres"), settings).Addr
 	intrude := intruder(t, addr, stage.Database)
 	stage.BeforeStep = func() error {
 		enemy.allow(0)
@@ -143,13 +144,13 @@ func TestAListenIsNeverLostSilently(t *testing.T) {
 	for _, own := range []string{"pg_catalog.pg_listening_channels()", ";NOTIFY pgherald_", "UNLISTEN *"} {
 		t.Run(own, func(t *testing.T) {
 			var struck atomic.Bool
-			s := newSceneVia(t, rig.NewRelay(t, postgres(t), func(frame []byte) []byte {
+			s := newSceneVia(t, link.Options{Requests: func(frame []byte) []byte {
 				if frame[0] == 'Q' && bytes.Contains(frame, []byte(own)) {
 					struck.Store(true)
 					return wire.Append(nil, 'Q', "SELECT 1/0\x00")
 				}
 				return frame
-			}, nil), poolOf(1))
+			}}.New(t, postgres(t)).Addr, poolOf(1))
 			listener := s.connect()
 			if reply := listener.Query("DO $$BEGIN LISTEN x; END$$"); reply.Err() == nil {
 				s.direct.run("NOTIFY x, 'heard'")

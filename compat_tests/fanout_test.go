@@ -14,6 +14,7 @@ import (
 	"github.com/pgherald/pgherald/compat_tests/internal/rig"
 	"github.com/pgherald/pgherald/fanout"
 	"github.com/pgherald/pgherald/internal/localpg"
+	"github.com/pgherald/pgherald/internal/testkit/link"
 	"github.com/pgherald/pgherald/internal/testkit/pgtest"
 	"github.com/pgherald/pgherald/wire"
 )
@@ -37,12 +38,12 @@ func TestCasesThroughAGateway(t *testing.T) {
 
 // untested makes Postgres pass for a version on which a Sync is not known to be a barrier.
 func untested(t *testing.T) rig.Layout {
-	return rig.Layout{ListenDSN: dsn(rig.NewRelay(t, postgres(t), nil, func(frame []byte) []byte {
+	return rig.Layout{ListenDSN: dsn(link.Options{Replies: func(frame []byte) []byte {
 		if frame[0] == 'S' && bytes.HasPrefix(frame[wire.HeaderSize:], []byte("server_version\x00")) {
 			return wire.Append(nil, 'S', "server_version\x0019devel\x00")
 		}
 		return frame
-	}), "postgres")}
+	}}.New(t, postgres(t)).Addr, "postgres")}
 }
 
 func TestCasesWithTheMarkerAsBarrier(t *testing.T) {
@@ -115,10 +116,10 @@ func TestAFloodBeyondTheTotalBoundDropsOnlyWhoIsBehind(t *testing.T) {
 func TestTheSharedConnectionComesBackInPieces(t *testing.T) {
 	inBothLayouts(t, func(t *testing.T, layout rig.Layout) {
 		var largest atomic.Int64
-		layout.ListenDSN = dsn(rig.NewRelay(t, postgres(t), func(frame []byte) []byte {
+		layout.ListenDSN = dsn(link.Options{Requests: func(frame []byte) []byte {
 			largest.Store(max(largest.Load(), int64(bytes.Count(frame, []byte(`LISTEN "`)))))
 			return frame
-		}, nil), "postgres")
+		}}.New(t, postgres(t)).Addr, "postgres")
 		settings := poolOf(4)
 		settings.WarnOnLoss = true
 		s := newSceneIn(t, layout, postgres(t), settings)
@@ -146,12 +147,12 @@ func TestTheSharedConnectionComesBackInPieces(t *testing.T) {
 
 func TestAConnectionThatHearsNothingIsNoticed(t *testing.T) {
 	inBothLayouts(t, func(t *testing.T, layout rig.Layout) {
-		layout.ListenDSN = dsn(rig.NewRelay(t, postgres(t), nil, func(frame []byte) []byte {
+		layout.ListenDSN = dsn(link.Options{Replies: func(frame []byte) []byte {
 			if frame[0] == 'A' {
 				return nil
 			}
 			return frame
-		}), "postgres")
+		}}.New(t, postgres(t)).Addr, "postgres")
 		listener := newSceneIn(t, layout, postgres(t), poolOf(1)).connect()
 		listener.run("LISTEN ch")
 		requireReport(t, listener.Rest(), "FATAL", "08006", "notifications do not arrive")

@@ -1,11 +1,6 @@
 package compat_test
 
 import (
-	"bufio"
-	"encoding/binary"
-	"io"
-	"net"
-	"sync"
 	"testing"
 	"time"
 
@@ -15,21 +10,22 @@ import (
 	"github.com/pgherald/pgherald/compat_tests/internal/rawclient"
 	"github.com/pgherald/pgherald/compat_tests/internal/rig"
 	"github.com/pgherald/pgherald/internal/localpg"
+	"github.com/pgherald/pgherald/internal/testkit/link"
 	"github.com/pgherald/pgherald/internal/testkit/pgtest"
 	"github.com/pgherald/pgherald/proxy"
 )
 
 func TestBlackHoledListenerConnectionIsNoticed(t *testing.T) {
 	t.Parallel()
-	link := rig.NewLink(t, postgres(t))
-	s := newSceneVia(t, link.Addr, poolOf(4))
+	path := link.New(t, postgres(t))
+	s := newSceneVia(t, path.Addr, poolOf(4))
 	idle, busy, warned := s.connect(), s.connect(), s.connect("pgherald.on_loss", "warn")
 	for _, listener := range []client{idle, busy, warned} {
 		listener.run("LISTEN ch")
 	}
 	busy.run("BEGIN")
 
-	link.BlackHole()
+	path.BlackHole()
 	start := time.Now()
 	s.direct.run("NOTIFY ch, 'lost'")
 	requireReport(t, idle.Rest(), "FATAL", "08", "notifications")
@@ -39,15 +35,15 @@ func TestBlackHoledListenerConnectionIsNoticed(t *testing.T) {
 		t.Errorf("listeners were told after %v", took)
 	}
 
-	link.Heal()
+	path.Heal()
 	s.awaitRecovery(warned)
 }
 
 func TestDelayedListenMissesNothing(t *testing.T) {
 	t.Parallel()
-	link := rig.NewLink(t, postgres(t))
-	s := newSceneVia(t, link.Addr, poolOf(4))
-	link.DelayRequests(50 * time.Millisecond)
+	path := link.New(t, postgres(t))
+	s := newSceneVia(t, path.Addr, poolOf(4))
+	path.DelayRequests(50 * time.Millisecond)
 	extended := func(sql string) []pgproto3.FrontendMessage {
 		return []pgproto3.FrontendMessage{&pgproto3.Parse{Query: sql}, &pgproto3.Bind{}, &pgproto3.Execute{}, &pgproto3.Sync{}}
 	}
@@ -77,11 +73,11 @@ func TestDelayedListenMissesNothing(t *testing.T) {
 
 func TestDelayedNotificationsKeepTheirPlace(t *testing.T) {
 	t.Parallel()
-	link := rig.NewLink(t, postgres(t))
-	s := newSceneVia(t, link.Addr, poolOf(4))
+	path := link.New(t, postgres(t))
+	s := newSceneVia(t, path.Addr, poolOf(4))
 	old, late := s.connect(), s.connect()
 	old.run("LISTEN ch")
-	link.DelayReplies(100 * time.Millisecond)
+	path.DelayReplies(100 * time.Millisecond)
 
 	s.direct.run("NOTIFY ch, 'before'")
 	if heard := late.run("LISTEN ch").Only("A"); len(heard) > 0 {
@@ -114,8 +110,17 @@ func TestStandbyRefusesListen(t *testing.T) {
 
 func TestDelayedCancelSparesTheNextClient(t *testing.T) {
 	t.Parallel()
-	trap := newCancelTrap(t, postgres(t))
-	s := newSceneVia(t, trap.addr, poolOf(1))
+	caught, released, delivered := make(chan struct{}, 8), make(chan struct{}), make(chan struct{}, 8)
+	trap := link.Options{AroundCancel: func(deliver func()) {
+		caught <- struct{}{}
+		select {
+		case <-released:
+		case <-t.Context().Done():
+		}
+		deliver()
+		delivered <- struct{}{}
+	}}.New(t, postgres(t))
+	s := newSceneVia(t, trap.Addr, poolOf(1))
 	a, b := s.connect(), s.connect()
 	openFirst, openSecond := s.closeGate("first"), s.closeGate("second")
 
@@ -124,15 +129,15 @@ func TestDelayedCancelSparesTheNextClient(t *testing.T) {
 	b.Send(query("TABLE second"))
 	cancelled := make(chan error, 1)
 	go func() { cancelled <- rawclient.Cancel(s.Addr, a.Key, *patience) }()
-	<-trap.caught
+	<-caught
 	openFirst()
 
 	// A correct proxy may keep b waiting, which no event shows. A wrong one gets this long to start b's query.
 	for end := time.Now().Add(time.Second); time.Now().Before(end) && s.direct.value(waitersAt("second")) == "0"; {
 		s.direct.run("SELECT pg_sleep(0.01)")
 	}
-	trap.release()
-	<-trap.delivered
+	close(released)
+	<-delivered
 	if err := <-cancelled; err != nil {
 		t.Fatal(err)
 	}
@@ -142,61 +147,6 @@ func TestDelayedCancelSparesTheNextClient(t *testing.T) {
 			t.Error(err)
 		}
 	}
-}
-
-// cancelTrap forwards connections, and holds back a cancel request until it is released.
-type cancelTrap struct {
-	addr              string
-	caught, delivered chan struct{}
-	released          chan struct{}
-	release           func()
-}
-
-func newCancelTrap(t *testing.T, target string) *cancelTrap {
-	listener, err := net.Listen("tcp", "127.0.0.1:0")
-	if err != nil {
-		t.Fatal(err)
-	}
-	trap := &cancelTrap{addr: listener.Addr().String(), caught: make(chan struct{}, 8), delivered: make(chan struct{}, 8), released: make(chan struct{})}
-	trap.release = sync.OnceFunc(func() { close(trap.released) })
-	var forwarders sync.WaitGroup
-	forwarders.Go(func() {
-		for {
-			conn, err := listener.Accept()
-			if err != nil {
-				return
-			}
-			forwarders.Go(func() { trap.forward(conn, target) })
-		}
-	})
-	t.Cleanup(func() {
-		trap.release()
-		_ = listener.Close()
-		forwarders.Wait()
-	})
-	return trap
-}
-
-func (trap *cancelTrap) forward(conn net.Conn, target string) {
-	defer func() { _ = conn.Close() }()
-	reader := bufio.NewReader(conn)
-	if head, err := reader.Peek(8); err == nil && binary.BigEndian.Uint32(head[4:]) == rawclient.CancelRequestCode {
-		trap.caught <- struct{}{}
-		<-trap.released
-		defer func() { trap.delivered <- struct{}{} }()
-	}
-	server, err := net.Dial("tcp", target)
-	if err != nil {
-		return
-	}
-	var requests sync.WaitGroup
-	requests.Go(func() {
-		_, _ = io.Copy(server, reader)
-		_ = server.Close()
-	})
-	_, _ = io.Copy(conn, server)
-	_ = conn.Close()
-	requests.Wait()
 }
 
 // Postgres itself would finish the query first: it notices a vanished client only when it writes.

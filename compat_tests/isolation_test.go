@@ -14,6 +14,7 @@ import (
 	"github.com/pgherald/pgherald/compat_tests/internal/rawclient"
 	"github.com/pgherald/pgherald/compat_tests/internal/rig"
 	"github.com/pgherald/pgherald/internal/localpg"
+	"github.com/pgherald/pgherald/internal/testkit/link"
 	"github.com/pgherald/pgherald/internal/testkit/pgtest"
 	"github.com/pgherald/pgherald/proxy"
 )
@@ -90,12 +91,12 @@ func TestIsolationRestsOnNeitherScannerNorCatalog(t *testing.T) {
 func TestAScrubKeepsPreparedStatements(t *testing.T) {
 	t.Parallel()
 	var parses atomic.Int32
-	s := newSceneVia(t, rig.NewRelay(t, postgres(t), func(frame []byte) []byte {
+	s := newSceneVia(t, link.Options{Requests: func(frame []byte) []byte {
 		if frame[0] == 'P' && bytes.Contains(frame, []byte("'kept'")) {
 			parses.Add(1)
 		}
 		return frame
-	}, nil), poolOf(1))
+	}}.New(t, postgres(t)).Addr, poolOf(1))
 	first, next := s.connect(), s.connect()
 	first.Replies(&pgproto3.Parse{Name: "s", Query: "SELECT 'kept'"}, &pgproto3.Sync{})
 	for range 5 {
@@ -112,7 +113,7 @@ func TestAScrubKeepsPreparedStatements(t *testing.T) {
 func TestAHarmlessExecuteCostsOneRoundTripAndNoScan(t *testing.T) {
 	t.Parallel()
 	var queries, scans atomic.Int32
-	s := newSceneVia(t, rig.NewRelay(t, postgres(t), func(frame []byte) []byte {
+	s := newSceneVia(t, link.Options{Requests: func(frame []byte) []byte {
 		if frame[0] == 'Q' && bytes.Contains(frame, []byte("SHOW statement_timeout")) {
 			queries.Add(1)
 		}
@@ -120,7 +121,7 @@ func TestAHarmlessExecuteCostsOneRoundTripAndNoScan(t *testing.T) {
 			scans.Add(1)
 		}
 		return frame
-	}, nil), poolOf(1))
+	}}.New(t, postgres(t)).Addr, poolOf(1))
 	s.direct.run(`CREATE TABLE t(i int); CREATE TABLE audit(i int);
 		CREATE FUNCTION note() RETURNS trigger LANGUAGE plpgsql AS $$BEGIN EXECUTE format('INSERT INTO %I VALUES (1)', TG_ARGV[0]); RETURN NEW; END$$;
 		CREATE TRIGGER note AFTER INSERT ON t FOR EACH ROW EXECUTE FUNCTION note('audit')`)

@@ -23,7 +23,7 @@ var patience = flag.Duration("patience", pgtest.Patience, "how long to wait for 
 func TestMain(m *testing.M) {
 	// Many tests wait for a timeout of the proxy and need no core meanwhile. The command line overrides this.
 	_ = flag.Set("test.parallel", "12")
-	pgtest.Main(m, rig.LinkLeaks...)
+	pgtest.Main(m)
 }
 
 var createFixtures sync.Once

@@ -2,13 +2,10 @@ package main
 
 import (
 	"fmt"
-	"io"
-	"net"
 	"net/http"
 	"os"
 	"path/filepath"
 	"strings"
-	"sync"
 	"syscall"
 	"testing"
 	"time"
@@ -17,95 +14,9 @@ import (
 
 	"github.com/pgherald/pgherald/internal/localpg"
 	"github.com/pgherald/pgherald/internal/testkit/cmdtest"
+	"github.com/pgherald/pgherald/internal/testkit/link"
 	"github.com/pgherald/pgherald/internal/testkit/pgtest"
 )
-
-// balancer is an address in front of a server, like HAProxy's. Switching it leaves open connections where they are.
-type balancer struct {
-	addr string
-
-	mu     sync.Mutex
-	target string
-	thawed map[string]chan struct{} // of the targets that hang
-	open   map[string]int
-}
-
-func newBalancer(t *testing.T, target string) *balancer {
-	listener, err := net.Listen("tcp", "127.0.0.1:0")
-	if err != nil {
-		t.Fatal(err)
-	}
-	b := &balancer{addr: listener.Addr().String(), target: target, thawed: map[string]chan struct{}{}, open: map[string]int{}}
-	var forwarders sync.WaitGroup
-	forwarders.Go(func() {
-		for conn, err := listener.Accept(); err == nil; conn, err = listener.Accept() {
-			forwarders.Go(func() { b.forward(conn) })
-		}
-	})
-	t.Cleanup(func() {
-		_ = listener.Close()
-		b.wake()
-		forwarders.Wait()
-	})
-	return b
-}
-
-func (b *balancer) locked(change func()) {
-	b.mu.Lock()
-	defer b.mu.Unlock()
-	change()
-}
-
-func (b *balancer) switchTo(target string) { b.locked(func() { b.target = target }) }
-
-// hang holds back all bytes to and from the present target, and closes nothing.
-func (b *balancer) hang() { b.locked(func() { b.thawed[b.target] = make(chan struct{}) }) }
-
-func (b *balancer) wake() {
-	b.locked(func() {
-		for _, thawed := range b.thawed {
-			close(thawed)
-		}
-		clear(b.thawed)
-	})
-}
-
-func (b *balancer) awaitNoneTo(t *testing.T, target string) {
-	t.Helper()
-	pgtest.Eventually(t, "no connection to the old server is left", func() (none bool) {
-		b.locked(func() { none = b.open[target] == 0 })
-		return none
-	})
-}
-
-type writerFunc func([]byte) (int, error)
-
-func (f writerFunc) Write(p []byte) (int, error) { return f(p) }
-
-func (b *balancer) forward(client net.Conn) {
-	var target string
-	b.locked(func() { target = b.target; b.open[target]++ })
-	defer b.locked(func() { b.open[target]-- })
-	server, err := net.Dial("tcp", target)
-	if err != nil {
-		_ = client.Close()
-		return
-	}
-	pass := func(to, from net.Conn) {
-		_, _ = io.Copy(writerFunc(func(p []byte) (int, error) {
-			var thawed chan struct{}
-			if b.locked(func() { thawed = b.thawed[target] }); thawed != nil {
-				<-thawed
-			}
-			return to.Write(p)
-		}), from)
-		_ = to.Close()
-	}
-	var replies sync.WaitGroup
-	replies.Go(func() { pass(client, server) })
-	pass(server, client)
-	replies.Wait()
-}
 
 // upstreamAt has a timeout so long that a drill fails if anything waits for it.
 func upstreamAt(hosts ...string) string {
@@ -159,10 +70,10 @@ func awaitWrites(t *testing.T, p *cmdtest.Process, to *localpg.Server) {
 func TestAPrimaryThatHangsIsLeftAndCutOff(t *testing.T) {
 	t.Parallel()
 	first, second := primaryAndStandby(t)
-	direct, switched := newBalancer(t, first.Addr()), newBalancer(t, first.Addr())
+	direct, switched := link.New(t, first.Addr()), link.New(t, first.Addr())
 	servers := []*cmdtest.Process{
-		cmdtest.Serve(t, upstreamAt(direct.addr, second.Addr()), "--pool-size", "2", "--http-listen", "127.0.0.1:0"),
-		cmdtest.Serve(t, upstreamAt(switched.addr), "--pool-size", "2", "--http-listen", "127.0.0.1:0"),
+		cmdtest.Serve(t, upstreamAt(direct.Addr, second.Addr()), "--pool-size", "2", "--http-listen", "127.0.0.1:0"),
+		cmdtest.Serve(t, upstreamAt(switched.Addr), "--pool-size", "2", "--http-listen", "127.0.0.1:0"),
 	}
 	var pinned, busy, waiting []*pgx.Conn
 	for _, p := range servers {
@@ -173,20 +84,20 @@ func TestAPrimaryThatHangsIsLeftAndCutOff(t *testing.T) {
 		mustExec(t, busy[len(busy)-1], "BEGIN; INSERT INTO t VALUES (1)")
 	}
 
-	direct.hang()
-	switched.hang()
+	direct.Hang()
+	switched.Hang()
 	var commits, writes []<-chan error
 	for i := range servers {
 		commits, writes = append(commits, inBackground(t, busy[i], "COMMIT")), append(writes, inBackground(t, waiting[i], "INSERT INTO t VALUES (2)"))
 	}
 	pgtest.Exec(t, second.DSN("postgres"), "SELECT pg_promote()")
-	switched.switchTo(second.Addr())
+	switched.Redirect(second.Addr())
 	promoted := time.Now()
 	mustSucceed(t, writes...)
 	t.Logf("waiting clients are served %v after the promotion", time.Since(promoted).Round(time.Millisecond))
 
-	direct.wake()
-	switched.wake()
+	direct.Heal()
+	switched.Heal()
 	for i, p := range servers {
 		_, told := pinned[i].WaitForNotification(patiently(t))
 		for _, err := range []error{<-commits[i], told} {
@@ -195,8 +106,8 @@ func TestAPrimaryThatHangsIsLeftAndCutOff(t *testing.T) {
 		}
 		awaitWrites(t, p, second)
 	}
-	direct.awaitNoneTo(t, first.Addr())
-	switched.awaitNoneTo(t, first.Addr())
+	direct.AwaitNoneTo(t, first.Addr())
+	switched.AwaitNoneTo(t, first.Addr())
 	if count := queryValue[int](t, pgtest.Connect(t, second.DSN("postgres")), "SELECT count(*) FROM t WHERE n = 2"); count != 2 {
 		t.Errorf("the new primary has %d of the 2 writes that were acknowledged", count)
 	}
@@ -205,10 +116,10 @@ func TestAPrimaryThatHangsIsLeftAndCutOff(t *testing.T) {
 func TestAPlannedSwitchover(t *testing.T) {
 	t.Parallel()
 	first, second := primaryAndStandby(t)
-	address := newBalancer(t, first.Addr())
+	address := link.New(t, first.Addr())
 	serve := func(dsn string) *cmdtest.Process { return cmdtest.Serve(t, dsn, "--http-listen", "127.0.0.1:0") }
-	listed, plain := serve(upstreamAt(first.Addr(), second.Addr())), serve(upstreamAt(address.addr))
-	choosy, reading := serve(upstreamAt(address.addr)+"&target_session_attrs=read-write"), serve(upstreamAt(first.Addr(), second.Addr())+"&target_session_attrs=standby")
+	listed, plain := serve(upstreamAt(first.Addr(), second.Addr())), serve(upstreamAt(address.Addr))
+	choosy, reading := serve(upstreamAt(address.Addr)+"&target_session_attrs=read-write"), serve(upstreamAt(first.Addr(), second.Addr())+"&target_session_attrs=standby")
 	onStandby := serve(upstreamAt(second.Addr()))
 	for _, p := range []*cmdtest.Process{listed, plain, choosy, reading, onStandby} {
 		awaitReadiness(t, p, http.StatusOK, "ok")
@@ -240,10 +151,10 @@ func TestAPlannedSwitchover(t *testing.T) {
 	wantSQLState(t, err, "25006")
 	written := inBackground(t, patient, "INSERT INTO t VALUES (1)")
 	wantRow(t, pgtest.Connect(t, choosy.DSN("pgherald")), "SHOW POOLS", "cl_waiting=1")
-	address.switchTo(second.Addr())
+	address.Redirect(second.Addr())
 	awaitWrites(t, plain, second)
 	mustSucceed(t, written)
-	address.awaitNoneTo(t, first.Addr())
+	address.AwaitNoneTo(t, first.Addr())
 
 	listed.AwaitLog("the primary has moved")
 	mustExec(t, pgtest.Connect(t, listed.DSN("postgres")), "NOTIFY a, 'closed only once'")
@@ -262,14 +173,14 @@ func TestAPlannedSwitchover(t *testing.T) {
 func TestASwitchedAddressIsFollowedThoughTheOldPrimaryAnswers(t *testing.T) {
 	t.Parallel()
 	first, second := primaryAndStandby(t)
-	address := newBalancer(t, first.Addr())
-	p := cmdtest.Serve(t, upstreamAt(address.addr))
+	address := link.New(t, first.Addr())
+	p := cmdtest.Serve(t, upstreamAt(address.Addr))
 	listener, busy := pgtest.Connect(t, p.DSN("postgres")), pgtest.Connect(t, p.DSN("postgres"))
 	mustExec(t, listener, "LISTEN a")
 	mustExec(t, busy, "BEGIN; INSERT INTO t VALUES (1)")
 	wantRow(t, pgtest.Connect(t, p.DSN("pgherald")), "SHOW LISTS", "list=max_servers items=268") // the first check has been made
 	pgtest.Exec(t, second.DSN("postgres"), "SELECT pg_promote()")
-	address.switchTo(second.Addr())
+	address.Redirect(second.Addr())
 
 	// This needs a new backend, whose NOTIFY the listener cannot hear.
 	awaitWrites(t, p, second)
@@ -277,7 +188,7 @@ func TestASwitchedAddressIsFollowedThoughTheOldPrimaryAnswers(t *testing.T) {
 		_, err := conn.WaitForNotification(patiently(t))
 		wantSQLState(t, err, "08006")
 	}
-	address.awaitNoneTo(t, first.Addr())
+	address.AwaitNoneTo(t, first.Addr())
 }
 
 func TestClientsWaitWhilePostgresIsAway(t *testing.T) {
@@ -315,11 +226,11 @@ func TestPasswordsChangeUnderARunningServer(t *testing.T) {
 	mustExec(t, direct, "CREATE ROLE service SUPERUSER LOGIN PASSWORD 'one'; CREATE ROLE app LOGIN PASSWORD 'secret'")
 	passfile := filepath.Join(t.TempDir(), "pgpass")
 	saveFile(t, passfile, "*:*:*:service:one\n")
-	address := newBalancer(t, postgres.Addr())
+	address := link.New(t, postgres.Addr())
 	settings := func(addr, more string) string {
 		return fmt.Sprintf("upstream = 'postgres://service@%s/postgres?sslmode=disable&passfile=%s'\n%s", addr, passfile, more)
 	}
-	file := configFile(t, settings(address.addr, ""))
+	file := configFile(t, settings(address.Addr, ""))
 	p := cmdtest.Start(t, "serve", "--config", file, "--listen", "127.0.0.1:0", "--http-listen", "127.0.0.1:0")
 	reloads := 0
 	reload := func(content string) {
@@ -338,7 +249,7 @@ func TestPasswordsChangeUnderARunningServer(t *testing.T) {
 			return queryValue[bool](t, direct, "SELECT count(*) = 1 AND bool_and(state = 'idle' AND query LIKE '%hashtextextended%') FROM pg_stat_activity WHERE usename = 'app'")
 		})
 		mustExec(t, direct, "ALTER ROLE app PASSWORD 'secret'") // the salt is new
-		reload(settings(address.addr, "server_lifetime = '1ms'\nserver_idle_timeout = '1ms'"))
+		reload(settings(address.Addr, "server_lifetime = '1ms'\nserver_idle_timeout = '1ms'"))
 		mustExec(t, holder, "BEGIN; SELECT 1")
 		answer := inBackground(t, other, "SELECT now()")
 		p.AwaitLog("cannot open a backend")
@@ -355,7 +266,7 @@ func TestPasswordsChangeUnderARunningServer(t *testing.T) {
 		mustExec(t, direct, "ALTER ROLE service PASSWORD 'two'")
 		awaitReadiness(t, p, http.StatusServiceUnavailable, "clients cannot log in")
 		saveFile(t, passfile, "*:*:*:service:two\n")
-		reload(settings(address.addr, ""))
+		reload(settings(address.Addr, ""))
 		awaitReadiness(t, p, http.StatusOK, "ok")
 
 		client := pgtest.Connect(t, app)
@@ -364,7 +275,7 @@ func TestPasswordsChangeUnderARunningServer(t *testing.T) {
 		p.AwaitLog("Postgres has a new address")
 		mustExec(t, client, "SELECT pg_advisory_unlock(1)")
 		mustExec(t, pgtest.Connect(t, app), "SELECT now()")
-		address.awaitNoneTo(t, postgres.Addr())
+		address.AwaitNoneTo(t, postgres.Addr())
 
 		reload(settings(postgres.Addr(), "auth_query = 'SELECT * FROM absent($1)'"))
 		awaitReadiness(t, p, http.StatusServiceUnavailable, "clients cannot log in")

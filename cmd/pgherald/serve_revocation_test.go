@@ -15,6 +15,7 @@ import (
 
 	"github.com/pgherald/pgherald/internal/localpg"
 	"github.com/pgherald/pgherald/internal/testkit/cmdtest"
+	"github.com/pgherald/pgherald/internal/testkit/link"
 	"github.com/pgherald/pgherald/internal/testkit/pgtest"
 )
 
@@ -201,13 +202,13 @@ func TestTheServiceRoleFollowsItsPasswordCommand(t *testing.T) {
 func TestASwitchedAddressIsNoticedBeforeTheNewBackendIsUsed(t *testing.T) {
 	t.Parallel()
 	first, second := primaryAndStandby(t)
-	address := newBalancer(t, first.Addr())
-	p := cmdtest.Serve(t, upstreamAt(address.addr))
+	address := link.New(t, first.Addr())
+	p := cmdtest.Serve(t, upstreamAt(address.Addr))
 	busy, other := pgtest.Connect(t, p.DSN("postgres")), pgtest.Connect(t, p.DSN("postgres"))
 	mustExec(t, busy, "BEGIN; INSERT INTO t VALUES (1)")
 	wantRow(t, pgtest.Connect(t, p.DSN("pgherald")), "SHOW LISTS", "list=max_servers items=268") // the first check has been made
 	pgtest.Exec(t, second.DSN("postgres"), "SELECT pg_promote()")
-	address.switchTo(second.Addr())
+	address.Redirect(second.Addr())
 
 	if port := queryValue[int](t, other, "SELECT inet_server_port()"); port != second.Port {
 		t.Fatalf("the new backend is on port %d", port)
@@ -216,6 +217,6 @@ func TestASwitchedAddressIsNoticedBeforeTheNewBackendIsUsed(t *testing.T) {
 	if _, err := busy.Exec(patiently(t), "COMMIT"); err == nil {
 		t.Error("the old server has taken a write after the new one")
 	}
-	address.awaitNoneTo(t, first.Addr())
+	address.AwaitNoneTo(t, first.Addr())
 	mustExec(t, other, "COMMIT")
 }

@@ -9,21 +9,21 @@ import (
 	"github.com/jackc/pgproto3/v2"
 
 	"github.com/pgherald/pgherald/compat_tests/internal/rawclient"
-	"github.com/pgherald/pgherald/compat_tests/internal/rig"
 	"github.com/pgherald/pgherald/internal/testkit/cmdtest"
+	"github.com/pgherald/pgherald/internal/testkit/link"
 	"github.com/pgherald/pgherald/internal/testkit/pgtest"
 	"github.com/pgherald/pgherald/internal/testkit/testcert"
 )
 
 func TestABlackHoledHubIsNoticed(t *testing.T) {
 	s := newScene(t)
-	link := rig.NewLink(t, s.hub().GRPCAddr)
-	gateway := s.gateway(link.Addr)
+	path := link.New(t, s.hub().GRPCAddr)
+	gateway := s.gateway(path.Addr)
 	closed, warned := s.listen(gateway, "close"), s.listen(gateway, "warn")
 	s.publish(100, 10)
 	closed.hearsAll()
 
-	link.BlackHole()
+	path.BlackHole()
 	began := time.Now()
 	s.publish(100, 10)
 	s.connect(gateway.Addr).run("SELECT 1")
@@ -33,7 +33,7 @@ func TestABlackHoledHubIsNoticed(t *testing.T) {
 	if took := time.Since(began); took > lossDeadline {
 		t.Errorf("the listeners were told after %v", took)
 	}
-	link.Heal()
+	path.Heal()
 	warned.recovers()
 }
 
@@ -104,15 +104,15 @@ func TestAKilledGatewaysChannelsAreReleased(t *testing.T) {
 func TestACutStreamIsResumedUnnoticed(t *testing.T) {
 	s := newScene(t)
 	hub := s.hub()
-	link := rig.NewLink(t, hub.GRPCAddr)
-	gateway := s.gateway(link.Addr)
+	path := link.New(t, hub.GRPCAddr)
+	gateway := s.gateway(path.Addr)
 	l := s.listen(gateway, "close")
 	for range 5 {
 		s.publish(500, 100)
-		link.BlackHole() // What is sent now is lost on the way,
+		path.BlackHole() // What is sent now is lost on the way,
 		s.publish(500, 100)
 		l.Send(&pgproto3.Query{String: "LISTEN a"})
-		link.Heal() // and the connection is closed.
+		path.Heal() // and the connection is closed.
 		for reply := ""; reply != "CZ"; {
 			if reply += string(l.follow(false).Kind); !strings.HasPrefix("CZ", reply) {
 				t.Fatalf("LISTEN was answered with messages of the kinds %q", reply)

@@ -11,7 +11,6 @@ import (
 	"time"
 
 	"github.com/pgherald/pgherald/compat_tests/internal/rawclient"
-	"github.com/pgherald/pgherald/compat_tests/internal/rig"
 	"github.com/pgherald/pgherald/internal/testkit/cmdtest"
 	"github.com/pgherald/pgherald/internal/testkit/pgtest"
 )
@@ -22,7 +21,7 @@ const lossDeadline = 15 * time.Second
 func TestMain(m *testing.M) {
 	// Most tests wait for a timeout and need no core meanwhile. The command line overrides this.
 	_ = flag.Set("test.parallel", "5")
-	pgtest.Main(m, rig.LinkLeaks...)
+	pgtest.Main(m)
 }
 
 // scene is a database, and a client that numbers the notifications it sends there on the channel "a".

@@ -5,7 +5,6 @@ import (
 	"io"
 	"net"
 	"strings"
-	"sync"
 	"testing"
 	"time"
 
@@ -13,6 +12,7 @@ import (
 	"github.com/jackc/pgx/v5/pgproto3"
 
 	"github.com/pgherald/pgherald/internal/localpg"
+	"github.com/pgherald/pgherald/internal/testkit/link"
 	"github.com/pgherald/pgherald/internal/testkit/pgtest"
 	"github.com/pgherald/pgherald/internal/testkit/testcert"
 )
@@ -61,21 +61,7 @@ func expectFatal(t *testing.T, conn net.Conn, want string) {
 func intercept(t *testing.T, certificate testcert.Certificate, authority *testcert.Authority, addr string) string {
 	front, back := certificate.ServerConfig(), authority.ClientConfig()
 	front.NextProtos, back.NextProtos = []string{"postgresql"}, []string{"postgresql"}
-	listener, err := tls.Listen("tcp", "127.0.0.1:0", front)
-	check(t, err)
-	server := tls.Client(open(t, addr, ""), back)
-	var relays sync.WaitGroup
-	relays.Go(func() {
-		client, err := listener.Accept()
-		if err != nil {
-			return
-		}
-		relays.Go(func() { _, _ = io.Copy(client, server); _ = client.Close() })
-		_, _ = io.Copy(server, client)
-		_ = server.Close()
-	})
-	t.Cleanup(func() { _ = listener.Close(); relays.Wait() })
-	return listener.Addr().String()
+	return link.Options{Front: front, Back: back}.New(t, addr).Addr
 }
 
 func TestTLS(t *testing.T) {

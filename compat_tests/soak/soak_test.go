@@ -16,9 +16,9 @@ import (
 	"testing"
 	"time"
 
-	"github.com/pgherald/pgherald/compat_tests/internal/rig"
 	"github.com/pgherald/pgherald/internal/localpg"
 	"github.com/pgherald/pgherald/internal/testkit/cmdtest"
+	"github.com/pgherald/pgherald/internal/testkit/link"
 	"github.com/pgherald/pgherald/internal/testkit/pgtest"
 )
 
@@ -28,13 +28,13 @@ const (
 	database      = "postgres"
 )
 
-func TestMain(m *testing.M) { pgtest.Main(m, rig.LinkLeaks...) }
+func TestMain(m *testing.M) { pgtest.Main(m) }
 
 type soak struct {
 	t        *testing.T
 	postgres *localpg.Server // the primary
 	bin      string
-	link     *rig.Link
+	link     *link.Link
 	// proxy is the first process, for its addresses, and serving the one that has them now.
 	proxy, serving *cmdtest.Process
 
@@ -52,7 +52,7 @@ func TestSoak(t *testing.T) {
 	}
 	s := &soak{t: t, postgres: pgtest.Start(t, localpg.Options{})}
 	s.createSchema()
-	s.link = rig.NewLink(t, s.postgres.Addr())
+	s.link = link.New(t, s.postgres.Addr())
 	s.bin, s.proxy = s.postgres.Bin, s.serve(pgtest.FreeAddr(t), pgtest.FreeAddr(t))
 	s.serving = s.proxy
 	s.runPgbench(t.Context(), "-i", "-q")

@@ -8,6 +8,7 @@ import (
 	"syscall"
 
 	"github.com/pgherald/pgherald/internal/testkit/cmdtest"
+	"github.com/pgherald/pgherald/internal/testkit/link"
 	"github.com/pgherald/pgherald/internal/testkit/pgtest"
 	"github.com/pgherald/pgherald/jobqueue"
 )
@@ -117,14 +118,14 @@ func (s *scene) oddDefaults() {
 func (s *scene) onStandby() {
 	s.Exec("ALTER DATABASE " + s.database + " RESET default_transaction_isolation") // a standby would refuse even to read
 	s.Await("true", "SELECT min(replay_lsn) >= $1::text::pg_lsn FROM pg_stat_replication", s.Text("SELECT pg_current_wal_lsn()"))
-	address := newRelay(s.T, s.server.Addr())
-	worker := s.start("work", strings.Replace(s.direct, s.server.Addr(), address.addr, 1), longLease)
+	address := link.New(s.T, s.server.Addr())
+	worker := s.start("work", strings.Replace(s.direct, s.server.Addr(), address.Addr, 1), longLease)
 	s.Exec(hold)
 	id := s.add("record", `{"name": "a", "wait": true}`)
 	s.Await("1", waiting)
-	address.moveTo(s.standby.Addr())
+	address.SwitchTo(s.standby.Addr())
 	worker.AwaitLog("read-only transaction") // as it stores the attempt's failure
-	address.redirect(s.server.Addr())
+	address.Redirect(s.server.Addr())
 	s.Exec(letGo)
 	s.Await("(completed,2,1)", state, id)
 
@@ -132,16 +133,16 @@ func (s *scene) onStandby() {
 	s.Exec(hold)
 	s.add("record", `{"name": "b", "wait": true}`)
 	s.Await("1", waiting)
-	address.redirect(s.standby.Addr())
+	address.Redirect(s.standby.Addr())
 	id = s.add("record", `{"name": "c"}`)
 	worker.AwaitLog("read-write mode during recovery")
-	address.redirect(s.server.Addr())
+	address.Redirect(s.server.Addr())
 	s.Await("(completed,1,0)", state, id)
 }
 
 func (s *scene) silentServer() {
-	address := newRelay(s.T, s.server.Addr())
-	dsn := strings.Replace(s.direct, s.server.Addr(), address.addr, 1)
+	address := link.New(s.T, s.server.Addr())
+	dsn := strings.Replace(s.direct, s.server.Addr(), address.Addr, 1)
 	s.Exec(hold)
 	s.Exec(`SELECT pgherald.enqueue('q', 'record', '{"name": "a", "wait": true}'), pgherald.enqueue('q', 'linger') FROM generate_series(1, 2)`)
 	busy := s.start("work", dsn, longLease)
@@ -150,7 +151,7 @@ func (s *scene) silentServer() {
 	s.Await("(completed,1,0)", state, s.add("record", `{"name": "b"}`))
 	s.Await("(completed,1,0)", state, s.add("end", `{"how": "well"}`))
 
-	address.silent.Store(true)
+	address.BlackHole()
 	busy.Signal(syscall.SIGTERM)
 	s.exitsWell(idle.Stop())
 	busy.AwaitLog("4 jobs were still running or unrecorded")

@@ -1,5 +1,5 @@
 // Package rig sets up what the compatibility tests share: a proxy inside the
-// test's process, where the leak check sees it, and a faulty link.
+// test's process, where the leak check sees it.
 package rig
 
 import (
@@ -13,6 +13,7 @@ import (
 
 	"github.com/pgherald/pgherald/fanout"
 	"github.com/pgherald/pgherald/internal/auth"
+	"github.com/pgherald/pgherald/internal/testkit/link"
 	"github.com/pgherald/pgherald/internal/testkit/pgtest"
 	"github.com/pgherald/pgherald/internal/upstream"
 	"github.com/pgherald/pgherald/proxy"
@@ -26,7 +27,7 @@ type Proxy struct {
 	Addr   string
 	Stop   func() // also happens when the test ends
 	// HubLink is a gateway's path to its hub.
-	HubLink *Link
+	HubLink *link.Link
 	// Uplink is a gateway's client of its hub.
 	Uplink  *fanout.Uplink
 	log     logBuffer
@@ -106,7 +107,7 @@ func (l Layout) Start(t testing.TB, dsn string, settings proxy.Settings) *Proxy 
 	if l.Gateway || l.HubOf != nil {
 		addr := p.hubAddr
 		if l.HubLink {
-			p.HubLink = NewLink(t, addr)
+			p.HubLink = link.New(t, addr)
 			addr = p.HubLink.Addr
 		}
 		p.Uplink, err = fanout.NewUplink(fanout.UplinkOptions{Hubs: []string{addr}, Cluster: postgres.Cluster, Signal: signal, Log: log})

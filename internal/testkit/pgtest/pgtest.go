@@ -32,14 +32,14 @@ var (
 
 // Main is the body of a TestMain: it runs the tests, stops the shared server
 // and fails on leaked goroutines.
-func Main(m *testing.M, leaks ...goleak.Option) {
+func Main(m *testing.M) {
 	code := m.Run()
 	var err error
 	if shared != nil {
 		err = shared.Close()
 	}
 	if err == nil && code == 0 {
-		err = goleak.Find(leaks...)
+		err = goleak.Find()
 	}
 	if err != nil {
 		fmt.Fprintln(os.Stderr, err)
