@@ -23,22 +23,28 @@ import (
 	"github.com/pgherald/pgherald/internal/testkit/pgtest"
 )
 
-func TestAPageInChromiumGetsEveryMessageOnceAndInOrder(t *testing.T) {
-	t.Parallel()
-	postgres := pgtest.Start(t, localpg.Options{})
-	f := fixtureAt(t, "postgres", postgres.DSN("postgres"))
-	f.ctx = t.Context() // each wait has its own limit
+// compileClient returns the file of pgherald/browser.
+func compileClient(t *testing.T) string {
 	built := t.TempDir()
 	compile := exec.Command("../workers/node/node_modules/.bin/tsc", "-p", "../workers/node", "--outDir", built)
 	if output, err := compile.CombinedOutput(); err != nil {
 		t.Fatalf("%v: %s", err, output)
 	}
+	return filepath.Join(built, "browser.js")
+}
+
+func TestAPageInChromiumGetsEveryMessageOnceAndInOrder(t *testing.T) {
+	t.Parallel()
+	postgres := pgtest.Start(t, localpg.Options{})
+	f := fixtureAt(t, "postgres", postgres.DSN("postgres"))
+	f.ctx = t.Context() // each wait has its own limit
+	client := compileClient(t)
 
 	var brief atomic.Bool // tokens expire soon
 	var tokens atomic.Int64
 	routes := http.NewServeMux()
 	routes.HandleFunc("/{$}", func(w http.ResponseWriter, r *http.Request) { http.ServeFile(w, r, "testdata/page.html") })
-	routes.HandleFunc("/browser.js", func(w http.ResponseWriter, r *http.Request) { http.ServeFile(w, r, filepath.Join(built, "browser.js")) })
+	routes.HandleFunc("/browser.js", func(w http.ResponseWriter, r *http.Request) { http.ServeFile(w, r, client) })
 	routes.HandleFunc("/token", func(w http.ResponseWriter, _ *http.Request) {
 		life := time.Hour
 		if brief.Load() {
@@ -130,6 +136,35 @@ func TestAPageInChromiumGetsEveryMessageOnceAndInOrder(t *testing.T) {
 	f.Exec(`SELECT pgherald.publish('a', 'large' || repeat('é', 500000) || E'\n')`)
 	page.logs("client: large")
 	f.same(page.got("client"), strings.Join(slices.Concat([]string{"ready"}, sent, []string{"pruned", "large+500001"}), " "))
+}
+
+func TestTheBrowserClientRecoversOrNamesTheMistake(t *testing.T) {
+	f := newFixture(t)
+	client := compileClient(t)
+	routes := http.NewServeMux()
+	routes.HandleFunc("/", func(w http.ResponseWriter, r *http.Request) { http.ServeFile(w, r, "testdata/mistakes.html") })
+	routes.HandleFunc("/browser.js", func(w http.ResponseWriter, r *http.Request) { http.ServeFile(w, r, client) })
+	app := httptest.NewServer(routes)
+	t.Cleanup(app.Close)
+	s := f.serveEvents("--events-origins", app.URL)
+
+	page := openTab(t, app.URL+"/?"+url.Values{"url": {s.base + "/events"}, "token": {f.token(nil)}}.Encode())
+	page.logs("done")
+	for name, want := range map[string]string{
+		"an error page once":          "ready",
+		"an error page always":        "RefusedError: 401: what the token function returned is not a JWT",
+		"a token function that fails": "ready",
+		"a token with a line break":   "ready",
+		"a token as text":             "TypeError: token must be a function",
+		"a malformed address":         "TypeError",
+		"a malformed cursor":          "TypeError",
+		"the address of a page":       "not an event stream",
+		"an onState that throws":      "Error: the page's own",
+	} {
+		if got := page.got(name); !strings.Contains(got, want) {
+			t.Errorf("%s: got %q, want %q", name, got, want)
+		}
+	}
 }
 
 func TestThePageOfDevShowsAChannelInChromium(t *testing.T) {

@@ -29,7 +29,7 @@ export interface StreamOptions {
   /** Such as https://live.example.com/events. Of several, the next is tried when one fails. */
   url: string | string[];
   channels: string[];
-  /** Called at the start, and whenever the server refuses the last token. If it throws, it is called again later. */
+  /** Called at the start, and whenever the server refuses the last token. To be called again later, it throws. */
   token: () => string | Promise<string>;
   /** A cursor from an earlier event, or from pgherald.cursor in SQL. By default only new messages come. */
   after?: string;
@@ -65,6 +65,10 @@ export async function* subscribe(options: StreamOptions): AsyncGenerator<StreamE
   const query = new URLSearchParams(options.channels.map((name) => ["channel", name]));
   const urls = [options.url].flat().map((url) => `${url}${url.includes("?") ? "&" : "?"}${query}`);
   if (urls.length === 0) throw new RangeError("url must have at least one address");
+  if (typeof options.token !== "function")
+    throw new TypeError("token must be a function that returns one, since tokens expire");
+  // These throw for a malformed address or cursor, which fetch would report as it does a lost network.
+  for (const url of urls) new Request(url, { headers: { "Last-Event-ID": options.after ?? "" } });
   let cursor = options.after;
   let token: string | undefined;
   let started = false;
@@ -72,12 +76,15 @@ export async function* subscribe(options: StreamOptions): AsyncGenerator<StreamE
   let failures = 0;
   let refusals = 0;
 
+  async function currentToken(attempt: Attempt): Promise<string> {
+    token ??= checkToken(await attempt.unlessAborted(options.token()));
+    return token;
+  }
+
   while (!signal.aborted) {
     const attempt = new Attempt(signal);
-    let cause: unknown = new Error("the stream has ended");
     try {
-      token ??= await attempt.unlessAborted(options.token());
-      for await (const event of attempt.events(urls[server] as string, token, cursor)) {
+      for await (const event of attempt.events(urls[server] as string, currentToken(attempt), cursor)) {
         if (signal.aborted) return;
         cursor = event.cursor;
         if (event.type === "ready") {
@@ -88,13 +95,12 @@ export async function* subscribe(options: StreamOptions): AsyncGenerator<StreamE
         if (event.type !== "ready" || !started) yield event;
         started = true;
       }
-    } catch (error) {
-      cause = error;
     } finally {
       attempt.end();
     }
     if (signal.aborted) return;
 
+    const { cause } = attempt;
     const status = cause instanceof RefusedError ? cause.status : 0;
     if (status === 401 || status === 403) {
       token = undefined;
@@ -112,8 +118,17 @@ export async function* subscribe(options: StreamOptions): AsyncGenerator<StreamE
   }
 }
 
+/** Refuses, as the server would, what might not even fit in a header, such as an error page. */
+function checkToken(given: unknown): string {
+  const token = typeof given === "string" ? given.trim() : "";
+  if (!/^[\w.=-]+$/.test(token)) throw new RefusedError(401, "what the token function returned is not a JWT");
+  return token;
+}
+
 /** One request, which is aborted after too long a silence. The wall clock decides, since timers stand still in a sleep. */
 class Attempt {
+  /** Why the events have ended. */
+  cause: unknown = new Error("the stream has ended");
   readonly #abort = new AbortController();
   readonly #watchdog: ReturnType<typeof setInterval>;
   #heardAt = Date.now();
@@ -139,12 +154,25 @@ class Attempt {
     });
   }
 
-  async *events(url: string, token: string, cursor: string | undefined): AsyncGenerator<StreamEvent, void> {
+  /** Keeps its own failure as the cause, so that only the caller's errors leave the caller's loop. */
+  async *events(url: string, token: Promise<string>, cursor: string | undefined): AsyncGenerator<StreamEvent, void> {
+    try {
+      yield* this.#read(url, await token, cursor);
+    } catch (error) {
+      this.cause = error;
+    }
+  }
+
+  async *#read(url: string, token: string, cursor: string | undefined): AsyncGenerator<StreamEvent, void> {
     const headers: Record<string, string> = { Accept: "text/event-stream", Authorization: `Bearer ${token}` };
     if (cursor) headers["Last-Event-ID"] = cursor;
     // Without no-store, a browser makes a second tab wait for the first one's response.
     const response = await fetch(url, { headers, cache: "no-store", signal: this.#abort.signal });
     if (!response.ok || !response.body) throw new RefusedError(response.status, (await response.text()).trim());
+    // A captive portal answers so, and passes by itself.
+    const type = response.headers.get("Content-Type");
+    if (!type?.startsWith("text/event-stream"))
+      throw new Error(`the answer is ${type}, not an event stream: check the url`);
     const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
     let unfinished = "";
     for (let chunk = await reader.read(); !chunk.done; chunk = await reader.read()) {
