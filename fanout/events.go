@@ -7,6 +7,7 @@ import (
 	"errors"
 	"log/slog"
 	"maps"
+	"math"
 	"net"
 	"net/http"
 	"sync"
@@ -43,6 +44,8 @@ type EventsOptions struct {
 	TLS *tls.Config
 	// MaxStreams is 20,000 by default.
 	MaxStreams int
+	// MaxSockets, if set, is how many file descriptors the port may take. It lowers MaxStreams to fit.
+	MaxSockets int
 	// Page, if set, is served at /.
 	Page http.Handler
 }
@@ -51,6 +54,7 @@ type EventsOptions struct {
 type Events struct {
 	router  *Router
 	options EventsOptions
+	whyFull string          // ends the refusal of a stream beyond MaxStreams
 	ctx     context.Context // ends when Run does
 
 	mu      sync.Mutex
@@ -73,7 +77,15 @@ type EventsStats struct {
 // NewEvents returns an Events that does nothing until Run is called.
 func NewEvents(router *Router, options EventsOptions) *Events {
 	options.MaxStreams = cmp.Or(options.MaxStreams, 20000)
-	return &Events{router: router, options: options, toSpare: make(chan *eventStream), stats: EventsStats{
+	options.MaxSockets = min(cmp.Or(options.MaxSockets, math.MaxInt), options.MaxStreams+spareConnections)
+	full := "which is its events_max_streams"
+	fitting := options.MaxSockets - min(spareConnections, options.MaxSockets/10)
+	if fitting < options.MaxStreams {
+		options.MaxStreams, full = fitting, "which is all that its limit on open files allows"
+		router.log.Warn("the limit on open files allows fewer streams than events_max_streams; raise it with ulimit -n or LimitNOFILE",
+			"streams", fitting)
+	}
+	return &Events{router: router, options: options, whyFull: full, toSpare: make(chan *eventStream), stats: EventsStats{
 		Resets:   map[string]uint64{published.Pruned: 0, published.Rewound: 0, published.Unknown: 0},
 		Refusals: map[int]uint64{http.StatusBadRequest: 0, http.StatusUnauthorized: 0, http.StatusForbidden: 0, http.StatusServiceUnavailable: 0},
 	}}
@@ -94,7 +106,7 @@ func (e *Events) Run(ctx context.Context, socket net.Listener) error {
 		ErrorLog: slog.NewLogLogger(e.router.log.Handler(), slog.LevelDebug), // Anyone can fail a handshake.
 	}
 	defer context.AfterFunc(ctx, func() { _ = server.Close() })()
-	socket = netutil.LimitListener(socket, e.options.MaxStreams+spareConnections)
+	socket = netutil.LimitListener(socket, e.options.MaxSockets)
 	var err error
 	if e.options.TLS != nil {
 		err = server.ServeTLS(socket, "", "")
@@ -127,7 +139,7 @@ func (e *Events) enter() error {
 		return errors.New("the server is shutting down")
 	}
 	if e.stats.Streams >= e.options.MaxStreams {
-		return refuse(http.StatusServiceUnavailable, "this server already has %d streams, which is its events_max_streams", e.stats.Streams)
+		return refuse(http.StatusServiceUnavailable, "this server already has %d streams, %s", e.stats.Streams, e.whyFull)
 	}
 	e.stats.Streams++
 	e.streams.Add(1)

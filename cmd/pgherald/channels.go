@@ -205,6 +205,9 @@ type channelsToken struct {
 }
 
 func (c *channelsToken) Run(parent *channelsCommand) error {
+	if c.Database == "" {
+		return settingsError{errors.New("--database is empty")}
+	}
 	grant := token.Grant{Database: c.Database, Channels: c.Channels, Expires: time.Now().Add(c.TTL).Truncate(time.Second)}
 	signed, err := token.Sign(c.tokenOptions(), grant)
 	if err != nil {

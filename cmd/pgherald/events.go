@@ -5,10 +5,12 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
+	"math"
 	"net/url"
 	"strings"
 
 	"github.com/pgherald/pgherald/fanout"
+	"github.com/pgherald/pgherald/internal/sockets"
 	"github.com/pgherald/pgherald/internal/token"
 )
 
@@ -77,6 +79,9 @@ func (s *server) newEvents() error {
 	s.eventsAccess.Store(access)
 	options := fanout.EventsOptions{
 		Access: func() fanout.EventsAccess { return *s.eventsAccess.Load() }, MaxStreams: c.EventsMaxStreams, Page: devPage{s},
+	}
+	if files, err := sockets.DescriptorLimit(); err == nil {
+		options.MaxSockets = int(min(files, math.MaxInt32) * 2 / 3) // A third is for connections to Postgres.
 	}
 	if (c.EventsTLSCertFile == "") != (c.EventsTLSKeyFile == "") {
 		return errors.New("TLS to browsers needs both --events-tls-cert-file and --events-tls-key-file")

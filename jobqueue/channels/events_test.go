@@ -399,6 +399,26 @@ func TestAStreamOverTLSUsesHTTP2AndItsSettingsReload(t *testing.T) {
 	e.ends()
 }
 
+func TestStreamsLeaveDescriptorsForPostgres(t *testing.T) {
+	f := newFixture(t)
+	serve := []string{"serve", "--upstream", f.dsn, "--auth", "trust", "--listen", "127.0.0.1:0"}
+	cmd := cmdtest.Command(t.Context(), t, slices.Concat(serve, eventsFlags)...)
+	cmd.Path, cmd.Args = "/bin/sh", append([]string{"sh", "-c", `ulimit -n 300 && exec "$@"`, "sh"}, cmd.Args...)
+	p := cmdtest.LaunchCommand(t, cmd)
+	p.AwaitReady()
+	s := f.site(p)
+	var last events
+	for range 180 {
+		last = s.open("channel=a")
+		last.ready()
+	}
+	s.refuses(503, "limit on open files", "channel=a&token="+f.token(nil))
+	f.contains(s.Log(), "allows fewer streams than events_max_streams")
+
+	pgtest.Exec(t, s.DSN(f.database), "SELECT pgherald.publish('a', repeat('x', 9000))") // which is read from history
+	last.message("a", 1, strings.Repeat("x", 9000))
+}
+
 func TestUnsafeSettingsOfTheStreamAreRefused(t *testing.T) {
 	f := newFixture(t)
 	for reason, flag := range map[string]string{
@@ -413,4 +433,6 @@ func TestUnsafeSettingsOfTheStreamAreRefused(t *testing.T) {
 	}
 	_, stderr, _ := cmdtest.Run(t, append([]string{"serve", "--upstream", f.dsn, "--events-origins", "https://*.example"}, eventsFlags...)...)
 	f.contains(stderr, "one site without a path")
+	_, stderr, _ = cmdtest.Run(t, "channels", "token", "a", "--database=", "--events-jwt-secret", secret)
+	f.contains(stderr, "--database is empty")
 }
