@@ -4,9 +4,11 @@ import (
 	"crypto/tls"
 	"net/netip"
 	"time"
+
+	"github.com/pgherald/pgherald/internal/poolconfig"
 )
 
-// Settings are what Server.Reload can change. A zero field takes its default.
+// Settings are what Server.Reload can change. A zero field takes its value from Defaults.
 // Connections that exist keep their TLS state and their pool mode.
 type Settings struct {
 	// Pool applies to every (database, role) that no override names.
@@ -39,19 +41,19 @@ type Settings struct {
 	// ProxyNetworks must start each connection with a PROXY header, whose address then counts. No other is believed.
 	ProxyNetworks []netip.Prefix
 
-	// MaxBuffered bounds the bytes of queries and results that all clients together hold. Default 128 MiB.
+	// MaxBuffered bounds the bytes of queries and results that all clients together hold.
 	MaxBuffered int
-	// MaxClients bounds client connections. Default 20,000.
+	// MaxClients bounds client connections.
 	MaxClients int
-	// MaxChannels bounds the channels of one client. Default 10,000.
+	// MaxChannels bounds the channels of one client.
 	MaxChannels int
-	// MaxStatements bounds the prepared statements of one client. Default 10,000.
+	// MaxStatements bounds the prepared statements of one client.
 	MaxStatements int
-	// StatementCache bounds the statements kept prepared on one backend. Default 500.
+	// StatementCache bounds the statements kept prepared on one backend.
 	StatementCache int
 	// CacheUnnamedStatements runs unnamed statements that repeat as prepared ones, which permits generic plans.
 	CacheUnnamedStatements bool
-	// LoginTimeout bounds the time from accept to the first ReadyForQuery. Default 30 s.
+	// LoginTimeout bounds the time from accept to the first ReadyForQuery.
 	LoginTimeout time.Duration
 	// WarnOnLoss keeps a client that lost notifications connected and sends it
 	// a WARNING; by default it is closed with FATAL. A client chooses for
@@ -59,32 +61,21 @@ type Settings struct {
 	WarnOnLoss bool
 }
 
-// PoolSettings govern the backends of one (database, role).
-type PoolSettings struct {
-	// Mode is "transaction" (the default) or "session".
-	Mode string
-	// Isolation is "strict" (the default), which scrubs a backend each time that it changes client, or "standard".
-	Isolation string
-	// Size bounds the pool's backends. Default 20.
-	Size int
-	// MinSize is how many backends stay open while the pool has clients. Default: none, for which an override says -1.
-	MinSize int
-	// ReserveSize is added to Size while a client has waited for ReserveTimeout. Default: none, for which an override says -1.
-	ReserveSize int
-	// ReserveTimeout defaults to 5 s.
-	ReserveTimeout time.Duration
-	// MaxRoleBackends bounds the backends of all pools of a role. Default: no bound. Ignored in Databases.
-	MaxRoleBackends int
-	// MaxDatabaseBackends bounds the backends of all pools of a database. Default: no bound. Ignored in Roles.
-	MaxDatabaseBackends int
-	// MaxRoleClients and MaxDatabaseClients are like those two, for clients.
-	MaxRoleClients, MaxDatabaseClients int
-	// WaitTimeout is how long a client waits for a backend before it gets an error. Default 30 s.
-	WaitTimeout time.Duration
-	// IdleTimeout closes a backend that has been unused for so long. Default 5 min.
-	IdleTimeout time.Duration
-	// Lifetime closes a backend of this age when it is next idle. Default 1 h.
-	Lifetime time.Duration
-	// IdleInTransactionTimeout closes a client that is idle in a transaction for so long. Default: never.
-	IdleInTransactionTimeout time.Duration
+// Defaults returns the values that zero fields take.
+func Defaults() Settings {
+	return Settings{
+		Pool:           poolconfig.Defaults(),
+		MaxBuffered:    128 << 20,
+		MaxClients:     20_000,
+		MaxChannels:    10_000,
+		MaxStatements:  10_000,
+		StatementCache: 500,
+		LoginTimeout:   30 * time.Second,
+	}
 }
+
+// PoolSettings govern the backends of one (database, role). Each field has the meaning and the default of a flag of pgherald serve.
+type PoolSettings = poolconfig.Settings
+
+// None stands in PoolSettings for a flag's 0: no limit, never, or no backends.
+const None = poolconfig.None

@@ -61,7 +61,7 @@ func (c *cluster) join(who *identity, proof auth.Identity) *rolePool {
 		p.identity.Store(&proof)
 		p.admission.add(proof.ConfigStamp) // all its backends will be newer
 		p.shared.Strict.Store(s.settings.Load().of(key.alias, key.user).Isolation == strictIsolation)
-		p.Pool = c.pools.Add(key.alias, key.user, p, s.settings.Load().of(key.alias, key.user).forPool(), s.isPaused(key.alias))
+		p.Pool = c.pools.Add(key.alias, key.user, p, s.settings.Load().of(key.alias, key.user), s.isPaused(key.alias))
 		d.mu.Lock()
 		d.pools[key] = p
 		d.mu.Unlock()

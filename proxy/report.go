@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"crypto/tls"
 	"maps"
-	"math"
 	"net"
 	"slices"
 	"sync/atomic"
@@ -81,12 +80,12 @@ func (s *Server) names(pools []report.Pool) (list []report.Name) {
 	known = slices.DeleteFunc(slices.AppendSeq(known, maps.Keys(s.paused)), func(name string) bool { return name == "" })
 	names, servers, clients := usage(pools, func(p report.Pool) string { return p.Database }, known)
 	for _, name := range names {
-		own := settings.Databases[name].over(settings.Pool)
-		sizes := own.forPool()
+		own := settings.Databases[name].Over(settings.Pool).InForce()
 		list = append(list, report.Name{
 			Cluster: s.clusterOf(settings, name).Name,
-			Name:    name, Database: settings.resolve(name), Mode: own.Mode, Size: sizes.Size, MinSize: sizes.MinSize, ReserveSize: sizes.ReserveSize,
-			MaxServers: zeroIfUnlimited(own.MaxDatabaseBackends), Servers: servers[name], Clients: clients[name], Paused: s.isPaused(name), Disabled: s.isDisabled(name),
+			Name:    name, Database: settings.resolve(name), Mode: own.Mode, Size: own.Size, MinSize: own.MinSize, ReserveSize: own.ReserveSize,
+			MaxServers: own.MaxDatabaseBackends, Servers: servers[name], Clients: clients[name],
+			Paused: s.isPaused(name), Disabled: s.isDisabled(name),
 		})
 	}
 	return list
@@ -99,17 +98,10 @@ func (s *Server) users(pools []report.Pool) (list []report.User) {
 		own := settings.Roles[name]
 		list = append(list, report.User{
 			Name: name, Mode: own.Mode, Size: own.Size,
-			MaxServers: zeroIfUnlimited(own.over(settings.Pool).MaxRoleBackends), Servers: servers[name], Clients: clients[name],
+			MaxServers: own.Over(settings.Pool).InForce().MaxRoleBackends, Servers: servers[name], Clients: clients[name],
 		})
 	}
 	return list
-}
-
-func zeroIfUnlimited(limit int) int {
-	if limit >= math.MaxInt32 {
-		return 0
-	}
-	return limit
 }
 
 func (d *database) report(r *report.Proxy) {

@@ -178,7 +178,7 @@ func (s *Server) Reload(settings Settings) error {
 	s.buffers.limit.Store(int64(complete.MaxBuffered))
 	for _, p := range s.poolsOf("") {
 		own := complete.of(p.alias, p.user)
-		p.Configure(own.forPool())
+		p.Configure(own)
 		p.shared.Strict.Store(own.Isolation == strictIsolation)
 	}
 	return nil

@@ -9,6 +9,7 @@ import (
 	"testing"
 
 	"github.com/pgherald/pgherald/cmd/internal/config"
+	"github.com/pgherald/pgherald/internal/poolconfig"
 )
 
 func readRepositoryFile(t *testing.T, name string) string {
@@ -51,6 +52,11 @@ func TestTheManualListsEverySettingWithItsDefault(t *testing.T) {
 	}
 
 	_, overrides, _ := strings.Cut(manual, "## Overrides")
+	for _, table := range []string{poolconfig.Databases, poolconfig.Roles} {
+		for key := range poolconfig.Keys(table) {
+			wantText(t, overrides, "`"+key+"`")
+		}
+	}
 	for _, field := range reflect.VisibleFields(reflect.TypeFor[databaseOverride]()) {
 		if key := field.Tag.Get("toml"); key != "" {
 			wantText(t, overrides, "`"+key+"`")

@@ -27,7 +27,7 @@ func (c *doctorCommand) Run(ctx context.Context, log *slog.Logger, invoked *invo
 	}
 	failures := doctor.Examine(ctx, os.Stdout, doctor.Subject{
 		Upstream: s.upstream, Auth: s.auth, AuthMode: c.Auth, ClientTLS: clientTLS,
-		PoolSize: c.PoolSize, MaxClients: c.MaxClients, MaxServerConnections: c.MaxServerConnections,
+		PoolSize: c.Pool.Size, MaxClients: c.MaxClients, MaxServerConnections: c.MaxServerConnections,
 		JobScheduler: c.JobScheduler, Trust: s.trust, Relays: s.relays,
 		Remote: slices.ContainsFunc(s.ports.clientAddrs, isRemote),
 	})

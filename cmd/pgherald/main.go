@@ -64,6 +64,7 @@ func parse(args []string) (*invocation, error) {
 	var err error
 	invoked.parsed, err = config.Parse(&invoked.commandLine, args, append([]kong.Option{
 		kong.Name("pgherald"),
+		proxyDefaults(),
 		kong.Description("A Postgres pooler through which LISTEN/NOTIFY keeps working."),
 		kong.ConfigureHelp(kong.HelpOptions{Compact: true, NoExpandSubcommands: true}),
 	}, subcommands...)...)

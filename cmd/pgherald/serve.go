@@ -6,6 +6,7 @@ import (
 	"time"
 
 	"github.com/pgherald/pgherald/cmd/internal/config"
+	"github.com/pgherald/pgherald/internal/poolconfig"
 	"github.com/pgherald/pgherald/jobqueue/outbox"
 )
 
@@ -38,31 +39,19 @@ type serveCommand struct {
 	ClientTLSCAFile       string        `group:"Security" reload:"" name:"client-tls-ca-file" placeholder:"FILE" help:"The authorities that vouch for clients' certificates, in PEM."`
 	ClientTLSSslmode      string        `group:"Security" reload:"" default:"allow" enum:"allow,require,verify-ca,verify-full" help:"Whether TCP clients must use TLS, or have a certificate too: ${enum}."`
 
-	PoolMode               string        `group:"Pools" reload:"" default:"transaction" enum:"transaction,session" help:"How long a client keeps a backend: ${enum}."`
-	Isolation              string        `group:"Pools" reload:"" default:"strict" enum:"strict,standard" help:"Whether a backend is scrubbed whenever it changes client, or only after code that may be harmful: ${enum}."`
-	PoolSize               int           `group:"Pools" reload:"" default:"20" min:"1" help:"The most backends of one database and role."`
-	MinPoolSize            int           `group:"Pools" reload:"" default:"0" min:"0" help:"The backends kept open in a pool that has clients."`
-	ReservePoolSize        int           `group:"Pools" reload:"" default:"0" min:"0" help:"The backends that a pool may add when a client has waited for --reserve-pool-timeout."`
-	ReservePoolTimeout     time.Duration `group:"Pools" reload:"" default:"5s" min:"0" help:"How long a client waits before the reserve is used. 0 is never."`
-	MaxUserConnections     int           `group:"Pools" reload:"" default:"0" min:"0" help:"The most pooled backends of one role. 0 is no limit."`
-	MaxDBConnections       int           `group:"Pools" reload:"" default:"0" min:"0" help:"The most pooled backends of one database. 0 is no limit."`
-	QueryWaitTimeout       time.Duration `group:"Pools" reload:"" default:"30s" min:"0" help:"How long a client waits for a backend. 0 is no limit."`
-	ServerIdleTimeout      time.Duration `group:"Pools" reload:"" default:"5m" min:"0" help:"Close a backend that was unused for so long. 0 is never."`
-	ServerLifetime         time.Duration `group:"Pools" reload:"" default:"1h" min:"0" help:"Close a backend of this age when it is next idle. 0 is never."`
-	IdleTransactionTimeout time.Duration `group:"Pools" reload:"" default:"0" min:"0" help:"Close a client that is idle in a transaction for so long. 0 is never."`
-	MaxPreparedStatements  int           `group:"Pools" reload:"" default:"500" min:"1" help:"The most statements kept prepared on one backend."`
-	CacheUnnamedStatements bool          `group:"Pools" reload:"" help:"Run unnamed statements that repeat as prepared ones, which permits generic plans."`
+	Pool poolconfig.Settings `embed:""`
 
-	MaxClients               int           `group:"Limits" reload:"" default:"20000" min:"1" help:"The most client connections."`
-	MaxUserClientConnections int           `group:"Limits" reload:"" default:"0" min:"0" help:"The most client connections of one role. 0 is no limit."`
-	MaxDBClientConnections   int           `group:"Limits" reload:"" default:"0" min:"0" help:"The most client connections to one database. 0 is no limit."`
-	MaxTotalBuffer           config.Bytes  `group:"Limits" reload:"" default:"128MiB" min:"1MiB" help:"The most queries and results buffered for all clients, beyond which they are slowed."`
-	ClientLoginTimeout       time.Duration `group:"Limits" reload:"" default:"30s" min:"0" help:"How long a login may take. 0 is no limit."`
-	MaxClientChannels        int           `group:"Limits" reload:"" default:"10000" min:"1" help:"The most channels that one client listens on."`
-	MaxClientStatements      int           `group:"Limits" reload:"" default:"10000" min:"1" help:"The most prepared statements of one client."`
-	MaxClientLag             config.Bytes  `group:"Limits" reload:"" default:"8MiB" min:"16KiB" help:"The most notifications queued for one client."`
-	MaxTotalLag              config.Bytes  `group:"Limits" reload:"" default:"256MiB" min:"16KiB" help:"The most notifications queued for all clients."`
-	OnLoss                   string        `group:"Limits" reload:"" default:"close" enum:"close,warn" help:"What happens to a client that has lost notifications: ${enum}."`
+	MaxPreparedStatements  int  `group:"Pools" reload:"" default:"${max_prepared_statements}" min:"1" help:"The most statements kept prepared on one backend."`
+	CacheUnnamedStatements bool `group:"Pools" reload:"" help:"Run unnamed statements that repeat as prepared ones, which permits generic plans."`
+
+	MaxClients          int           `group:"Limits" reload:"" default:"${max_clients}" min:"1" help:"The most client connections."`
+	MaxTotalBuffer      config.Bytes  `group:"Limits" reload:"" default:"${max_total_buffer}" min:"1MiB" help:"The most queries and results buffered for all clients, beyond which they are slowed."`
+	ClientLoginTimeout  time.Duration `group:"Limits" reload:"" default:"${client_login_timeout}" min:"0" help:"How long a login may take. 0 is no limit."`
+	MaxClientChannels   int           `group:"Limits" reload:"" default:"${max_client_channels}" min:"1" help:"The most channels that one client listens on."`
+	MaxClientStatements int           `group:"Limits" reload:"" default:"${max_client_statements}" min:"1" help:"The most prepared statements of one client."`
+	MaxClientLag        config.Bytes  `group:"Limits" reload:"" default:"8MiB" min:"16KiB" help:"The most notifications queued for one client."`
+	MaxTotalLag         config.Bytes  `group:"Limits" reload:"" default:"256MiB" min:"16KiB" help:"The most notifications queued for all clients."`
+	OnLoss              string        `group:"Limits" reload:"" default:"close" enum:"close,warn" help:"What happens to a client that has lost notifications: ${enum}."`
 
 	HTTPListen   string `group:"Monitoring" placeholder:"ADDR" help:"Serve the web console, /metrics, /healthz and /readyz here."`
 	HTTPPassword string `group:"Monitoring" reload:"" secret:"" placeholder:"TEXT" help:"The password of the web console and /metrics. Without one they are served on loopback only."`
@@ -80,30 +69,13 @@ type serveCommand struct {
 	Relays    []outbox.Config             `kong:"-" toml:"relay"`
 }
 
-// poolOverride has pointers, because 0 is a value that overrides.
-type poolOverride struct {
-	PoolMode               *string        `toml:"pool_mode" enum:"transaction,session"`
-	Isolation              *string        `toml:"isolation" enum:"strict,standard"`
-	PoolSize               *int           `toml:"pool_size" min:"1"`
-	MinPoolSize            *int           `toml:"min_pool_size" min:"0"`
-	ReservePoolSize        *int           `toml:"reserve_pool_size" min:"0"`
-	QueryWaitTimeout       *time.Duration `toml:"query_wait_timeout" min:"0"`
-	ServerIdleTimeout      *time.Duration `toml:"server_idle_timeout" min:"0"`
-	ServerLifetime         *time.Duration `toml:"server_lifetime" min:"0"`
-	IdleTransactionTimeout *time.Duration `toml:"idle_transaction_timeout" min:"0"`
-}
-
 type databaseOverride struct {
-	poolOverride
-	MaxDBConnections       *int   `toml:"max_db_connections" min:"0"`
-	MaxDBClientConnections *int   `toml:"max_db_client_connections" min:"0"`
-	DBName                 string `toml:"dbname"`
+	Pool   poolconfig.Settings `overrides:"databases"`
+	DBName string              `toml:"dbname"`
 }
 
 type roleOverride struct {
-	poolOverride
-	MaxUserConnections       *int `toml:"max_user_connections" min:"0"`
-	MaxUserClientConnections *int `toml:"max_user_client_connections" min:"0"`
+	Pool poolconfig.Settings `overrides:"roles"`
 }
 
 func (c *serveCommand) Run(ctx context.Context, log *slog.Logger, invoked *invocation) error {

@@ -1,41 +1,43 @@
 package main
 
 import (
+	"cmp"
 	"crypto/tls"
 	"crypto/x509"
 	"errors"
 	"fmt"
 	"log/slog"
-	"math"
 	"net"
 	"net/netip"
 	"os"
+	"strconv"
 	"strings"
-	"time"
 
+	"github.com/alecthomas/kong"
+
+	"github.com/pgherald/pgherald/cmd/internal/config"
 	"github.com/pgherald/pgherald/internal/auth"
+	"github.com/pgherald/pgherald/internal/poolconfig"
 	"github.com/pgherald/pgherald/internal/upstream"
 	"github.com/pgherald/pgherald/proxy"
 )
 
-// To users 0 means no limit, and to the proxy it means the default; these stand in.
-const (
-	forever   = 100 * 365 * 24 * time.Hour
-	unlimited = math.MaxInt32
-)
+// proxyDefaults are the defaults of the flags that the proxy's Go API has too.
+func proxyDefaults() kong.Vars {
+	defaults := proxy.Defaults()
+	return kong.Vars{
+		"max_clients":             strconv.Itoa(defaults.MaxClients),
+		"max_client_channels":     strconv.Itoa(defaults.MaxChannels),
+		"max_client_statements":   strconv.Itoa(defaults.MaxStatements),
+		"max_prepared_statements": strconv.Itoa(defaults.StatementCache),
+		"max_total_buffer":        config.Bytes(defaults.MaxBuffered).String(),
+		"client_login_timeout":    defaults.LoginTimeout.String(),
+	}
+}
 
 func (c *serveCommand) proxySettings() (proxy.Settings, error) {
 	settings := proxy.Settings{
-		Pool: proxy.PoolSettings{
-			Mode: c.PoolMode, Isolation: c.Isolation, Size: c.PoolSize, MaxDatabaseBackends: c.MaxDBConnections, MaxRoleBackends: c.MaxUserConnections,
-			MaxRoleClients: c.MaxUserClientConnections, MaxDatabaseClients: c.MaxDBClientConnections,
-			MinSize: c.MinPoolSize, ReserveSize: c.ReservePoolSize,
-			ReserveTimeout:           limit(&c.ReservePoolTimeout, forever),
-			WaitTimeout:              limit(&c.QueryWaitTimeout, forever),
-			IdleTimeout:              limit(&c.ServerIdleTimeout, forever),
-			Lifetime:                 limit(&c.ServerLifetime, forever),
-			IdleInTransactionTimeout: c.IdleTransactionTimeout,
-		},
+		Pool:      poolconfig.FromFlags(c.Pool),
 		Databases: map[string]proxy.PoolSettings{}, Roles: map[string]proxy.PoolSettings{}, Aliases: map[string]string{},
 
 		ConsoleAlias: c.ConsoleAlias, MaxServerConnections: c.MaxServerConnections, ApplicationNameAddHost: c.ApplicationNameAddHost,
@@ -47,23 +49,18 @@ func (c *serveCommand) proxySettings() (proxy.Settings, error) {
 		MaxChannels:            c.MaxClientChannels,
 		MaxStatements:          c.MaxClientStatements,
 		StatementCache:         c.MaxPreparedStatements,
-		LoginTimeout:           limit(&c.ClientLoginTimeout, forever),
+		LoginTimeout:           cmp.Or(c.ClientLoginTimeout, poolconfig.Forever),
 		CacheUnnamedStatements: c.CacheUnnamedStatements,
 		WarnOnLoss:             c.OnLoss == "warn",
 	}
 	for name, override := range c.Databases {
-		pool := override.poolSettings()
-		pool.MaxDatabaseBackends = limit(override.MaxDBConnections, unlimited)
-		pool.MaxDatabaseClients = limit(override.MaxDBClientConnections, unlimited)
-		if settings.Databases[name] = pool; override.DBName != "" {
+		settings.Databases[name] = override.Pool
+		if override.DBName != "" {
 			settings.Aliases[name] = override.DBName
 		}
 	}
 	for name, override := range c.Roles {
-		pool := override.poolSettings()
-		pool.MaxRoleBackends = limit(override.MaxUserConnections, unlimited)
-		pool.MaxRoleClients = limit(override.MaxUserClientConnections, unlimited)
-		settings.Roles[name] = pool
+		settings.Roles[name] = override.Pool
 	}
 	for _, text := range c.ProxyProtocolNetworks {
 		network, err := netip.ParsePrefix(strings.TrimSpace(text))
@@ -75,28 +72,6 @@ func (c *serveCommand) proxySettings() (proxy.Settings, error) {
 	var err error
 	settings.TLS, err = c.clientTLS()
 	return settings, err
-}
-
-func (o poolOverride) poolSettings() proxy.PoolSettings {
-	return proxy.PoolSettings{
-		Mode: limit(o.PoolMode, ""), Size: limit(o.PoolSize, unlimited), MinSize: limit(o.MinPoolSize, -1), ReserveSize: limit(o.ReservePoolSize, -1),
-		Isolation:                limit(o.Isolation, ""),
-		WaitTimeout:              limit(o.QueryWaitTimeout, forever),
-		IdleTimeout:              limit(o.ServerIdleTimeout, forever),
-		Lifetime:                 limit(o.ServerLifetime, forever),
-		IdleInTransactionTimeout: limit(o.IdleTransactionTimeout, forever),
-	}
-}
-
-// limit is zero for a setting that is absent, and none for one that is zero.
-func limit[T comparable](setting *T, none T) (zero T) {
-	switch {
-	case setting == nil:
-		return zero
-	case *setting == zero:
-		return none
-	}
-	return *setting
 }
 
 func (c *serveCommand) clientTLS() (*tls.Config, error) {

@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
+	"math"
 	"os"
 	"os/signal"
 	"sync"
@@ -128,7 +129,7 @@ func newServer(invoked *invocation, log *slog.Logger, hubs *fanout.Uplink) (_ *s
 	}
 	s.monitor.Proxy = s.proxy
 	s.jobs.LimitConnections(func() int {
-		return min(s.proxy.MaxServerConnections(""), cmp.Or(s.upstream.Health().Slots, unlimited)) / 3
+		return min(s.proxy.MaxServerConnections(""), cmp.Or(s.upstream.Health().Slots, math.MaxInt)) / 3
 	})
 	return s, nil
 }

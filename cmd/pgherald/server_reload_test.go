@@ -6,10 +6,14 @@ import (
 	"net"
 	"os"
 	"path/filepath"
+	"slices"
 	"strings"
 	"syscall"
 	"testing"
+	"time"
 
+	"github.com/pgherald/pgherald/cmd/internal/config"
+	"github.com/pgherald/pgherald/internal/poolconfig"
 	"github.com/pgherald/pgherald/internal/testkit/pgtest"
 	"github.com/pgherald/pgherald/internal/testkit/testcert"
 )
@@ -142,13 +146,29 @@ func TestAReloadCannotTurnOnRemoteTrust(t *testing.T) {
 
 func TestZeroMeansNoLimit(t *testing.T) {
 	invoked, err := parse([]string{"serve", "--upstream", "host=unused", "--server-lifetime", "0", "--max-db-connections", "2",
+		"--idle-transaction-timeout", "1m",
 		"--config", configFile(t, "[databases.a]\nmax_db_connections = 0\nidle_transaction_timeout = 0\n[databases.b]")})
 	if err != nil {
 		t.Fatal(err)
 	}
 	got, err := invoked.serverSettings().proxySettings()
-	if a, b := got.Databases["a"], got.Databases["b"]; err != nil || got.Pool.Lifetime != forever ||
-		a.MaxDatabaseBackends != unlimited || a.IdleInTransactionTimeout != forever || b.MaxDatabaseBackends != 0 || b.Size != 0 {
-		t.Fatalf("got %+v, %v", got, err)
+	a, b := got.Databases["a"].Over(got.Pool), got.Databases["b"].Over(got.Pool)
+	a, b = a.Over(poolconfig.Defaults()).InForce(), b.Over(poolconfig.Defaults()).InForce()
+	if err != nil || b.Lifetime != poolconfig.Forever || a.MaxDatabaseBackends != 0 || a.IdleInTransactionTimeout != 0 ||
+		b.MaxDatabaseBackends != 2 || b.IdleInTransactionTimeout != time.Minute || b.Size != 20 {
+		t.Fatalf("got %+v and %+v, %v", a, b, err)
+	}
+	shown := config.Setting{Key: "databases.a.idle_transaction_timeout", Value: "0", Reloadable: true}
+	if list := config.Settings(invoked.parsed); !slices.Contains(list, shown) {
+		t.Errorf("no %v in %v", shown, list)
+	}
+}
+
+func TestATableRefusesTheOtherKindsLimit(t *testing.T) {
+	for _, content := range []string{"[databases.a]\nmax_user_connections = 1", "[roles.a]\nmax_db_client_connections = 1"} {
+		_, err := parse([]string{"serve", "--upstream=", "--config", configFile(t, content)})
+		if err == nil || !strings.Contains(err.Error(), "unknown key") {
+			t.Errorf("%q: got %v", content, err)
+		}
 	}
 }

@@ -1,11 +1,13 @@
 package main
 
 import (
+	"cmp"
 	"context"
 	"os"
 	"time"
 
 	"github.com/pgherald/pgherald/cmd/internal/admin"
+	"github.com/pgherald/pgherald/internal/poolconfig"
 )
 
 // lastTransactions is how long transactions may go on when clients have been waited for until drain_timeout.
@@ -26,7 +28,7 @@ func (s *server) requestShutdown(how admin.Shutdown) {
 }
 
 func (s *server) drain(ctx context.Context, waitForClients bool) {
-	timeout := limit(&s.current.Load().DrainTimeout, forever)
+	timeout := cmp.Or(s.current.Load().DrainTimeout, poolconfig.Forever)
 	s.log.Info("draining; a second signal stops at once", "clients", s.proxy.Report().Clients)
 	notifySystemd(s.log, "STOPPING=1")
 	if waitForClients {

@@ -10,6 +10,8 @@ import (
 	"strconv"
 	"strings"
 	"time"
+
+	"github.com/pgherald/pgherald/internal/poolconfig"
 )
 
 // rules are what a field's tags demand of its value.
@@ -66,18 +68,37 @@ func (f *file) decodeTable(at place, value any, target reflect.Value) {
 	fields := taggedFields(target.Type())
 	for key, item := range table {
 		if field, known := fields[key]; known {
-			f.decode(at.key(key), item, target.FieldByIndex(field.Index), rules{field.Tag.Get("enum"), field.Tag.Get("min")})
+			f.decodeField(at.key(key), item, target.FieldByIndex(field.Index), field)
 		} else {
 			f.unknownKey(at.key(key), slices.Collect(maps.Keys(fields)))
 		}
 	}
 }
 
-func taggedFields(structure reflect.Type) map[string]reflect.StructField {
-	fields := map[string]reflect.StructField{}
+func (f *file) decodeField(at place, value any, target reflect.Value, field tableField) {
+	f.decode(at, value, target, rules{field.Tag.Get("enum"), field.Tag.Get("min")})
+	if field.overrides && target.CanInt() && target.IsZero() {
+		target.SetInt(poolconfig.None)
+	}
+}
+
+// tableField is where a key of a table is stored.
+type tableField struct {
+	reflect.StructField
+	overrides bool // it is a pool's setting, whose 0 is stored as poolconfig.None
+}
+
+func taggedFields(structure reflect.Type) map[string]tableField {
+	fields := map[string]tableField{}
 	for _, field := range reflect.VisibleFields(structure) {
 		if key, _, _ := strings.Cut(field.Tag.Get("toml"), ","); key != "" && key != "-" {
-			fields[key] = field
+			fields[key] = tableField{StructField: field}
+		}
+		if table := field.Tag.Get("overrides"); table != "" {
+			for key, setting := range poolconfig.Keys(table) {
+				setting.Index = slices.Concat(field.Index, setting.Index)
+				fields[key] = tableField{StructField: setting, overrides: true}
+			}
 		}
 	}
 	return fields

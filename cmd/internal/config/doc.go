@@ -8,6 +8,7 @@
 // Besides kong's own tags, a field may carry:
 //
 //	kong:"-" toml:"name"   a table of the file, which has no flag
+//	overrides:"roles"      in a table, a poolconfig.Settings: the keys that this kind of table may override
 //	min:"1"                the least value of a number or a duration
 //	reload:""              a running server takes a new value
 //	secret:""              the value is never shown

@@ -8,6 +8,8 @@ import (
 	"time"
 
 	"github.com/alecthomas/kong"
+
+	"github.com/pgherald/pgherald/internal/poolconfig"
 )
 
 // Setting is one value in force.
@@ -40,7 +42,11 @@ func appendTable(settings []Setting, at place, value reflect.Value, inherited Se
 			_, reloadable := field.Tag.Lookup("reload")
 			_, secret := field.Tag.Lookup("secret")
 			tags := Setting{Reloadable: inherited.Reloadable || reloadable, Secret: inherited.Secret || secret}
-			settings = appendTable(settings, at.key(key), value.FieldByIndex(field.Index), tags)
+			item := value.FieldByIndex(field.Index)
+			if field.overrides && item.CanInt() && item.Int() == poolconfig.None {
+				item = reflect.ValueOf("0")
+			}
+			settings = appendTable(settings, at.key(key), item, tags)
 		}
 	case value.Kind() == reflect.Map:
 		for key, item := range value.Seq2() {

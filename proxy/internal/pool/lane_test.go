@@ -52,8 +52,8 @@ func TestEachLimitKeepsAPlaceForTheLane(t *testing.T) {
 		settings Settings
 	}{
 		"budget":   {most + spare, Settings{Size: 20}},
-		"database": {0, Settings{Size: 20, MaxOfDatabase: most}},
-		"role":     {0, Settings{Size: 20, MaxOfUser: most}},
+		"database": {0, Settings{Size: 20, MaxDatabaseBackends: most}},
+		"role":     {0, Settings{Size: 20, MaxRoleBackends: most}},
 	} {
 		t.Run(name, func(t *testing.T) {
 			s := newServer(t)

@@ -4,21 +4,12 @@ import (
 	"context"
 	"slices"
 	"time"
+
+	"github.com/pgherald/pgherald/internal/poolconfig"
 )
 
-// Settings govern one pool. A limit of 0 is none.
-type Settings struct {
-	Size int
-	// MinSize is kept open while the pool has clients, as far as that displaces nothing.
-	MinSize int
-	// ReserveSize is added to Size while a client has waited for ReserveTimeout.
-	ReserveSize    int
-	ReserveTimeout time.Duration
-	// MaxOfDatabase and MaxOfUser must be the same for all pools that share them.
-	MaxOfDatabase, MaxOfUser int
-
-	WaitTimeout, IdleTimeout, Lifetime time.Duration
-}
+// Settings govern one pool, as InForce returns them. Pools that share a database or a role must agree on its limit.
+type Settings = poolconfig.Settings
 
 // Source is where a pool's backends come from.
 type Source interface {
@@ -242,7 +233,7 @@ func (p *Pool) configure(settings Settings) {
 	if p.main != nil {
 		settings.Size, settings.MinSize, settings.ReserveSize = laneSize, 0, 0
 	}
-	p.settings, p.limits[ofDatabase].max, p.limits[ofUser].max = settings, settings.MaxOfDatabase, settings.MaxOfUser
+	p.settings, p.limits[ofDatabase].max, p.limits[ofUser].max = settings, settings.MaxDatabaseBackends, settings.MaxRoleBackends
 }
 
 // update makes a change, and then all that follows from it.

@@ -226,8 +226,8 @@ func TestPoolsMakeWayUnderASharedLimit(t *testing.T) {
 		settings       Settings
 		refuse         func(int) error
 	}{
-		"database":            {"db", "second", Settings{Size: 2, MaxOfDatabase: 2}, nil},
-		"role":                {"second", "role", Settings{Size: 2, MaxOfUser: 2}, nil},
+		"database":            {"db", "second", Settings{Size: 2, MaxDatabaseBackends: 2}, nil},
+		"role":                {"second", "role", Settings{Size: 2, MaxRoleBackends: 2}, nil},
 		"Postgres's database": {"db", "second", Settings{Size: 2}, tooMany("CheckMyDatabase")},
 		"Postgres's role":     {"second", "role", Settings{Size: 2}, tooMany("InitializeSessionUserId")},
 		"max_connections":     {"second", "second", Settings{Size: 2}, tooMany("InitProcess")},
@@ -265,7 +265,7 @@ func TestCrowdsAreServedWithinTheLimits(t *testing.T) {
 	var crowd sync.WaitGroup
 	var pools []*Pool
 	for i, role := range []string{"a", "b", "c", "d", "e"} {
-		p := s.pool("db", role, Settings{Size: 3, MaxOfDatabase: 4})
+		p := s.pool("db", role, Settings{Size: 3, MaxDatabaseBackends: 4})
 		pools = append(pools, p)
 		for j := range 4 {
 			u, random := newUser(t, p), rand.New(rand.NewPCG(uint64(i), uint64(j)))
