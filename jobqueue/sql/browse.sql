@@ -116,23 +116,32 @@ BEGIN
 END $$;
 
 -- _sight_jobs returns the jobs that match a filter of find_jobs and have one of the statuses, as _change_job wants them.
--- The status 'scheduled' picks the pending jobs that wait for a time.
+-- The status 'scheduled' picks the pending jobs that wait for a time. n bounds each status to its newest, unless it is NULL.
 CREATE OR REPLACE FUNCTION pgherald._sight_jobs(statuses text[], of_queue text, of_status text, of_kind text, of_key text, before bigint,
-    of_tenant text) RETURNS TABLE (id bigint, status text, attempt int, waiters bigint) LANGUAGE plpgsql STABLE AS $$
+    of_tenant text, n int) RETURNS TABLE (id bigint, status text, attempt int, waiters bigint) LANGUAGE plpgsql STABLE AS $$
 #variable_conflict use_column
 DECLARE
     wanted text;
     stored text;
+    ids    bigint[];
 BEGIN
     PERFORM pgherald.find_jobs(status => of_status, n => 0); -- rejects an unknown status
     FOREACH wanted IN ARRAY statuses LOOP
         stored := replace(wanted, 'scheduled', 'pending');
         CONTINUE WHEN stored <> CASE WHEN of_status IN ('blocked', 'suspended') THEN 'pending' ELSE of_status END;
-        RETURN QUERY SELECT job, wanted, coalesce((SELECT attempt FROM pgherald._outcomes WHERE id = job), 0),
+        ids := ARRAY(SELECT pgherald.find_jobs(of_queue, coalesce(of_status, stored), of_kind, of_key, before, n, of_tenant));
+        IF wanted = 'scheduled' THEN
+            -- The view decides, but costs too much to ask about every pending job.
+            ids := ARRAY(SELECT unnest(ids) INTERSECT (
+                SELECT id FROM pgherald._heads WHERE state = 'delayed' AND due > now()
+                UNION ALL SELECT id FROM pgherald._backlog WHERE run_at > now()));
+            ids := ARRAY(SELECT job FROM unnest(ids) job WHERE (
+                SELECT run_at > now() AND awaited_signal IS NULL AND NOT blocked FROM pgherald.jobs WHERE id = job AND status = 'pending'));
+        END IF;
+        RETURN QUERY SELECT job, wanted,
+            CASE WHEN stored IN ('pending', 'in_progress') THEN 0 ELSE (SELECT attempt FROM pgherald._outcomes WHERE id = job) END,
             (SELECT count(*) FROM pgherald._waits WHERE predecessor = job AND must_succeed)
-        FROM pgherald.find_jobs(of_queue, coalesce(of_status, stored), of_kind, of_key, before, NULL, of_tenant) job
-        WHERE wanted <> 'scheduled'
-           OR (SELECT run_at > now() AND awaited_signal IS NULL AND NOT blocked FROM pgherald.jobs WHERE id = job AND status = 'pending');
+        FROM unnest(ids) job;
     END LOOP;
 END $$;
 

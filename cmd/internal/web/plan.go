@@ -95,12 +95,13 @@ func (s *Site) planChange(r *http.Request) (any, error) {
 }
 
 func (a action) plan(ctx context.Context, conn *pgx.Conn, arguments []any) (*plan, error) {
-	order := "DESC"
+	order, newest := "DESC", any(maxPlannedJobs+1)
 	if a.oldestFirst {
-		order = "ASC"
+		order, newest = "ASC", nil
 	}
 	rows, _ := conn.Query(ctx, // rows carries the error
-		"SELECT * FROM pgherald._sight_jobs($1, $2, $3, $4, $5, $6, $7) ORDER BY id "+order+" LIMIT $8", append(arguments, maxPlannedJobs+1)...)
+		"SELECT * FROM pgherald._sight_jobs($1, $2, $3, $4, $5, $6, $7, $8) ORDER BY id "+order+" LIMIT $9",
+		append(arguments, newest, maxPlannedJobs+1)...)
 	jobs, err := pgx.CollectRows(rows, pgx.RowToStructByPos[sighting])
 	if err != nil {
 		return nil, err
