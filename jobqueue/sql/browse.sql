@@ -70,7 +70,8 @@ BEGIN
     ORDER BY ended.status IS DISTINCT FROM 'failed', w.predecessor LIMIT 99;
 END $$;
 
--- _failed_blocker returns a failed job that keeps this one from starting, through any chain of waits and keys. It looks at the nearest 2000.
+-- _failed_blocker returns a failed job that keeps this one from starting, through any chain of waits and keys.
+-- It looks at the nearest 2000.
 CREATE OR REPLACE FUNCTION pgherald._failed_blocker(job bigint) RETURNS bigint LANGUAGE plpgsql STABLE AS $$
 BEGIN
     RETURN (
@@ -79,13 +80,15 @@ BEGIN
         WHERE id <> job AND (SELECT status = 'failed' FROM pgherald._outcomes WHERE id = near.id) LIMIT 1);
 END $$;
 
--- _count_cancelled_with returns how many other jobs are cancelled if these are cancelled or deleted. It mirrors _cancel_waiting.
+-- _count_cancelled_with returns how many other jobs are cancelled if these are cancelled or deleted.
+-- It mirrors _cancel_waiting.
 CREATE OR REPLACE FUNCTION pgherald._count_cancelled_with(ids bigint[]) RETURNS bigint LANGUAGE plpgsql STABLE AS $$
 BEGIN
     RETURN (
         WITH RECURSIVE lost(id, by_failure) AS (
             SELECT id, pgherald._status(id) IN ('failed', 'abandoned') FROM unnest(ids) given(id)
-            WHERE CASE WHEN (SELECT true FROM pgherald._waits WHERE predecessor = given.id LIMIT 1) THEN pgherald._status(id) <> 'completed' END
+            WHERE CASE WHEN (SELECT true FROM pgherald._waits WHERE predecessor = given.id LIMIT 1)
+                       THEN pgherald._status(id) <> 'completed' END
             UNION
             SELECT w.id, l.by_failure FROM lost l, LATERAL (
                 SELECT id FROM pgherald._waits
@@ -154,7 +157,8 @@ DECLARE
 BEGIN
     -- The lock keeps the job as it is until the change.
     IF seen_status IN ('completed', 'failed', 'cancelled') THEN
-        PERFORM FROM pgherald._outcomes WHERE id = wanted AND status::text = seen_status AND attempt = coalesce(seen_attempt, attempt) FOR UPDATE;
+        PERFORM FROM pgherald._outcomes
+        WHERE id = wanted AND status::text = seen_status AND attempt = coalesce(seen_attempt, attempt) FOR UPDATE;
     ELSIF seen_status = 'in_progress' THEN
         PERFORM FROM pgherald._heads WHERE id = wanted AND state::text = 'running' FOR UPDATE;
     ELSE

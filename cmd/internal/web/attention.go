@@ -120,8 +120,9 @@ func (a *attention) checkPool(p report.Pool, postgresUp bool) {
 		hint = "They wait for Postgres to come back."
 	}
 	database := monitor.Printable(p.Database)
-	a.fail("waiting_clients", fmt.Sprintf("%s for a backend of %s as %s, for up to %v", counted(p.ClientsWaiting, "client waits", "clients wait"),
-		database, monitor.Printable(p.User), p.MaxWait.Round(100*time.Millisecond)), hint).at(database, "")
+	who := counted(p.ClientsWaiting, "client waits", "clients wait")
+	a.fail("waiting_clients", fmt.Sprintf("%s for a backend of %s as %s, for up to %v",
+		who, database, monitor.Printable(p.User), p.MaxWait.Round(100*time.Millisecond)), hint).at(database, "")
 }
 
 func (a *attention) checkClients(clients []report.Client) {
@@ -157,7 +158,7 @@ func (a *attention) checkLag(router fanout.Stats, lagging []fanout.ListenerStats
 		added = a.warn("lag", fmt.Sprintf("A listener is %s behind, most of it on the channel %s", mebibytes(slowest.Lag), channel),
 			fmt.Sprintf("At %s (max_client_lag) it loses notifications.", mebibytes(router.MaxSubscriberBytes)))
 	case router.QueuedBytes >= router.MaxTotalBytes/lagShare:
-		added = a.warn("lag", fmt.Sprintf("Listeners are %s behind in all; the slowest on the channel %s", mebibytes(router.QueuedBytes), channel),
+		added = a.warn("lag", fmt.Sprintf("Listeners are %s behind in all, the slowest on %s", mebibytes(router.QueuedBytes), channel),
 			fmt.Sprintf("At %s (max_total_lag) the slowest lose notifications.", mebibytes(router.MaxTotalBytes)))
 	default:
 		return

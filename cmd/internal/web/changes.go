@@ -35,7 +35,8 @@ var actions = map[string]action{
 // logChange is called whatever the outcome: a request that fails may have done part of its work.
 func (s *Site) logChange(r *http.Request, err error, details ...any) {
 	user, _, _ := r.BasicAuth()
-	details = append([]any{"action", r.PathValue("action"), "database", r.PathValue("database"), "user", user, "addr", r.RemoteAddr}, details...)
+	request := []any{"action", r.PathValue("action"), "database", r.PathValue("database"), "user", user, "addr", r.RemoteAddr}
+	details = append(request, details...)
 	if err != nil {
 		s.Log.Warn("a change from the web console failed", append(details, "error", err)...)
 		return

@@ -132,7 +132,8 @@ func (h *history) measure(m *monitor.Monitor) sample {
 	h.measuring.Lock()
 	defer h.measuring.Unlock()
 	proxy, router := m.Proxy.Report(), m.Router.Stats()
-	now := sample{Time: time.Now(), Clients: proxy.Clients, Received: router.Received, Delivered: router.Delivered, QueuedBytes: router.QueuedBytes}
+	now := sample{Time: time.Now(), Clients: proxy.Clients, QueuedBytes: router.QueuedBytes}
+	now.Received, now.Delivered = router.Received, router.Delivered
 	now.Transactions = h.transactions.advance(proxy.Databases)
 	for _, p := range proxy.Pools {
 		now.Waiting += p.ClientsWaiting

@@ -113,7 +113,8 @@ test("the jobs that a deletion cancels are counted, and listed on the job's page
 test("a change that is cut off says how far it got", async () => {
   const last = Number(await enqueue("cut", 1000));
   // The second request's first transaction commits, and its next one loses the connection.
-  await sql(`CREATE FUNCTION cut() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN PERFORM pg_terminate_backend(pg_backend_pid()); RETURN NEW; END';
+  await sql(`CREATE FUNCTION cut() RETURNS trigger LANGUAGE plpgsql
+    AS 'BEGIN PERFORM pg_terminate_backend(pg_backend_pid()); RETURN NEW; END';
     CREATE TRIGGER cut BEFORE INSERT ON pgherald._outcomes FOR EACH ROW WHEN (NEW.id = ${last - 550}) EXECUTE FUNCTION cut()`);
   await open("jobs/DB?queue=cut");
   await confirm("Cancel all…", "Cancel 1,000 jobs", "Cancelled 500 of 1,000 jobs, and perhaps up to 100 more");

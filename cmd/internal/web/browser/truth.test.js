@@ -191,7 +191,15 @@ test("a frozen pgherald shows in a banner that stays in sight, with the age of t
 });
 
 test("every view says that Postgres has stopped, and what is unknown shows as unknown", async () => {
+  await asClient("patient", "SELECT 1");
   await stage("stop-postgres");
+  await open("");
+  await sees(".attention", "Postgres cannot be reached");
+  const query = outcomeOf(asClient("patient", "SELECT now()"));
+  await sees(".attention", "1 client waits", "They wait for Postgres to come back");
+  assert.doesNotMatch(await page.locator("main").innerText(), /pool_size/);
+  await stage("hang-up");
+  await query;
   for (const view of ["queues/DB", "jobs/DB", "schedules/DB", "set-aside/DB", "clients", "channels"]) {
     await open(view);
     await sees("#stale", "Postgres cannot be reached");
@@ -202,7 +210,6 @@ test("every view says that Postgres has stopped, and what is unknown shows as un
   await sees(".figures div", "NOTIFY queue", "unknown");
   await sees(chart("Jobs"), "ready unknown");
   assert.doesNotMatch(await chart("Jobs").locator("path").first().getAttribute("d"), /[ML]1\.0000,/);
-  assert.doesNotMatch(await page.locator("main").innerText(), /pool_size/);
   await fitsBothWidths("overview-without-postgres");
 });
 

@@ -70,7 +70,7 @@ function scopeOf(database, filter) {
   return `In ${database}${terms.length > 0 ? `, with ${terms.join(", ")}` : ""}:`;
 }
 
-/** @type {(scope: string, action: Action, plan: Plan, scheduled: Plan|null) => Promise<string[]|null>} returns the jobs that were confirmed */
+/** @type {(scope: string, action: Action, plan: Plan, scheduled: Plan|null) => Promise<string[]|null>} the jobs that were confirmed */
 async function confirmPlan(scope, action, plan, scheduled) {
   const later = scheduled?.seen ?? [];
   /** @type {(total: number) => string} */

@@ -10,6 +10,7 @@ import { address, currentRoute } from "./route.js";
  * @typedef {{id: number, queue: string, kind: string, key: string|null, tenant: string|null, status: string, blocked: boolean,
  *   awaited_signal: string|null, attempt: number, attempts_left: number, priority: number, created_at: string, run_at: string,
  *   started_at: string|null, finished_at: string|null}} Job
+ * @typedef {import("./dom.js").Child} Child
  * @typedef {Job & {args_preview: string, last_error: string|null}} ListedJob
  * @typedef {{queue?: string, status?: string, kind?: string, key?: string, tenant?: string}} Filter
  */
@@ -46,7 +47,7 @@ function idSearch(database) {
   return h("form", { class: "find", onsubmit }, h("input", attributes), h("button", {}, "Open"));
 }
 
-/** @type {(job: Job) => import("./dom.js").Child[]} */
+/** @type {(job: Job) => Child[]} */
 function lastEvent({ status, run_at, started_at, finished_at, awaited_signal }) {
   if (awaited_signal !== null) return ["awaits a signal"];
   if (status === "pending") return ["due ", when(run_at)];
@@ -65,7 +66,7 @@ export async function jobsView(route) {
   ]);
   /** @type {(change: Filter) => string} */
   const narrowed = (change) => address(["jobs", database], { ...filter, ...change });
-  /** @type {(of: (import("./queues.js").Status|import("./queues.js").Hold)[]) => import("./dom.js").Child} counts are by queue only */
+  /** @type {(of: (import("./queues.js").Status|import("./queues.js").Hold)[]) => Child} counts are by queue only */
   const total = (of) =>
     !kind &&
     !key &&

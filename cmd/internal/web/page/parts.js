@@ -63,7 +63,10 @@ export const tabs = (name, choices) =>
 /** @type {(form: HTMLFormElement) => Record<string, string>} */
 const valuesOf = (form) => Object.fromEntries([...new FormData(form)].map(([name, value]) => [name, String(value)]));
 
-/** @type {(...fields: Child[]) => HTMLElement} keeps the address in step with its fields, so that they never show a filter that is not in force */
+/**
+ * filterForm keeps the address in step with its fields, so that they never show a filter that is not in force.
+ * @type {(...fields: Child[]) => HTMLElement}
+ */
 export function filterForm(...fields) {
   /** @type {(event: Event) => void} */
   const oninput = (event) => refilter(valuesOf(/** @type {HTMLFormElement} */ (event.currentTarget)));
