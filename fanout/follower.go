@@ -25,8 +25,9 @@ const (
 // Databases is how a Router's gRPC calls and event streams reach a database. Without
 // it they read no history, and take names and payloads in the database's encoding.
 type Databases struct {
-	// Resolve turns the name that a client would connect to into the one that Source and the other fields take.
-	Resolve func(name string) string
+	// Resolve turns the name that a client would connect to into the Router of its cluster,
+	// and the name that the Source and the other fields of that Router take.
+	Resolve func(name string) (*Router, string)
 	// Connect returns a configuration of the caller's own.
 	Connect func(database string) *pgx.ConnConfig
 	// ConnectHistory is Connect for the connections that run the schema pgherald, which it may refuse.
@@ -64,10 +65,10 @@ type follower struct {
 
 // follow does no I/O. Wake is called as for Router.Subscribe.
 func (r *Router) follow(wanted subscription, wake func()) *follower {
-	f := &follower{router: r, database: wanted.database, sink: wanted.sink, plain: wanted.plain, converts: r.reach != nil}
 	if r.reach != nil {
-		f.database = r.reach.Resolve(wanted.database)
+		r, wanted.database = r.reach.Resolve(wanted.database)
 	}
+	f := &follower{router: r, database: wanted.database, sink: wanted.sink, plain: wanted.plain, converts: r.reach != nil}
 	for _, name := range wanted.channels {
 		if _, isPublished := wanted.start.Positions[name]; !isPublished {
 			f.plainNames = append(f.plainNames, name)

@@ -62,7 +62,7 @@ func FuzzGatewayRequests(f *testing.F) {
 		source := make(feed)
 		r := startRouter(t, source.source, Options{})
 		h := NewHub(r, HubOptions{ReplayBytes: 1})
-		s, err := h.newSession("db", "fuzz")
+		s, err := h.newSession(h.clusters[""], "db", "fuzz")
 		if err != nil {
 			t.Fatal(err)
 		}

@@ -55,6 +55,8 @@ type HubOptions struct {
 	Signal SignalFunc
 	// Cluster, if set, is told to gateways, which refuse a hub on another than their own.
 	Cluster Cluster
+	// Others are the clusters beside the default one, by the names that gateways give in UplinkOptions.ClusterName.
+	Others map[string]HubCluster
 	// Healthy, if set, gives the verdict of health checks. It must do no I/O.
 	Healthy func() bool
 }
@@ -63,7 +65,7 @@ type HubOptions struct {
 type Hub struct {
 	router   *Router
 	options  HubOptions
-	cancels  cancelExchange
+	clusters map[string]*hubCluster
 	buffered atomic.Int64 // bytes in the replay buffers
 	streams  atomic.Int64
 	stopping chan struct{}
@@ -77,11 +79,15 @@ type Hub struct {
 // NewHub returns a Hub that does nothing until Run is called.
 func NewHub(router *Router, options HubOptions) *Hub {
 	options.ReplayBytes = cmp.Or(options.ReplayBytes, 64<<20)
-	return &Hub{
-		router: router, options: options,
-		cancels:  cancelExchange{watchers: map[*watcher]struct{}{}},
+	h := &Hub{
+		router: router, options: options, clusters: map[string]*hubCluster{},
 		stopping: make(chan struct{}), sessions: map[string]*session{},
 	}
+	h.addCluster("", HubCluster{Router: router, Signal: options.Signal, Cluster: options.Cluster})
+	for name, parts := range options.Others {
+		h.addCluster(name, parts)
+	}
+	return h
 }
 
 // CheckAddr says whether Run would refuse a socket on addr. Since a hub reads the
@@ -142,7 +148,7 @@ func (h *Hub) serverOptions() []grpc.ServerOption {
 			if h.streams.Add(1) > maxStreams {
 				return status.Errorf(codes.ResourceExhausted, "the hub already serves %d streams", maxStreams)
 			}
-			if err := h.options.Cluster.tell(stream); err != nil {
+			if err := h.tellCluster(stream); err != nil {
 				return err
 			}
 			return handle(service, stream)
@@ -187,7 +193,8 @@ func (h *Hub) endSessions() {
 // GatewayStats are the state of one gateway's session for one database.
 type GatewayStats struct {
 	Name, Addr, Database string
-	Connected            bool // false while the hub waits for it to resume
+	Cluster              string // empty for the default one
+	Connected            bool   // false while the hub waits for it to resume
 	ConnectTime          time.Time
 	Channels             int
 	Notifications        uint64 // passed on to it
@@ -200,7 +207,9 @@ type GatewayStats struct {
 func (h *Hub) Gateways() []GatewayStats {
 	var list []GatewayStats
 	for _, s := range h.allSessions() {
-		list = append(list, s.stats())
+		stats := s.stats()
+		stats.Cluster = s.cluster.name
+		list = append(list, stats)
 	}
 	slices.SortFunc(list, func(a, b GatewayStats) int {
 		return cmp.Or(cmp.Compare(a.Name, b.Name), cmp.Compare(a.Database, b.Database))

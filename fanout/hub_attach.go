@@ -31,7 +31,7 @@ func (h hubService) Attach(stream pgheraldv1.Hub_AttachServer) error {
 	}
 	ctx, end := context.WithCancelCause(stream.Context())
 	defer end(nil)
-	s, err := h.sessionFor(first.GetOpen())
+	s, err := h.sessionFor(ctx, first.GetOpen())
 	if err != nil {
 		return err
 	}
@@ -51,17 +51,21 @@ func (h hubService) Attach(stream pgheraldv1.Hub_AttachServer) error {
 	return context.Cause(ctx)
 }
 
-func (h *Hub) sessionFor(open *pgheraldv1.Open) (*session, error) {
+func (h *Hub) sessionFor(ctx context.Context, open *pgheraldv1.Open) (*session, error) {
+	c, err := h.clusterOf(ctx)
+	if err != nil {
+		return nil, err
+	}
 	if open.GetSession() == "" {
 		if err := checkDatabase(string(open.GetDatabase())); err != nil {
 			return nil, err
 		}
-		return h.newSession(string(open.GetDatabase()), open.GetGateway())
+		return h.newSession(c, string(open.GetDatabase()), open.GetGateway())
 	}
 	h.mu.Lock()
 	defer h.mu.Unlock()
 	s := h.sessions[open.GetSession()]
-	if s == nil || s.database != string(open.GetDatabase()) {
+	if s == nil || s.cluster != c || s.database != string(open.GetDatabase()) {
 		return nil, status.Error(codes.Aborted, "the hub no longer has this session: it restarted, or the gateway was away too long or fell too far behind")
 	}
 	return s, nil

@@ -7,7 +7,6 @@ import (
 	"time"
 
 	"google.golang.org/grpc/codes"
-	"google.golang.org/grpc/metadata"
 	"google.golang.org/grpc/status"
 
 	"github.com/pgherald/pgherald/fanout/pgheraldv1"
@@ -58,21 +57,32 @@ type offerResult struct {
 // ForwardCancel offers the gateways a cancel key that no client of this process
 // has. It returns true once one of them has passed the request to Postgres.
 func (h *Hub) ForwardCancel(ctx context.Context, key []byte) bool {
-	return h.cancels.offerKey(ctx, key, "")
+	for _, c := range h.clusters { // a key does not tell its cluster
+		if c.cancels.offerKey(ctx, key, "") {
+			return true
+		}
+	}
+	return false
 }
 
-// ForwardSignal is a SignalFunc for the clients of the gateways.
-func (h *Hub) ForwardSignal(ctx context.Context, processID uint32, signal wire.Signal) (role string, found bool) {
-	return h.cancels.offerSignal(ctx, &pgheraldv1.SignalRequest{ProcessId: processID, Signal: uint32(signal)}, "")
+// ForwardSignal returns the SignalFunc for the gateways' clients of a cluster. The default one has no name.
+func (h *Hub) ForwardSignal(cluster string) SignalFunc {
+	return func(ctx context.Context, processID uint32, signal wire.Signal) (role string, found bool) {
+		return h.clusters[cluster].cancels.offerSignal(ctx, &pgheraldv1.SignalRequest{ProcessId: processID, Signal: uint32(signal)}, "")
+	}
 }
 
 func (h hubService) Signal(ctx context.Context, request *pgheraldv1.SignalRequest) (*pgheraldv1.SignalResponse, error) {
 	if request.GetSignal() > uint32(wire.SignalTerminate) {
 		return nil, status.Errorf(codes.InvalidArgument, "there is no signal %d", request.GetSignal())
 	}
-	role, found := h.options.Signal.answer(ctx, request)
+	c, err := h.clusterOf(ctx)
+	if err != nil {
+		return nil, err
+	}
+	role, found := c.Signal.answer(ctx, request)
 	if !found {
-		role, found = h.cancels.offerSignal(ctx, request, instanceOf(ctx))
+		role, found = c.cancels.offerSignal(ctx, request, instanceOf(ctx))
 	}
 	return &pgheraldv1.SignalResponse{Found: found, Role: []byte(role)}, nil
 }
@@ -82,15 +92,23 @@ func (h hubService) Cancel(ctx context.Context, request *pgheraldv1.CancelReques
 	if len(key) <= 4 || len(key) > maxKeySize {
 		return nil, status.Errorf(codes.InvalidArgument, "a cancel key has 5 to %d bytes, not %d", maxKeySize, len(key))
 	}
-	found := h.options.Cancel != nil && h.options.Cancel(ctx, key) || h.cancels.offerKey(ctx, key, instanceOf(ctx))
+	c, err := h.clusterOf(ctx)
+	if err != nil {
+		return nil, err
+	}
+	found := h.options.Cancel != nil && h.options.Cancel(ctx, key) || c.cancels.offerKey(ctx, key, instanceOf(ctx))
 	return &pgheraldv1.CancelResponse{Found: found}, nil
 }
 
 func (h hubService) WatchCancels(stream pgheraldv1.Hub_WatchCancelsServer) error {
+	c, err := h.clusterOf(stream.Context())
+	if err != nil {
+		return err
+	}
 	ctx, end := context.WithCancelCause(stream.Context())
 	defer end(nil)
-	w := h.cancels.join(instanceOf(ctx))
-	defer h.cancels.leave(w)
+	w := c.cancels.join(instanceOf(ctx))
+	defer c.cancels.leave(w)
 	h.helpers.Go(func() { end(w.send(ctx, stream)) })
 	h.helpers.Go(func() {
 		for ctx.Err() == nil {
@@ -99,7 +117,7 @@ func (h hubService) WatchCancels(stream pgheraldv1.Hub_WatchCancelsServer) error
 				end(err)
 				return
 			}
-			h.cancels.answer(w, answer.GetOffer(), offerResult{found: answer.GetFound(), role: string(answer.GetRole())})
+			c.cancels.answer(w, answer.GetOffer(), offerResult{found: answer.GetFound(), role: string(answer.GetRole())})
 		}
 	})
 	select {
@@ -110,12 +128,7 @@ func (h hubService) WatchCancels(stream pgheraldv1.Hub_WatchCancelsServer) error
 	}
 }
 
-func instanceOf(ctx context.Context) string {
-	if values := metadata.ValueFromIncomingContext(ctx, instanceHeader); len(values) > 0 {
-		return values[0]
-	}
-	return ""
-}
+func instanceOf(ctx context.Context) string { return headerOf(ctx, instanceHeader) }
 
 func (w *watcher) send(ctx context.Context, stream pgheraldv1.Hub_WatchCancelsServer) error {
 	heartbeat := time.NewTicker(heartbeatInterval)

@@ -38,6 +38,7 @@ var batchBuffers = sync.Pool{New: func() any { return new([]byte) }}
 // not read, and it overflows like any other.
 type session struct {
 	hub                *Hub
+	cluster            *hubCluster
 	id, database, name string
 	began              time.Time
 
@@ -58,11 +59,11 @@ type session struct {
 	beforeReply   int               // queued bytes that precede reply
 }
 
-func (h *Hub) newSession(database, name string) (*session, error) {
+func (h *Hub) newSession(cluster *hubCluster, database, name string) (*session, error) {
 	if len(name) > maxNameSize {
 		return nil, status.Errorf(codes.InvalidArgument, "a gateway's name may have at most %d bytes", maxNameSize)
 	}
-	s := &session{hub: h, id: rand.Text(), database: database, name: name, began: time.Now()}
+	s := &session{hub: h, cluster: cluster, id: rand.Text(), database: database, name: name, began: time.Now()}
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	h.mu.Lock()
@@ -70,7 +71,7 @@ func (h *Hub) newSession(database, name string) (*session, error) {
 	if len(h.sessions) >= maxStreams {
 		return nil, status.Errorf(codes.ResourceExhausted, "the hub already has %d sessions", maxStreams)
 	}
-	s.subscriber = h.router.Subscribe(database, s.wake)
+	s.subscriber = cluster.Router.Subscribe(database, s.wake)
 	s.subscriber.SetPeer(Peer{Kind: "gateway", Name: name})
 	h.sessions[s.id] = s
 	return s, nil
@@ -95,7 +96,7 @@ func (s *session) attach(a *attachment, addr string, first *pgheraldv1.AttachReq
 	}
 	s.stream, s.addr = a, addr
 	s.streams++
-	s.hub.router.log.Info("gateway attached", "gateway", s.name, "addr", addr, "database", s.database, "resumed", s.streams > 1)
+	s.cluster.Router.log.Info("gateway attached", "gateway", s.name, "addr", addr, "database", s.database, "resumed", s.streams > 1)
 	s.apply(first)
 	return nil
 }
@@ -274,7 +275,7 @@ func (s *session) end(cause error) {
 	s.hub.mu.Lock()
 	delete(s.hub.sessions, s.id)
 	s.hub.mu.Unlock()
-	s.hub.router.log.Info("gateway detached", "gateway", s.name, "database", s.database, "cause", cause)
+	s.cluster.Router.log.Info("gateway detached", "gateway", s.name, "database", s.database, "cause", cause)
 }
 
 func (s *session) stats() GatewayStats {

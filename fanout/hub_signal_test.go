@@ -33,7 +33,7 @@ func TestASignalReachesItsClientOnce(t *testing.T) {
 		startHub(t, r, HubOptions{Signal: owner(firstHub)}),
 		startHub(t, r, HubOptions{Signal: owner(secondHub)}),
 	}
-	forwarders := map[uint32]SignalFunc{firstHub: hubs[1].ForwardSignal}
+	forwarders := map[uint32]SignalFunc{firstHub: hubs[1].ForwardSignal("")}
 	var u *Uplink
 	handlers := map[uint32]SignalFunc{firstGateway: owner(firstGateway), secondGateway: owner(secondGateway), deafGateway: nil}
 	for id, handler := range handlers {

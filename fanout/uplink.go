@@ -48,6 +48,8 @@ type UplinkOptions struct {
 	Name string
 	// Cluster, if set, is that of the gateway's own Postgres. A hub on another is refused.
 	Cluster Cluster
+	// ClusterName is the hubs' name for that cluster, in printable ASCII, or empty for their default one.
+	ClusterName string
 	// Signal gets the signals for process ids that other processes did not know. It needs Run.
 	Signal SignalFunc
 	// Log gets a line when a hub is found or lost. Default slog.Default().
@@ -144,6 +146,9 @@ func isLoopback(addr string) bool {
 
 func (u *Uplink) withHeaders(ctx context.Context) context.Context {
 	headers := metadata.Pairs(instanceHeader, u.instance)
+	if u.options.ClusterName != "" {
+		headers.Set(clusterNameHeader, u.options.ClusterName)
+	}
 	if u.options.Token != "" {
 		headers.Set("authorization", "Bearer "+u.options.Token)
 	}
@@ -252,7 +257,7 @@ func (u *Uplink) watch(ctx context.Context, hub int, cancel func(context.Context
 		}
 		dog.arm()
 		if u.watched[hub].Load() == nil {
-			if err := u.options.Cluster.compare(streamCtx, stream); err != nil {
+			if err := u.checkCluster(streamCtx, stream); err != nil {
 				return err
 			}
 			u.watched[hub].Store(conn)

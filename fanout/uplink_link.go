@@ -112,7 +112,7 @@ func (l *hubLink) greet(ctx context.Context, stream *hubStream) (err error) {
 	if welcome.GetSession() == "" || l.session != "" && welcome.GetSession() != l.session {
 		return status.Error(codes.Aborted, "the hub did not confirm the session")
 	}
-	if err := l.uplink.options.Cluster.compare(ctx, stream); err != nil {
+	if err := l.uplink.checkCluster(ctx, stream); err != nil {
 		return err
 	}
 	l.session = welcome.GetSession()

@@ -15,37 +15,47 @@ import (
 )
 
 // Report returns the state of the pools. Its cost does not depend on the number of clients.
-func (s *Server) Report() report.Proxy {
+func (s *Server) Report() report.Proxy { return s.report(s.clusters) }
+
+// ReportOf leaves out what belongs to other clusters. Logins and disconnects belong to none.
+func (s *Server) ReportOf(name string) report.Proxy {
+	return s.report([]*cluster{s.clusterNamed(name)})
+}
+
+func (s *Server) report(clusters []*cluster) report.Proxy {
 	r := report.Proxy{Draining: s.accepting.Err() != nil, Disconnects: map[string]uint64{}}
 	s.mu.Lock()
 	r.Clients, r.LoggingIn = s.admitted, s.admitted-len(s.clients)-len(s.tunnels)
+	for _, c := range s.clusters {
+		if !slices.Contains(clusters, c) {
+			r.Clients -= c.seats.taken()
+		}
+	}
 	r.Paused = slices.Contains(slices.Collect(maps.Values(s.paused)), true)
 	s.mu.Unlock()
 	s.disconnects.Range(func(reason, count any) bool {
 		r.Disconnects[string(reason.(session.Reason))] = count.(*atomic.Uint64).Load()
 		return true
 	})
-	for _, c := range s.clusters {
+	for _, c := range clusters {
 		c.report(&r)
 	}
 	slices.SortStableFunc(r.Databases, func(a, b report.Database) int { return cmp.Compare(a.Name, b.Name) })
 	slices.SortStableFunc(r.Pools, func(a, b report.Pool) int {
 		return cmp.Or(cmp.Compare(a.Database, b.Database), cmp.Compare(a.User, b.User))
 	})
-	r.Names, r.Users = s.names(r.Pools), s.users(r.Pools)
+	r.Names, r.Users = s.names(clusters, r.Pools), s.users(r.Pools)
 	return r
 }
 
 func (c *cluster) report(r *report.Proxy) {
-	own := report.Cluster{Name: c.Name, MaxServerConnections: int(c.budget.Load())}
-	own.Backends, own.ServiceConnections = c.pools.Usage()
+	backends, service := c.pools.Usage()
 	if c.Upstream.Health().Err == nil {
-		own.ServiceConnections++ // the one that follows the primary
+		service++ // the one that follows the primary
 	}
-	r.Clusters = append(r.Clusters, own)
-	r.Backends += own.Backends
-	r.ServiceConnections += own.ServiceConnections
-	r.MaxServerConnections += own.MaxServerConnections
+	r.Backends += backends
+	r.ServiceConnections += service
+	r.MaxServerConnections += int(c.budget.Load())
 	for _, d := range c.allDatabases() {
 		d.report(r)
 	}
@@ -68,7 +78,7 @@ func usage(pools []report.Pool, name func(report.Pool) string, also []string) (n
 	return slices.Compact(names), servers, clients
 }
 
-func (s *Server) names(pools []report.Pool) (list []report.Name) {
+func (s *Server) names(clusters []*cluster, pools []report.Pool) (list []report.Name) {
 	settings := s.settings.Load()
 	known := slices.AppendSeq(slices.Collect(maps.Keys(settings.Databases)), maps.Keys(settings.Aliases))
 	known = slices.AppendSeq(known, maps.Keys(settings.ClusterOf))
@@ -77,13 +87,14 @@ func (s *Server) names(pools []report.Pool) (list []report.Name) {
 	}
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	known = slices.DeleteFunc(slices.AppendSeq(known, maps.Keys(s.paused)), func(name string) bool { return name == "" })
+	known = slices.DeleteFunc(slices.AppendSeq(known, maps.Keys(s.paused)), func(name string) bool {
+		return name == "" || !slices.Contains(clusters, s.clusterOf(settings, name))
+	})
 	names, servers, clients := usage(pools, func(p report.Pool) string { return p.Database }, known)
 	for _, name := range names {
 		own := settings.Databases[name].Over(settings.Pool).InForce()
 		list = append(list, report.Name{
-			Cluster: s.clusterOf(settings, name).Name,
-			Name:    name, Database: settings.resolve(name), Mode: own.Mode, Size: own.Size, MinSize: own.MinSize, ReserveSize: own.ReserveSize,
+			Name: name, Database: settings.resolve(name), Mode: own.Mode, Size: own.Size, MinSize: own.MinSize, ReserveSize: own.ReserveSize,
 			MaxServers: own.MaxDatabaseBackends, Servers: servers[name], Clients: clients[name],
 			Paused: s.isPaused(name), Disabled: s.isDisabled(name),
 		})
@@ -111,7 +122,7 @@ func (d *database) report(r *report.Proxy) {
 		byAlias[p.alias] = stats.Database
 		r.Pools = append(r.Pools, report.Pool{
 			Database: p.alias, User: p.user, Mode: d.server.settings.Load().of(p.alias, p.user).Mode, Size: stats.Size, Paused: stats.Paused,
-			Cluster: d.cluster.Name, Isolation: p.isolation(),
+			Isolation:     p.isolation(),
 			ClientsActive: stats.Clients - stats.Waiting, ClientsWaiting: stats.Waiting, MaxWait: stats.LongestWait,
 			ServersActive: stats.Active, ServersIdle: stats.Idle, ServersLogin: stats.Opening,
 		})
@@ -126,7 +137,7 @@ func (d *database) report(r *report.Proxy) {
 		Name: d.name, Transactions: c.transactions.Load(), Queries: c.queries.Load(), Assignments: totals.Waits.Count(),
 		Answered: c.answered.Load(), SettingsApplied: c.settingsApplied.Load(), ReadBacks: c.readBacks.Load(),
 		Received: c.received.Load(), Sent: c.sent.Load(), TransactionTime: totals.Uses.Sum, WaitTime: totals.Waits.Sum,
-		Cluster: d.cluster.Name, Waits: totals.Waits, Durations: totals.Uses,
+		Waits: totals.Waits, Durations: totals.Uses,
 	})
 }
 

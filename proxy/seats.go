@@ -44,3 +44,10 @@ func countDown(counts map[string]int, name string) {
 		delete(counts, name)
 	}
 }
+
+func (s *seats) taken() (clients int) {
+	for _, count := range s.ofRole {
+		clients += count
+	}
+	return clients
+}

@@ -20,15 +20,16 @@ func (c *doctorCommand) Run(ctx context.Context, log *slog.Logger, invoked *invo
 	if err != nil {
 		return err
 	}
-	defer s.auth.Close()
+	defer s.close()
+	cluster := s.clusters[0]
 	clientTLS, err := c.clientTLS()
 	if err != nil {
 		return err
 	}
 	failures := doctor.Examine(ctx, os.Stdout, doctor.Subject{
-		Upstream: s.upstream, Auth: s.auth, AuthMode: c.Auth, ClientTLS: clientTLS,
+		Upstream: cluster.upstream, Auth: cluster.auth, AuthMode: c.Auth, ClientTLS: clientTLS,
 		PoolSize: c.Pool.Size, MaxClients: c.MaxClients, MaxServerConnections: c.MaxServerConnections,
-		JobScheduler: c.JobScheduler, Trust: s.trust, Relays: s.relays,
+		JobScheduler: c.JobScheduler, Trust: cluster.trust, Relays: cluster.relays,
 		Remote: slices.ContainsFunc(s.ports.clientAddrs, isRemote),
 	})
 	if failures > 0 {

@@ -93,6 +93,6 @@ func (s *server) newEvents() error {
 		}
 		options.TLS = &tls.Config{GetCertificate: func(*tls.ClientHelloInfo) (*tls.Certificate, error) { return current(), nil }}
 	}
-	s.events = fanout.NewEvents(s.router, options)
+	s.events = fanout.NewEvents(s.clusters[0].router, options)
 	return nil
 }

@@ -10,7 +10,6 @@ import (
 	"strings"
 
 	"github.com/pgherald/pgherald/fanout"
-	"github.com/pgherald/pgherald/wire"
 )
 
 // gatewayCommand is serve with a hub as the source of notifications.
@@ -26,25 +25,20 @@ type gatewayCommand struct {
 }
 
 func (c *gatewayCommand) Run(ctx context.Context, log *slog.Logger, invoked *invocation) error {
-	var s *server
-	uplink, err := c.newUplink(fanout.UplinkOptions{
-		Log:     log,
-		Cluster: func(ctx context.Context) (string, error) { return s.upstream.Cluster(ctx) },
-		Signal: func(ctx context.Context, id uint32, signal wire.Signal) (string, bool) {
-			return s.signal(ctx, id, signal)
-		},
-	})
+	hubs, err := c.uplinkOptions()
 	if err != nil {
 		return settingsError{err}
 	}
-	if s, err = newServer(invoked, log, uplink); err != nil {
+	s, err := newServer(invoked, log, hubs)
+	if err != nil {
 		return err
 	}
 	return s.run(ctx)
 }
 
-func (c *gatewayCommand) newUplink(options fanout.UplinkOptions) (_ *fanout.Uplink, err error) {
-	options.Token, options.Name = c.HubToken, c.GatewayName
+// uplinkOptions are those that all clusters have in common.
+func (c *gatewayCommand) uplinkOptions() (_ *fanout.UplinkOptions, err error) {
+	options := &fanout.UplinkOptions{Token: c.HubToken, Name: c.GatewayName}
 	for _, addr := range c.Hub {
 		options.Hubs = append(options.Hubs, strings.TrimSpace(addr))
 	}
@@ -52,10 +46,8 @@ func (c *gatewayCommand) newUplink(options fanout.UplinkOptions) (_ *fanout.Upli
 		host, _ := os.Hostname() // The process id alone still tells something.
 		options.Name = fmt.Sprintf("%s/%d", host, os.Getpid())
 	}
-	if options.TLS, err = c.hubTLS(); err != nil {
-		return nil, err
-	}
-	return fanout.NewUplink(options)
+	options.TLS, err = c.hubTLS()
+	return options, err
 }
 
 func (c *gatewayCommand) hubTLS() (config *tls.Config, err error) {

@@ -8,6 +8,7 @@ import (
 	"fmt"
 	"log/slog"
 	"os"
+	"slices"
 	"sync/atomic"
 
 	"github.com/pgherald/pgherald/cmd/internal/config"
@@ -64,9 +65,16 @@ func (s *server) newHub() error {
 	if err != nil {
 		return err
 	}
-	options.Cancel, options.Signal, options.Cluster = s.cancel, s.signal, s.upstream.Cluster
-	options.Healthy = func() bool { return s.upstream.Health().Err == nil }
-	s.hub = fanout.NewHub(s.router, options)
+	first := s.clusters[0]
+	options.Cancel, options.Signal, options.Cluster = s.cancel, first.signal, first.upstream.Cluster
+	options.Others = map[string]fanout.HubCluster{}
+	for _, c := range s.clusters[1:] {
+		options.Others[c.name] = fanout.HubCluster{Router: c.router, Signal: c.signal, Cluster: c.upstream.Cluster}
+	}
+	options.Healthy = func() bool {
+		return slices.ContainsFunc(s.clusters, func(c *cluster) bool { return c.upstream.Health().Err == nil })
+	}
+	s.hub = fanout.NewHub(first.router, options)
 	if err := s.hub.CheckAddr(s.ports.grpcAddr); err != nil {
 		return fmt.Errorf("%w: give --grpc-tls-cert-file and --grpc-tls-key-file, and --grpc-token or --grpc-tls-ca-file", err)
 	}
@@ -74,19 +82,25 @@ func (s *server) newHub() error {
 }
 
 // databases is the one way by which gRPC calls and event streams reach a database.
-func (s *server) databases() *fanout.Databases {
+func (c *cluster) databases() *fanout.Databases {
 	return &fanout.Databases{
-		Resolve:        func(name string) string { return cmp.Or(s.current.Load().Databases[name].DBName, name) },
-		Connect:        s.upstream.ServiceConfig,
-		ConnectHistory: s.trust.Config,
+		Resolve:        c.server.resolve,
+		Connect:        c.upstream.ServiceConfig,
+		ConnectHistory: c.trust.Config,
 		HasHistory: func(database string) bool {
-			if !s.trust.Includes(database) {
+			if !c.trust.Includes(database) {
 				return false
 			}
-			s.jobs.Use(database)
+			c.jobs.Use(database)
 			return true
 		},
 	}
+}
+
+// resolve finds the cluster and the database that a client of that name would get.
+func (s *server) resolve(name string) (*fanout.Router, string) {
+	table := s.current.Load().Databases[name]
+	return s.clusterNamed(cmp.Or(table.Cluster, defaultCluster)).router, cmp.Or(table.DBName, name)
 }
 
 // renewableCertificate reads the files at each use, so that a renewal needs no

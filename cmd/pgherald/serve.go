@@ -7,7 +7,6 @@ import (
 
 	"github.com/pgherald/pgherald/cmd/internal/config"
 	"github.com/pgherald/pgherald/internal/poolconfig"
-	"github.com/pgherald/pgherald/jobqueue/outbox"
 )
 
 // serveCommand holds the settings of a server. docs/configuration.md lists each, and a test compares the two.
@@ -66,12 +65,14 @@ type serveCommand struct {
 
 	Databases map[string]databaseOverride `kong:"-" toml:"databases" reload:""`
 	Roles     map[string]roleOverride     `kong:"-" toml:"roles" reload:""`
-	Relays    []outbox.Config             `kong:"-" toml:"relay"`
+	Clusters  clusterTables               `kong:"-" toml:"clusters"`
+	Relays    []relaySection              `kong:"-" toml:"relay"`
 }
 
 type databaseOverride struct {
-	Pool   poolconfig.Settings `overrides:"databases"`
-	DBName string              `toml:"dbname"`
+	Pool    poolconfig.Settings `overrides:"databases"`
+	DBName  string              `toml:"dbname"`
+	Cluster string              `toml:"cluster"`
 }
 
 type roleOverride struct {

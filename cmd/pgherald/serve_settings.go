@@ -6,7 +6,6 @@ import (
 	"crypto/x509"
 	"errors"
 	"fmt"
-	"log/slog"
 	"net"
 	"net/netip"
 	"os"
@@ -62,6 +61,9 @@ func (c *serveCommand) proxySettings() (proxy.Settings, error) {
 	for name, override := range c.Roles {
 		settings.Roles[name] = override.Pool
 	}
+	if err := c.placeDatabases(&settings); err != nil {
+		return settings, err
+	}
 	for _, text := range c.ProxyProtocolNetworks {
 		network, err := netip.ParsePrefix(strings.TrimSpace(text))
 		if err != nil || network != network.Masked() {
@@ -109,13 +111,6 @@ func (c *serveCommand) verifyClients(config *tls.Config) error {
 		return fmt.Errorf("--client-tls-ca-file: %s holds no certificate in PEM", c.ClientTLSCAFile)
 	}
 	return nil
-}
-
-func (c *serveCommand) authConfig(postgres *upstream.Server, log *slog.Logger) auth.Config {
-	return auth.Config{
-		Upstream: postgres, Log: log, Mode: c.Auth, UserFile: c.AuthFile, Query: c.AuthQuery,
-		HBAFile: c.AuthHBAFile, ClientCA: c.ClientTLSCAFile != "", ConsoleAlias: c.ConsoleAlias, CacheTTL: c.LoginCacheTTL,
-	}
 }
 
 // checkTrust keeps a server without passwords off the network, unless that was asked for by name.

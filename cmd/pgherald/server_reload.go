@@ -1,11 +1,12 @@
 package main
 
 import (
-	"cmp"
 	"errors"
+	"fmt"
 	"net/url"
 	"regexp"
 	"slices"
+	"strings"
 
 	"github.com/pgherald/pgherald/cmd/internal/config"
 )
@@ -28,7 +29,9 @@ func (s *server) reload() (needRestart []string, err error) {
 	if len(needRestart) > 0 {
 		s.log.Warn("some changes take effect only at a restart", "keys", needRestart)
 	}
-	s.reviveRelays()
+	for _, c := range s.clusters {
+		c.reviveRelays()
+	}
 	s.log.Info("reloaded")
 	return needRestart, nil
 }
@@ -50,25 +53,40 @@ func (s *server) applyFreshSettings() (needRestart []string, err error) {
 	if err != nil {
 		return nil, err
 	}
-	moveUpstream, err := s.upstream.Reload(c.Upstream)
-	if err = cmp.Or(err, settings.Check()); err != nil {
+	changes, err := s.prepareClusters(c)
+	if err != nil {
 		return nil, err
 	}
-	// The user file is the last thing that can be wrong.
-	if err := s.auth.Reload(c.authConfig(s.upstream, s.log)); err != nil {
-		return nil, err
-	}
+	// The proxy's settings are the last thing that can be wrong.
 	if err := s.proxy.Reload(settings); err != nil {
 		return nil, err
 	}
-	s.upstream.SetPasswordCommand(c.UpstreamPasswordCommand)
-	moveUpstream()
+	for _, apply := range changes {
+		apply()
+	}
 	s.eventsAccess.Store(eventsAccess)
-	s.router.SetLimits(int(c.MaxClientLag), int(c.MaxTotalLag))
 	invoked.applyLogLevel()
 	list, needRestart := config.Merge(s.current.Load().list, config.Settings(invoked.parsed))
 	s.current.Store(&settingsInForce{c, list})
 	return needRestart, nil
+}
+
+func (s *server) prepareClusters(fresh *serveCommand) (changes []func(), err error) {
+	tables, err := fresh.allClusters()
+	if err != nil {
+		return nil, err
+	}
+	if running := s.fixed.Clusters.names(); !slices.Equal(tables.names(), running) {
+		return nil, fmt.Errorf("adding or removing a cluster needs a restart; this process has: %s", strings.Join(running, ", "))
+	}
+	for _, c := range s.clusters {
+		apply, err := c.prepareReload(fresh, tables[c.name])
+		if err != nil {
+			return nil, inCluster(c.name, err)
+		}
+		changes = append(changes, apply)
+	}
+	return changes, nil
 }
 
 var urlWithUser = regexp.MustCompile(`://.*@`)
@@ -76,13 +94,22 @@ var urlWithUser = regexp.MustCompile(`://.*@`)
 // shownSettings are the settings in force without their secrets.
 func (s *server) shownSettings() []config.Setting {
 	list := slices.Clone(s.current.Load().list)
+	upstreams := map[string]*cluster{"upstream": s.clusters[0]}
+	for _, c := range s.clusters[1:] {
+		upstreams["clusters."+c.name+".upstream"] = c
+	}
 	for i, setting := range list {
 		switch {
-		case setting.Key == "upstream":
-			list[i].Value = (&url.URL{Scheme: "postgres", User: url.User(s.upstream.ServiceRole()), Host: s.upstream.Primary(), Path: s.upstream.ServiceDatabase()}).String()
+		case upstreams[setting.Key] != nil:
+			list[i].Value = upstreams[setting.Key].shownUpstream()
 		case setting.Secret && setting.Value != "", urlWithUser.MatchString(setting.Value):
 			list[i].Value = "********"
 		}
 	}
 	return list
+}
+
+func (c *cluster) shownUpstream() string {
+	shown := url.URL{Scheme: "postgres", User: url.User(c.upstream.ServiceRole()), Host: c.upstream.Primary(), Path: c.upstream.ServiceDatabase()}
+	return shown.String()
 }

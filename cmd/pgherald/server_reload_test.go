@@ -136,7 +136,7 @@ func TestAReloadCannotTurnOnRemoteTrust(t *testing.T) {
 	if err != nil {
 		t.Fatal(err)
 	}
-	defer s.auth.Close()
+	defer s.close()
 	s.ports.clientAddrs = []*net.TCPAddr{{}}
 	saveFile(t, file, "auth = 'trust'")
 	if _, err := s.reload(); err == nil || !strings.Contains(err.Error(), "--allow-remote-trust") {

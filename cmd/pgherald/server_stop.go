@@ -49,7 +49,9 @@ func (s *server) awaitClients(ctx context.Context, timeout time.Duration) {
 	ctx, cancel := context.WithTimeout(ctx, timeout)
 	defer cancel()
 	// A successor answers the health checks from now on. Without one they must fail.
-	s.monitor.Leaving.Store(!s.fixed.SoReuseport)
+	for _, c := range s.clusters {
+		c.monitor.Leaving.Store(!s.fixed.SoReuseport)
+	}
 	if err := s.ports.withdraw(ctx, s.fixed.SoReuseport); err != nil {
 		s.log.Warn("could not give the ports up cleanly", "error", err)
 	}

@@ -8,10 +8,10 @@ import (
 
 func (s *server) newSite() *web.Site {
 	return &web.Site{
-		Monitor: s.monitor, Log: s.log,
+		Monitor: s.clusters[0].monitor, Log: s.log,
 		Password: func() string { return s.current.Load().HTTPPassword },
 		Admin:    func() bool { return s.dev || s.current.Load().HTTPAdmin },
-		Trust:    s.trust,
+		Trust:    s.clusters[0].trust,
 	}
 }
 

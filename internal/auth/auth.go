@@ -139,22 +139,32 @@ func New(config Config) (*Authenticator, error) {
 
 // Reload applies config to the logins that begin from now on. After an error nothing has changed.
 func (a *Authenticator) Reload(config Config) error {
+	apply, err := a.Prepare(config)
+	if err == nil {
+		apply()
+	}
+	return err
+}
+
+// Prepare is Reload in two steps, of which only the first can fail.
+func (a *Authenticator) Prepare(config Config) (apply func(), err error) {
 	next := &rules{mode: cmp.Or(config.Mode, SCRAM), query: config.Query, consoleAlias: config.ConsoleAlias, cacheTTL: config.CacheTTL}
 	if err := next.loadMethods(config); err != nil {
-		return err
+		return nil, err
 	}
 	if config.UserFile == "" {
 		next.query = cmp.Or(next.query, defaultQuery)
 	} else {
 		next.users = &userFile{path: config.UserFile, log: a.log}
 		if err := next.users.load(); err != nil {
-			return err
+			return nil, err
 		}
 	}
-	if last := a.rules.Swap(next); last == nil || last.query != next.query {
-		a.memory.clear() // the new query may be meant to keep some of those roles out
-	}
-	return nil
+	return func() {
+		if last := a.rules.Swap(next); last == nil || last.query != next.query {
+			a.memory.clear() // the new query may be meant to keep some of those roles out
+		}
+	}, nil
 }
 
 func (r *rules) loadMethods(config Config) (err error) {

@@ -12,7 +12,6 @@ type Proxy struct {
 	// MaxServerConnections bounds Backends and ServiceConnections together.
 	Backends, ServiceConnections, MaxServerConnections int
 
-	Clusters    []Cluster // of which those three are the sums
 	Pools       []Pool
 	Databases   []Database
 	Names       []Name
@@ -20,15 +19,8 @@ type Proxy struct {
 	Disconnects map[string]uint64 // since start, by reason: a small fixed set
 }
 
-// Cluster is the connections to one Postgres. Its name is empty, here and in every field Cluster, if there is no other.
-type Cluster struct {
-	Name                                               string
-	Backends, ServiceConnections, MaxServerConnections int
-}
-
 // Name is a database as clients name it: one that has a pool or settings of its own.
 type Name struct {
-	Cluster                      string
 	Name, Database               string // Database is the name in Postgres
 	Mode                         string
 	Size, MinSize, ReserveSize   int
@@ -46,7 +38,6 @@ type User struct {
 
 // Pool is one (database, role). Its database is named as clients name it.
 type Pool struct {
-	Cluster        string
 	Database, User string
 	Mode           string // transaction or session
 	Isolation      string // standard, strict, or unsure: strict for as long as the catalog cannot be trusted
@@ -63,7 +54,6 @@ type Pool struct {
 
 // Database holds the counters of one database's pools. They last until all of its pools have vanished.
 type Database struct {
-	Cluster               string
 	Name                  string
 	Transactions, Queries uint64
 	Assignments           uint64 // how often a backend was given to a client
@@ -78,7 +68,7 @@ type Database struct {
 
 // Client is one client connection.
 type Client struct {
-	Cluster           string
+	Cluster           string // empty if there is no other
 	ID                uint32
 	ProcessID         uint32
 	Database, User    string
@@ -101,7 +91,7 @@ type Client struct {
 
 // Server is one pooled backend.
 type Server struct {
-	Cluster         string
+	Cluster         string // empty if there is no other
 	ProcessID       uint32
 	Database, User  string
 	Addr, LocalAddr string

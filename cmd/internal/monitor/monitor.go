@@ -6,6 +6,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"slices"
 	"strings"
 	"sync/atomic"
 	"time"
@@ -14,6 +15,7 @@ import (
 	"github.com/jackc/pgx/v5/pgconn"
 
 	"github.com/pgherald/pgherald/fanout"
+	"github.com/pgherald/pgherald/internal/report"
 	"github.com/pgherald/pgherald/internal/scheduler"
 	"github.com/pgherald/pgherald/internal/upstream"
 	"github.com/pgherald/pgherald/jobqueue/outbox"
@@ -25,8 +27,13 @@ const (
 	queryTimeout  = 5 * time.Second
 )
 
-// Monitor knows the parts of a server. Its fields do not change once the server runs.
+// Monitor knows the parts of a server that serve one cluster. Its fields do not change once the server runs.
 type Monitor struct {
+	// Cluster is the cluster's name, or empty if there is no other.
+	Cluster string
+	// NameAtHub is empty for the default cluster.
+	NameAtHub string
+
 	Version  string
 	Upstream *upstream.Server
 	Proxy    *proxy.Server
@@ -77,12 +84,25 @@ func (m *Monitor) Probe(ctx context.Context) error {
 	return nil
 }
 
+// Report is the state of the cluster's pools.
+func (m *Monitor) Report() report.Proxy { return m.Proxy.ReportOf(m.Cluster) }
+
+// Clients lists the cluster's clients, oldest first.
+func (m *Monitor) Clients() []report.Client {
+	return slices.DeleteFunc(m.Proxy.Clients(), func(c report.Client) bool { return c.Cluster != m.Cluster })
+}
+
+// Servers lists the cluster's pooled backends, oldest first.
+func (m *Monitor) Servers() []report.Server {
+	return slices.DeleteFunc(m.Proxy.Servers(), func(s report.Server) bool { return s.Cluster != m.Cluster })
+}
+
 // Gateways has a row for each gateway and database.
 func (m *Monitor) Gateways() []fanout.GatewayStats {
 	if m.Hub == nil {
 		return nil
 	}
-	return m.Hub.Gateways()
+	return slices.DeleteFunc(m.Hub.Gateways(), func(g fanout.GatewayStats) bool { return g.Cluster != m.NameAtHub })
 }
 
 // Queues asks each database that has the job schema. With an error come the databases that answered.

@@ -101,7 +101,7 @@ func (l Layout) Start(t testing.TB, dsn string, settings proxy.Settings) *Proxy 
 		socket, hub := listen(), fanout.NewHub(p.Router, hubOptions)
 		p.hubAddr = socket.Addr().String()
 		options.ForwardCancel = func(ctx context.Context, key []byte) { hub.ForwardCancel(ctx, key) }
-		cluster.ForwardSignal = hub.ForwardSignal
+		cluster.ForwardSignal = hub.ForwardSignal("")
 		parts = append(parts, func(ctx context.Context) error { return hub.Run(ctx, socket) })
 	}
 	if l.Gateway || l.HubOf != nil {
