@@ -1,7 +1,6 @@
 package main
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -15,7 +14,7 @@ func (s *server) newRelays() error {
 	for i, section := range s.fixed.Relays {
 		err := s.fixed.Clusters.checkName(section.Cluster)
 		if err == nil {
-			err = s.clusterNamed(cmp.Or(section.Cluster, defaultCluster)).addRelay(section.Config)
+			err = s.clusterNamed(section.clusterName()).addRelay(section.Config)
 		}
 		if err != nil {
 			return fmt.Errorf("[[relay]] number %d: %w", i+1, err)

@@ -65,7 +65,7 @@ func TestTheManualListsEverySettingWithItsDefault(t *testing.T) {
 }
 
 func TestTheManualsFilesAreValid(t *testing.T) {
-	for _, page := range []string{"configuration", "operations", "pgbouncer"} {
+	for _, page := range []string{"clusters", "configuration", "operations", "pgbouncer"} {
 		for _, block := range regexp.MustCompile("(?s)```toml\n(.*?)```").FindAllStringSubmatch(readRepositoryFile(t, "docs/"+page+".md"), -1) {
 			if _, err := parse([]string{"serve", "--upstream=", "--config", configFile(t, block[1])}); err != nil {
 				t.Errorf("docs/%s.md: %v", page, err)

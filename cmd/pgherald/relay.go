@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
+	"maps"
 	"net"
 	"net/http"
 	"reflect"
@@ -21,7 +22,6 @@ import (
 
 	"github.com/pgherald/pgherald/cmd/internal/relaymetrics"
 	"github.com/pgherald/pgherald/internal/jobtrust"
-	"github.com/pgherald/pgherald/internal/upstream"
 	"github.com/pgherald/pgherald/jobqueue/outbox"
 )
 
@@ -70,8 +70,9 @@ type relayRunCommand struct {
 	NATSCredentials string `name:"nats-credentials" group:"NATS" placeholder:"FILE" help:"A .creds file."`
 	NATSCAFile      string `name:"nats-ca-file" group:"NATS" placeholder:"FILE" help:"The certificates that vouch for the broker."`
 
-	Routes []outbox.Route  `kong:"-" toml:"route"`
-	Relays []outbox.Config `kong:"-" toml:"relay"`
+	Routes   []outbox.Route `kong:"-" toml:"route"`
+	Relays   []relaySection `kong:"-" toml:"relay"`
+	Clusters clusterTables  `kong:"-" toml:"clusters"`
 }
 
 func (c *relayRunCommand) Run(ctx context.Context, log *slog.Logger) error {
@@ -88,19 +89,19 @@ func (c *relayRunCommand) Run(ctx context.Context, log *slog.Logger) error {
 		log.Info("ready", "http", listener.Addr().String())
 		group.Go(func() error { return serveRelayMetrics(ctx, listener, relays) })
 	}
-	for _, relay := range relays {
+	for _, relay := range slices.Concat(slices.Collect(maps.Values(relays))...) {
 		group.Go(func() error { return relay.Run(ctx) })
 	}
 	return group.Wait()
 }
 
-// relays returns the relay that the flags describe, or else those of the file.
-func (c *relayRunCommand) relays(log *slog.Logger) ([]*outbox.Relay, error) {
-	server, err := upstream.New(c.Upstream)
+// relays returns the relay that the flags describe, or else those of the file, by their label cluster.
+func (c *relayRunCommand) relays(log *slog.Logger) (map[string][]*outbox.Relay, error) {
+	topLevel := clusterSettings{Upstream: c.Upstream, UpstreamPasswordCommand: c.UpstreamPasswordCommand, JobDatabases: c.JobDatabases}
+	trusts, err := c.Clusters.trustPolicies(topLevel, c.Relays)
 	if err != nil {
 		return nil, err
 	}
-	server.SetPasswordCommand(c.UpstreamPasswordCommand)
 	flags := outbox.Config{
 		Name: c.Name, Table: c.Table, Mode: c.Mode, To: c.To, Routes: c.Routes, IgnoreTypes: c.IgnoreTypes,
 		IDColumn: c.IDColumn, AggregateColumn: c.AggregateColumn, TypeColumn: c.TypeColumn, PayloadColumn: c.PayloadColumn,
@@ -108,31 +109,33 @@ func (c *relayRunCommand) relays(log *slog.Logger) ([]*outbox.Relay, error) {
 		Backfill:   c.Backfill, BackfillOrder: c.BackfillOrder, DeleteSent: c.DeleteSent, Redirect: c.Redirect, WarnWALMiB: c.WarnWALMiB,
 		NATSSubject: c.NATSSubject, NATSIDPrefix: c.NATSIDPrefix, NATSCredentials: c.NATSCredentials, NATSCAFile: c.NATSCAFile,
 	}
-	configs := c.Relays
+	sections := c.Relays
 	switch {
 	case c.Table != "":
-		configs = []outbox.Config{flags}
-	case len(configs) == 0:
+		sections = []relaySection{{Config: flags}}
+	case len(sections) == 0:
 		return nil, errors.New("give --table and --to, or a --config file with [[relay]] sections")
 	case !reflect.DeepEqual(flags, outbox.Config{Name: c.Name, Backfill: c.Backfill, Redirect: c.Redirect}):
 		return nil, errors.New("without --table the file's [[relay]] sections are run, and only --name, --backfill and --redirect apply to them: put the other settings in the sections")
 	}
-	trust := jobtrust.Policy{Connect: server.ServiceConfig, Named: c.JobDatabases}
-	var relays []*outbox.Relay
-	for _, config := range configs {
+	relays := map[string][]*outbox.Relay{}
+	for _, section := range sections {
+		config, cluster, log := section.Config, "", log
+		if len(c.Clusters) > 0 {
+			cluster = section.clusterName()
+			log = log.With("cluster", cluster)
+		}
 		config.Backfill, config.Redirect = config.Backfill || c.Backfill, config.Redirect || c.Redirect
-		relay, err := outbox.New(relayConnection(trust, config), config, log)
+		relay, err := outbox.New(relayConnection(trusts[section.clusterName()], config), config, log)
 		if err != nil {
 			return nil, err
 		}
 		stats := relay.Stats()
-		if slices.ContainsFunc(relays, func(r *outbox.Relay) bool {
-			return r.Stats().Name == stats.Name && r.Stats().Database == stats.Database
-		}) {
+		if hasRelay(relays[cluster], stats) {
 			return nil, fmt.Errorf("two [[relay]] sections have the name %q: give each its own", stats.Name)
 		}
 		if c.Name == "" || c.Name == stats.Name {
-			relays = append(relays, relay)
+			relays[cluster] = append(relays[cluster], relay)
 		}
 	}
 	if len(relays) == 0 {
@@ -149,9 +152,12 @@ func relayConnection(trust jobtrust.Policy, config outbox.Config) *pgx.ConnConfi
 	return trust.Config(config.Database)
 }
 
-func serveRelayMetrics(ctx context.Context, listener net.Listener, relays []*outbox.Relay) error {
+func serveRelayMetrics(ctx context.Context, listener net.Listener, relays map[string][]*outbox.Relay) error {
 	registry := prometheus.NewRegistry()
-	registry.MustRegister(relaymetrics.Collector(relays...), collectors.NewGoCollector(), collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}))
+	registry.MustRegister(collectors.NewGoCollector(), collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}))
+	for cluster, own := range relays {
+		relaymetrics.InCluster(registry, cluster).MustRegister(relaymetrics.Collector(own...))
+	}
 	mux := http.NewServeMux()
 	mux.Handle("GET /metrics", promhttp.HandlerFor(registry, promhttp.HandlerOpts{}))
 	// It says that the process lives: restarting it would not help a relay that waits.
@@ -175,32 +181,32 @@ type relayDropCommand struct {
 
 	JobDatabases []string `placeholder:"NAME" help:"The databases whose job schema and tables are trusted with this role's rights; * is all."`
 
-	Relays []outbox.Config `kong:"-" toml:"relay"`
+	Relays   []relaySection `kong:"-" toml:"relay"`
+	Clusters clusterTables  `kong:"-" toml:"clusters"`
 }
 
 func (c *relayDropCommand) Run(ctx context.Context, log *slog.Logger) error {
-	server, err := upstream.New(c.Upstream)
+	topLevel := clusterSettings{Upstream: c.Upstream, UpstreamPasswordCommand: c.UpstreamPasswordCommand, JobDatabases: c.JobDatabases}
+	trusts, err := c.Clusters.trustPolicies(topLevel, c.Relays)
 	if err != nil {
 		return err
 	}
-	server.SetPasswordCommand(c.UpstreamPasswordCommand)
 	if c.Name == "" && c.Table == "" {
 		return errors.New("give --name or --table")
 	}
-	// A section of the file may put the relay in another database.
-	sections := slices.DeleteFunc(c.Relays, func(section outbox.Config) bool {
+	// A section of the file may put the relay in another database or cluster.
+	sections := slices.DeleteFunc(c.Relays, func(section relaySection) bool {
 		if c.Name == "" {
 			return section.Table != c.Table
 		}
-		relay, err := outbox.New(server.ServiceConfig(section.Database), section, log)
+		relay, err := outbox.New(trusts[section.clusterName()].Connect(section.Database), section.Config, log)
 		return err != nil || relay.Stats().Name != c.Name
 	})
 	if len(sections) > 1 {
 		return errors.New("several [[relay]] sections match: leave out --config, and give --name and the database in --upstream")
 	}
-	config := append(sections, outbox.Config{Name: c.Name, Table: c.Table})[0]
-	trust := jobtrust.Policy{Connect: server.ServiceConfig, Named: c.JobDatabases}
-	dropped, err := outbox.Drop(ctx, trust.Config(config.Database), config)
+	section := append(sections, relaySection{Config: outbox.Config{Name: c.Name, Table: c.Table}})[0]
+	dropped, err := outbox.Drop(ctx, trusts[section.clusterName()].Config(section.Database), section.Config)
 	if err == nil && len(dropped.Objects) == 0 {
 		return errors.New("this database has no such relay: the table pgherald.relays lists those it has")
 	}

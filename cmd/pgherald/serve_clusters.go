@@ -1,6 +1,7 @@
 package main
 
 import (
+	"cmp"
 	"fmt"
 	"maps"
 	"regexp"
@@ -17,7 +18,7 @@ import (
 const defaultCluster = "default"
 
 // A cluster's name also goes into URLs and gRPC headers.
-var clusterName = regexp.MustCompile(`^[A-Za-z0-9_-]{1,63}$`)
+var validClusterName = regexp.MustCompile(`^[A-Za-z0-9_-]{1,63}$`)
 
 // clusterSettings is a table [clusters.NAME]. It inherits nothing from the top-level keys of
 // the same names, since those hold the passwords of another Postgres, and the trust in it.
@@ -36,6 +37,8 @@ type relaySection struct {
 	Cluster string `toml:"cluster"`
 }
 
+func (r relaySection) clusterName() string { return cmp.Or(r.Cluster, defaultCluster) }
+
 // clusterTables has settings by the name of their cluster.
 type clusterTables map[string]clusterSettings
 
@@ -46,7 +49,7 @@ func (t clusterTables) withDefault(topLevel clusterSettings) (clusterTables, err
 		switch {
 		case name == defaultCluster:
 			return nil, fmt.Errorf("[clusters.%s]: that is the cluster of the top-level upstream; choose another name", name)
-		case !clusterName.MatchString(name):
+		case !validClusterName.MatchString(name):
 			return nil, fmt.Errorf("[clusters.%q]: a cluster's name has 1 to 63 of A-Z, a-z, 0-9, _ and -", name)
 		case strings.TrimSpace(t[name].Upstream) == "":
 			return nil, fmt.Errorf("[clusters.%s] needs upstream", name)
@@ -86,6 +89,26 @@ func (c clusterSettings) newUpstream() (*upstream.Server, jobtrust.Policy, error
 	}
 	postgres.SetPasswordCommand(c.UpstreamPasswordCommand)
 	return postgres, jobtrust.Policy{Connect: postgres.ServiceConfig, Named: c.JobDatabases}, nil
+}
+
+// trustPolicies is how the commands that have relays and no server reach each cluster.
+func (t clusterTables) trustPolicies(topLevel clusterSettings, relays []relaySection) (map[string]jobtrust.Policy, error) {
+	all, err := t.withDefault(topLevel)
+	if err != nil {
+		return nil, err
+	}
+	for i, section := range relays {
+		if err := t.checkName(section.Cluster); err != nil {
+			return nil, fmt.Errorf("[[relay]] number %d: %w", i+1, err)
+		}
+	}
+	policies := map[string]jobtrust.Policy{}
+	for name, own := range all {
+		if _, policies[name], err = own.newUpstream(); err != nil {
+			return nil, inCluster(name, err)
+		}
+	}
+	return policies, nil
 }
 
 func (c *serveCommand) allClusters() (clusterTables, error) {

@@ -88,8 +88,8 @@ func newServer(invoked *invocation, log *slog.Logger, hubs *fanout.UplinkOptions
 	}
 	for _, cluster := range s.clusters {
 		cluster.monitor = cluster.newMonitor()
+		s.console.Clusters = append(s.console.Clusters, cluster.monitor)
 	}
-	s.console.Monitor = s.clusters[0].monitor
 	return s, nil
 }
 
@@ -134,7 +134,7 @@ func (s *server) run(stop context.Context) error {
 	start(s.console.Run)
 	s.warnOfFewFiles()
 	if s.ports.http != nil {
-		start(func(ctx context.Context) error { return s.newSite().Run(ctx, s.ports.http) })
+		start(func(ctx context.Context) error { return s.newSites().Run(ctx, s.ports.http) })
 	}
 
 	s.log.Info("ready", append(s.ports.attributes(), "upstream", s.clusters[0].upstream.Primary(), "version", version())...)

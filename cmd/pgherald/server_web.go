@@ -6,13 +6,15 @@ import (
 	"github.com/pgherald/pgherald/cmd/internal/web"
 )
 
-func (s *server) newSite() *web.Site {
-	return &web.Site{
-		Monitor: s.clusters[0].monitor, Log: s.log,
-		Password: func() string { return s.current.Load().HTTPPassword },
-		Admin:    func() bool { return s.dev || s.current.Load().HTTPAdmin },
-		Trust:    s.clusters[0].trust,
+func (s *server) newSites() (sites web.Sites) {
+	for _, c := range s.clusters {
+		sites = append(sites, &web.Site{
+			Monitor: c.monitor, Log: c.log, Trust: c.trust,
+			Password: func() string { return s.current.Load().HTTPPassword },
+			Admin:    func() bool { return s.dev || s.current.Load().HTTPAdmin },
+		})
 	}
+	return sites
 }
 
 func (c *serveCommand) checkHTTPAdmin() error {

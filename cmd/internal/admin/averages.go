@@ -6,6 +6,7 @@ import (
 	"sync"
 	"time"
 
+	"github.com/pgherald/pgherald/cmd/internal/monitor"
 	"github.com/pgherald/pgherald/internal/report"
 )
 
@@ -27,7 +28,10 @@ func (c *Console) Run(ctx context.Context) error {
 	tick := time.NewTicker(samplePeriod)
 	defer tick.Stop()
 	for {
-		c.averages.add(time.Now(), c.Monitor.Proxy.Report().Databases)
+		c.averagesOf(nil).add(time.Now(), []report.Database{sumOf(c.proxy().Report().Databases)})
+		for _, m := range c.Clusters {
+			c.averagesOf(m).add(time.Now(), m.Report().Databases)
+		}
 		select {
 		case <-tick.C:
 		case <-ctx.Done():
@@ -36,9 +40,15 @@ func (c *Console) Run(ctx context.Context) error {
 	}
 }
 
+// averagesOf returns those of a cluster's databases, or for nil those of the sum of all.
+func (c *Console) averagesOf(m *monitor.Monitor) *averages {
+	found, _ := c.averages.LoadOrStore(m, &averages{})
+	return found.(*averages)
+}
+
 func (a *averages) add(at time.Time, databases []report.Database) {
 	next := sample{at, map[string]report.Database{}}
-	for _, database := range append(databases, sumOf(databases)) {
+	for _, database := range databases {
 		next.databases[database.Name] = database
 	}
 	a.mu.Lock()
@@ -81,9 +91,9 @@ func (a *averages) row(at time.Time, now report.Database) []any {
 	}
 }
 
-func stats(_ context.Context, s *session) (rows [][]any, _ error) {
-	for _, database := range s.console.Monitor.Proxy.Report().Databases {
-		rows = append(rows, s.console.averages.row(time.Now(), database))
+func stats(_ context.Context, s *session, m *monitor.Monitor) (rows [][]any, _ error) {
+	for _, database := range m.Report().Databases {
+		rows = append(rows, s.console.averagesOf(m).row(time.Now(), database))
 	}
 	return rows, nil
 }

@@ -16,11 +16,13 @@ type statement struct {
 	tag     string
 	columns []column // nil if it returns no rows
 	steers  bool     // it is for administrators only
-	run     func(context.Context, *session) ([][]any, error)
+	// byCluster rows end with their cluster's name, if there are several.
+	byCluster bool
+	run       func(context.Context, *session) ([][]any, error)
 }
 
 // parse returns at least one statement.
-func parse(text string) ([]statement, error) {
+func (c *Console) parse(text string) ([]statement, error) {
 	all, err := split(text)
 	if err != nil {
 		return nil, err
@@ -29,6 +31,9 @@ func parse(text string) ([]statement, error) {
 	for i, words := range all {
 		if statements[i], err = lookUp(strings.ToUpper(words[0]), words[1:]); err != nil {
 			return nil, err
+		}
+		if statements[i].byCluster && len(c.Clusters) > 1 {
+			statements[i].columns = slices.Concat(statements[i].columns, columns("cluster"))
 		}
 	}
 	return statements, nil
@@ -63,7 +68,7 @@ func lookUp(verb string, args []string) (statement, error) {
 	case "KILL_CLIENT":
 		if id, err := strconv.ParseUint(strings.Join(args, " "), 10, 32); err == nil {
 			return steering(func(_ context.Context, s *session) error {
-				if !s.console.Monitor.Proxy.KillClient(uint32(id)) {
+				if !s.console.proxy().KillClient(uint32(id)) {
 					return wire.Errorf("42704", "no client has the id %d; SHOW CLIENTS lists them", id)
 				}
 				return nil
@@ -112,7 +117,7 @@ func help(context.Context, *session) (rows [][]any, _ error) {
 
 // steer acts on the pools of a database, or of all if it is "".
 func (s *session) steer(ctx context.Context, verb, database string) error {
-	proxy := s.console.Monitor.Proxy
+	proxy := s.console.proxy()
 	if database != "" && !slices.ContainsFunc(proxy.Report().Names, func(known report.Name) bool { return known.Name == database }) {
 		s.warn("database %q has no pool at present; names are case-sensitive", database)
 	}

@@ -25,12 +25,13 @@ import (
 	"github.com/pgherald/pgherald/cmd/internal/config"
 	"github.com/pgherald/pgherald/cmd/internal/monitor"
 	"github.com/pgherald/pgherald/internal/auth"
+	"github.com/pgherald/pgherald/proxy"
 	"github.com/pgherald/pgherald/wire"
 )
 
 // Console serves administrators. Set every exported field before use.
 type Console struct {
-	Monitor  *monitor.Monitor
+	Clusters []*monitor.Monitor // at least one
 	Log      *slog.Logger
 	Admins   func() []string
 	Readers  func() []string         // may only SHOW
@@ -38,9 +39,12 @@ type Console struct {
 	Settings func() []config.Setting // without secrets
 	Reload   func() (needRestart []string, err error)
 
-	averages averages
+	averages sync.Map // a cluster's *monitor.Monitor, or nil for all -> *averages
 	running  sync.Map // session.key -> the context.CancelFunc of its command
 }
+
+// proxy is the same for all clusters.
+func (c *Console) proxy() *proxy.Server { return c.Clusters[0].Proxy }
 
 // Shutdown is how the process is to end, in the words of the command.
 type Shutdown string
@@ -67,7 +71,7 @@ func (c *Console) Serve(ctx context.Context, conn net.Conn, user string) {
 	if err == nil {
 		for _, parameter := range [][2]string{
 			// Drivers read the leading number to choose their features.
-			{"server_version", "15.0 (pgherald " + c.Monitor.Version + ")"},
+			{"server_version", "15.0 (pgherald " + c.Clusters[0].Version + ")"},
 			{"server_encoding", "UTF8"}, {"client_encoding", "UTF8"}, {"DateStyle", "ISO, MDY"}, {"TimeZone", "UTC"},
 			{"integer_datetimes", "on"}, {"standard_conforming_strings", "on"},
 		} {

@@ -115,7 +115,7 @@ func (s *session) handle(ctx context.Context, message pgproto3.FrontendMessage) 
 
 // query runs nothing unless it understands every statement.
 func (s *session) query(ctx context.Context, text string) error {
-	statements, err := parse(text)
+	statements, err := s.console.parse(text)
 	if err != nil {
 		return err
 	}
@@ -132,7 +132,7 @@ func (s *session) query(ctx context.Context, text string) error {
 }
 
 func (s *session) parse(message *pgproto3.Parse) error {
-	statements, err := parse(message.Query)
+	statements, err := s.console.parse(message.Query)
 	_, exists := s.statements[message.Name]
 	switch {
 	case err != nil:

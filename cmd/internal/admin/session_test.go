@@ -33,7 +33,7 @@ func (s *script) Write(p []byte) (int, error) { return s.output.Write(p) }
 // play returns the names of the replies that follow the login, with the SQLSTATE of an error and the status of ReadyForQuery.
 func play(t testing.TB, input []byte) string {
 	console := &Console{
-		Monitor: &monitor.Monitor{}, Log: slog.New(slog.DiscardHandler), Admins: func() []string { return []string{"admin"} },
+		Clusters: []*monitor.Monitor{{}}, Log: slog.New(slog.DiscardHandler), Admins: func() []string { return []string{"admin"} },
 		Settings: func() []config.Setting { return []config.Setting{{Key: "a"}, {Key: "b"}, {Key: "c"}} },
 		Reload:   func() ([]string, error) { return nil, nil },
 	}

@@ -4,6 +4,7 @@ import (
 	"context"
 	"net"
 	"strconv"
+	"sync"
 	"time"
 
 	"github.com/pgherald/pgherald/cmd/internal/monitor"
@@ -22,30 +23,64 @@ var views = map[string]statement{
 	"DATABASES": view("name host #port database force_user #pool_size #min_pool_size #reserve_pool pool_mode "+
 		"#max_connections #current_connections #current_client_connections #paused #disabled", databases),
 	"USERS":    view("name #pool_size pool_mode #max_user_connections #current_connections #current_client_connections", users),
-	"LISTS":    view("list #items", lists),
+	"LISTS":    show(columns("list #items"), lists),
 	"CONFIG":   show(columns("key value default changeable"), settings),
 	"CHANNELS": view("database channel #listeners #notifications #lag_bytes #per_second", channels),
 	"GATEWAYS": view("name database state addr #port connect_time #channels #notifications #lag_bytes #resumes", gateways),
-	"QUEUES":   show(columns("database queue #paused #pending #ready #in_progress #failed #oldest_ready_ms #oldest_xact_ms"), queues),
+	"QUEUES":   showByCluster("database queue #paused #pending #ready #in_progress #failed #oldest_ready_ms #oldest_xact_ms", queues),
 	"RELAYS":   view("name database table mode destination state #relayed #set_aside #lag_ms #lag_bytes #retained_wal_bytes error", relays),
-	"VERSION":  view("version", func(m *monitor.Monitor) [][]any { return [][]any{{"pgherald " + m.Version}} }),
+	"VERSION":  show(columns("version"), version),
 }
 
-var statsView = show(columns("database #total_server_assignment_count #total_xact_count #total_query_count #total_received #total_sent #total_xact_time #total_wait_time "+
+var statsView = showByCluster("database #total_server_assignment_count #total_xact_count #total_query_count #total_received #total_sent #total_xact_time #total_wait_time "+
 	"#avg_server_assignment_count #avg_xact_count #avg_query_count #avg_recv #avg_sent #avg_xact_time #avg_wait_time "+
-	"#total_answered_count #total_settings_applied_count #total_read_back_count"), stats)
+	"#total_answered_count #total_settings_applied_count #total_read_back_count", stats)
 
 func show(columns []column, rows func(context.Context, *session) ([][]any, error)) statement {
 	return statement{tag: "SHOW", columns: columns, run: rows}
 }
 
-// view is a SHOW that needs only the monitor, and cannot fail.
+// showByCluster is a SHOW that has rows for each cluster. It asks all at once, so that slow ones do not add up.
+func showByCluster(names string, rowsOf func(context.Context, *session, *monitor.Monitor) ([][]any, error)) statement {
+	shown := show(columns(names), func(ctx context.Context, s *session) ([][]any, error) {
+		clusters := s.console.Clusters
+		parts, gaps := make([][][]any, len(clusters)), make([]error, len(clusters))
+		var asking sync.WaitGroup
+		for i, m := range clusters {
+			asking.Go(func() { parts[i], gaps[i] = rowsOf(ctx, s, m) })
+		}
+		asking.Wait()
+		var rows [][]any
+		for i, m := range clusters {
+			if gaps[i] != nil && len(clusters) > 1 {
+				s.warn("some databases of the cluster %s are left out: %v", m.Cluster, gaps[i])
+			} else if gaps[i] != nil {
+				s.warn("some databases are left out: %v", gaps[i])
+			}
+			for _, row := range parts[i] {
+				if len(clusters) > 1 {
+					row = append(row, m.Cluster)
+				}
+				rows = append(rows, row)
+			}
+		}
+		return rows, nil
+	})
+	shown.byCluster = true
+	return shown
+}
+
+// view is a SHOW that needs only each cluster's monitor, and cannot fail.
 func view(names string, rows func(*monitor.Monitor) [][]any) statement {
-	return show(columns(names), func(_ context.Context, s *session) ([][]any, error) { return rows(s.console.Monitor), nil })
+	return showByCluster(names, func(_ context.Context, _ *session, m *monitor.Monitor) ([][]any, error) { return rows(m), nil })
+}
+
+func version(_ context.Context, s *session) ([][]any, error) {
+	return [][]any{{"pgherald " + s.console.Clusters[0].Version}}, nil
 }
 
 func pools(m *monitor.Monitor) (rows [][]any) {
-	for _, p := range m.Proxy.Report().Pools {
+	for _, p := range m.Report().Pools {
 		rows = append(rows, []any{
 			p.Database, p.User, p.ClientsActive, p.ClientsWaiting, p.ServersActive, p.ServersIdle, p.ServersLogin,
 			p.MaxWait / time.Second, (p.MaxWait % time.Second).Microseconds(), p.Mode, p.Size, p.Paused, p.Isolation,
@@ -56,7 +91,7 @@ func pools(m *monitor.Monitor) (rows [][]any) {
 }
 
 func clients(m *monitor.Monitor) (rows [][]any) {
-	for _, c := range m.Proxy.Clients() {
+	for _, c := range m.Clients() {
 		replication := "none"
 		if c.Replication {
 			replication = "yes"
@@ -73,7 +108,7 @@ func clients(m *monitor.Monitor) (rows [][]any) {
 }
 
 func servers(m *monitor.Monitor) (rows [][]any) {
-	for _, s := range m.Proxy.Servers() {
+	for _, s := range m.Servers() {
 		host, port := hostAndPort(s.Addr)
 		localHost, localPort := hostAndPort(s.LocalAddr)
 		rows = append(rows, []any{
@@ -120,11 +155,8 @@ func gateways(m *monitor.Monitor) (rows [][]any) {
 	return rows
 }
 
-func queues(ctx context.Context, s *session) (rows [][]any, _ error) {
-	answered, err := s.console.Monitor.Queues(ctx)
-	if err != nil {
-		s.warn("some databases are left out: %v", err)
-	}
+func queues(ctx context.Context, _ *session, m *monitor.Monitor) (rows [][]any, _ error) {
+	answered, err := m.Queues(ctx)
 	for _, d := range answered {
 		for _, q := range d.Queues {
 			rows = append(rows, []any{
@@ -133,7 +165,7 @@ func queues(ctx context.Context, s *session) (rows [][]any, _ error) {
 			})
 		}
 	}
-	return rows, nil
+	return rows, err
 }
 
 func relays(m *monitor.Monitor) (rows [][]any) {

@@ -71,3 +71,11 @@ func (c collector) Collect(out chan<- prometheus.Metric) {
 		}
 	}
 }
+
+// InCluster gives the label cluster to what is registered through it, unless the name is empty.
+func InCluster(registry prometheus.Registerer, cluster string) prometheus.Registerer {
+	if cluster == "" {
+		return registry
+	}
+	return prometheus.WrapRegistererWith(prometheus.Labels{"cluster": cluster}, registry)
+}

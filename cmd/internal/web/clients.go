@@ -93,7 +93,7 @@ func (s *Site) clients(r *http.Request) (any, error) {
 		return nil, badRequest("only must be waiting, active, idle_in_transaction, pinned or lagging, got %q", p.Get("only"))
 	}
 	found, states := []client{}, map[string]int{}
-	for _, c := range s.Monitor.Proxy.Clients() {
+	for _, c := range s.Monitor.Clients() {
 		row := describeClient(c)
 		name := cmp.Or(row.Application, "unnamed")
 		if inGroup(c) && mentions(p.Get("search"), row.Database, row.User, name, row.Addr, decimal(row.ID), decimal(row.Backend)) {
@@ -125,7 +125,7 @@ func (s *Site) changeClient(r *http.Request) (any, error) {
 
 // stopClient spares a later query than the one that the caller saw, if it gives the client's count of queries.
 func (s *Site) stopClient(r *http.Request, act, seenQueries string) error {
-	clients := s.Monitor.Proxy.Clients()
+	clients := s.Monitor.Clients()
 	at := slices.IndexFunc(clients, func(c report.Client) bool { return decimal(c.ID) == r.PathValue("id") })
 	gone := failure{http.StatusNotFound, fmt.Sprintf("client %s is not connected", r.PathValue("id")), ""}
 	if at < 0 {

@@ -14,7 +14,7 @@ var (
 // collectHistograms adds up the databases that share a label.
 func (c *collector) collectHistograms(out chan<- prometheus.Metric) {
 	sums := map[string]*report.Database{}
-	for _, d := range c.monitor.Proxy.Report().Databases {
+	for _, d := range c.monitor.Report().Databases {
 		database, _ := c.databases.labels(d.Name, "")
 		if sums[database] == nil {
 			sums[database] = &report.Database{}

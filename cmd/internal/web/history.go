@@ -131,7 +131,7 @@ func (h *history) setJobs(databases []scheduler.Stats, err error) {
 func (h *history) measure(m *monitor.Monitor) sample {
 	h.measuring.Lock()
 	defer h.measuring.Unlock()
-	proxy, router := m.Proxy.Report(), m.Router.Stats()
+	proxy, router := m.Report(), m.Router.Stats()
 	now := sample{Time: time.Now(), Clients: proxy.Clients, QueuedBytes: router.QueuedBytes}
 	now.Received, now.Delivered = router.Received, router.Delivered
 	now.Transactions = h.transactions.advance(proxy.Databases)
@@ -140,7 +140,7 @@ func (h *history) measure(m *monitor.Monitor) sample {
 		now.ActiveBackends += p.ServersActive
 		now.IdleBackends += p.ServersIdle
 	}
-	for _, c := range m.Proxy.Clients() {
+	for _, c := range m.Clients() {
 		if isPinned(c) {
 			now.Pinned++
 		}

@@ -1,6 +1,10 @@
 package web
 
-import "github.com/pgherald/pgherald/cmd/internal/monitor"
+import (
+	"github.com/prometheus/client_golang/prometheus"
+
+	"github.com/pgherald/pgherald/cmd/internal/monitor"
+)
 
 const (
 	maxLabelSets  = 200
@@ -56,5 +60,11 @@ func (s samples) add(m *metric, value float64, labels ...string) {
 		s[key] = max(s[key], value)
 	} else {
 		s[key] += value
+	}
+}
+
+func (s samples) send(out chan<- prometheus.Metric) {
+	for series, value := range s {
+		out <- prometheus.MustNewConstMetric(series.description, series.kind, value, series.labels[:series.count]...)
 	}
 }

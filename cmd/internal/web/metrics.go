@@ -5,7 +5,7 @@ import (
 	"errors"
 	"log"
 	"net/http"
-	"strconv"
+	"slices"
 	"strings"
 	"sync"
 
@@ -17,12 +17,17 @@ import (
 	"github.com/pgherald/pgherald/cmd/internal/relaymetrics"
 )
 
-func metricsHandler(m *monitor.Monitor, errorLog *log.Logger) http.Handler {
+func metricsHandler(sites Sites, errorLog *log.Logger) http.Handler {
 	registry := prometheus.NewRegistry()
 	registry.MustRegister(
-		collectors.NewGoCollector(), collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}),
-		relaymetrics.Collector(m.Relays...), &collector{monitor: m, finished: newFinishedJobs()},
+		collectors.NewGoCollector(), collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}), serverCollector{sites[0].Monitor},
 	)
+	for _, s := range sites {
+		m := s.Monitor
+		relaymetrics.InCluster(registry, m.Cluster).MustRegister(
+			relaymetrics.Collector(m.Relays...), &collector{monitor: m, finished: newFinishedJobs()},
+		)
+	}
 	return promhttp.HandlerFor(registry, promhttp.HandlerOpts{ErrorLog: errorLog, ErrorHandling: promhttp.ContinueOnError, MaxRequestsInFlight: 8})
 }
 
@@ -101,7 +106,7 @@ var (
 	oldestStaged   = declare("messages_oldest_staged_seconds", "The age of the oldest message that waits for the scheduler.", "database")
 )
 
-// collector reads the server's own counters at each scrape, so that metrics cost the relay nothing.
+// collector reads one cluster's counters at each scrape, so that metrics cost the relay nothing.
 type collector struct {
 	monitor  *monitor.Monitor
 	finished *finishedJobs // under mu
@@ -113,7 +118,9 @@ type collector struct {
 func (c *collector) Describe(out chan<- *prometheus.Desc) {
 	c.finished.describe(out)
 	for _, m := range allMetrics {
-		out <- m.description
+		if !slices.Contains(serverMetrics, m) {
+			out <- m.description
+		}
 	}
 }
 
@@ -126,19 +133,15 @@ func (c *collector) Collect(out chan<- prometheus.Metric) {
 	c.collectHistograms(out)
 	c.collectNotifications(values)
 	c.collectGateways(values)
-	c.collectStreams(values)
 	c.collectJobs(values)
 	c.finished.collect(out)
 	for _, limit := range []*labelLimit{&c.pools, &c.databases, &c.listened, &c.jobs, &c.queues} {
 		limit.endScrape()
 	}
-	for series, value := range values {
-		out <- prometheus.MustNewConstMetric(series.description, series.kind, value, series.labels[:series.count]...)
-	}
+	values.send(out)
 }
 
 func (c *collector) collectServer(values samples) {
-	values.add(buildInfo, 1, c.monitor.Version)
 	postgres := c.monitor.Postgres()
 	values.add(postgresUp, oneIf(postgres.Err == nil))
 	if postgres.Err == nil {
@@ -146,22 +149,17 @@ func (c *collector) collectServer(values samples) {
 	}
 	values.add(pinned, 0)
 	values.add(maxLag, 0)
-	for _, client := range c.monitor.Proxy.Clients() {
+	for _, client := range c.monitor.Clients() {
 		values.add(pinned, oneIf(client.Pinned != ""))
 		values.add(maxLag, float64(client.Lag))
 	}
 }
 
 func (c *collector) collectPools(values samples) {
-	proxy := c.monitor.Proxy.Report()
-	values.add(draining, oneIf(proxy.Draining))
-	values.add(clients, float64(proxy.Clients))
+	proxy := c.monitor.Report()
 	values.add(serverConnections, float64(proxy.Backends), "pooled")
 	values.add(serverConnections, float64(proxy.ServiceConnections), "service")
 	values.add(serverLimit, float64(proxy.MaxServerConnections))
-	for reason, count := range proxy.Disconnects {
-		values.add(disconnects, float64(count), reason)
-	}
 	for _, p := range proxy.Pools {
 		database, user := c.pools.labels(p.Database, p.User)
 		values.add(poolClients, float64(p.ClientsActive), database, user, "active")
@@ -218,21 +216,6 @@ func (c *collector) collectGateways(values samples) {
 		values.add(gatewaySessions, oneIf(g.Connected), "connected")
 		values.add(gatewaySessions, oneIf(!g.Connected), "away")
 		values.add(gatewayLag, float64(g.BufferedBytes))
-	}
-}
-
-func (c *collector) collectStreams(values samples) {
-	if c.monitor.Events == nil {
-		return
-	}
-	stats := c.monitor.Events.Stats()
-	values.add(streams, float64(stats.Streams))
-	values.add(streamResumes, float64(stats.Resumes))
-	for reason, count := range stats.Resets {
-		values.add(streamResets, float64(count), reason)
-	}
-	for status, count := range stats.Refusals {
-		values.add(streamRefusals, float64(count), strconv.Itoa(status))
 	}
 }
 

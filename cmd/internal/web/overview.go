@@ -51,7 +51,24 @@ type streamCounts struct {
 func (s *Site) status(*http.Request) (any, error) {
 	outages := attention{}
 	outages.checkOutages(s.Monitor)
-	return map[string]any{"outages": outages, "admin": s.Admin()}, nil
+	status := map[string]any{"outages": outages, "admin": s.Admin()}
+	if len(s.all) > 1 {
+		status["clusters"] = s.clusterChoices()
+	}
+	return status, nil
+}
+
+type clusterChoice struct {
+	Name  string `json:"name"`
+	Up    bool   `json:"up"`
+	Shown bool   `json:"shown"`
+}
+
+func (s *Site) clusterChoices() (choices []clusterChoice) {
+	for _, other := range s.all {
+		choices = append(choices, clusterChoice{Name: other.Monitor.Cluster, Up: other.Monitor.Postgres().Err == nil, Shown: other == s})
+	}
+	return choices
 }
 
 func (s *Site) overview(r *http.Request) (any, error) {
@@ -64,10 +81,10 @@ func (s *Site) overview(r *http.Request) (any, error) {
 		s.addJobs(r.Context(), o)
 	}
 	o.History, o.Now = s.history.all(), s.history.measure(m)
-	o.addPools(m.Proxy.Report(), postgres.Err == nil)
+	o.addPools(m.Report(), postgres.Err == nil)
 	o.Attention.checkLosses(m.Router.RecentLosses())
 	o.Attention.checkLag(m.Router.Stats(), m.Router.Lagging())
-	o.Attention.checkClients(m.Proxy.Clients())
+	o.Attention.checkClients(m.Clients())
 	for _, relay := range m.Relays {
 		stats := relay.Stats()
 		o.Relays = append(o.Relays, stats)

@@ -22,6 +22,8 @@ import (
 	"net"
 	"net/http"
 	"net/url"
+	"slices"
+	"strings"
 	"sync"
 	"time"
 
@@ -40,7 +42,7 @@ const (
 //go:embed page
 var page embed.FS
 
-// Site needs every exported field set before use.
+// Site is the console of one cluster. It needs every exported field set before use.
 type Site struct {
 	Monitor  *monitor.Monitor
 	Log      *slog.Logger
@@ -50,31 +52,40 @@ type Site struct {
 	// Trust says where the service role may call the job schema.
 	Trust jobtrust.Policy
 
+	all         Sites
 	history     history
 	connections *semaphore.Weighted // to Postgres
 }
 
+// Sites has one for each cluster. The first is also served at the root.
+type Sites []*Site
+
 // Run serves until ctx ends, and closes the listener.
-func (s *Site) Run(ctx context.Context, listener net.Listener) error {
+func (sites Sites) Run(ctx context.Context, listener net.Listener) error {
+	first := sites[0]
 	files, err := fs.Sub(page, "page")
 	if err != nil {
 		return err
 	}
-	errorLog := slog.NewLogLogger(s.Log.Handler(), slog.LevelWarn)
+	errorLog := slog.NewLogLogger(first.Log.Handler(), slog.LevelWarn)
 	routes := http.NewServeMux()
 	routes.HandleFunc("GET /healthz", func(w http.ResponseWriter, _ *http.Request) { _, _ = fmt.Fprintln(w, "ok") })
-	routes.HandleFunc("GET /readyz", s.serveReadiness)
-	routes.Handle("GET /metrics", s.guard(metricsHandler(s.Monitor, errorLog)))
-	routes.Handle("GET /", s.guard(http.FileServerFS(files)))
-	s.addAPI(routes)
-	s.connections = semaphore.NewWeighted(maxDatabaseConnections)
+	routes.HandleFunc("GET /readyz", sites.serveReadiness)
+	routes.Handle("GET /metrics", first.guard(metricsHandler(sites, errorLog)))
+	first.addConsole(routes, files)
 
 	var recorders sync.WaitGroup
 	defer recorders.Wait()
 	ctx, stop := context.WithCancel(ctx)
 	defer stop()
-	recorders.Go(func() { s.history.recordSamples(ctx, s.Monitor) })
-	recorders.Go(func() { s.history.recordQueues(ctx, s.Monitor) })
+	for _, s := range sites {
+		s.all, s.connections = sites, semaphore.NewWeighted(maxDatabaseConnections)
+		if len(sites) > 1 {
+			s.addUnderName(routes, files)
+		}
+		recorders.Go(func() { s.history.recordSamples(ctx, s.Monitor) })
+		recorders.Go(func() { s.history.recordQueues(ctx, s.Monitor) })
+	}
 
 	server := &http.Server{
 		Handler: http.NewCrossOriginProtection().Handler(routes), ErrorLog: errorLog, MaxHeaderBytes: 32 << 10,
@@ -88,12 +99,32 @@ func (s *Site) Run(ctx context.Context, listener net.Listener) error {
 	return nil
 }
 
-func (s *Site) serveReadiness(w http.ResponseWriter, _ *http.Request) {
-	if reason := s.Monitor.Unready(); reason != "" {
-		http.Error(w, reason, http.StatusServiceUnavailable)
-	} else {
-		_, _ = fmt.Fprintln(w, "ok") // the prober has gone, if this fails
+func (s *Site) addConsole(routes *http.ServeMux, files fs.FS) {
+	routes.Handle("GET /", s.guard(http.FileServerFS(files)))
+	s.addAPI(routes)
+}
+
+// addUnderName serves the console at /clusters/NAME/. The page finds the API beside itself.
+func (s *Site) addUnderName(routes *http.ServeMux, files fs.FS) {
+	own, prefix := http.NewServeMux(), "/clusters/"+s.Monitor.Cluster
+	s.addConsole(own, files)
+	routes.Handle("GET "+prefix+"/", http.StripPrefix(prefix, own))
+	routes.Handle("POST "+prefix+"/", http.StripPrefix(prefix, own))
+}
+
+// serveReadiness fails only if no cluster can be used: another process would do no better for one that is down.
+func (sites Sites) serveReadiness(w http.ResponseWriter, _ *http.Request) {
+	var reasons []string
+	for _, s := range sites {
+		reason := s.Monitor.Unready()
+		if reason == "" {
+			_, _ = fmt.Fprintln(w, "ok") // the prober has gone, if this fails
+			return
+		}
+		reasons = append(reasons, reason)
 	}
+	slices.Sort(reasons)
+	http.Error(w, strings.Join(slices.Compact(reasons), "; "), http.StatusServiceUnavailable)
 }
 
 func (s *Site) guard(next http.Handler) http.Handler {

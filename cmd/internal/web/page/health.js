@@ -1,6 +1,7 @@
 // Whether what the page shows can be believed, and the banner that says when it cannot.
 
 import { asFailure, get } from "./api.js";
+import { drawClusters } from "./clusters.js";
 import { byId, h, patch } from "./dom.js";
 import { duration, sentence } from "./format.js";
 import { redraw } from "./route.js";
@@ -11,7 +12,7 @@ import { redraw } from "./route.js";
 const pause = 2000;
 const patience = 5000;
 
-/** @type {{outages: Outage[], admin: boolean}} */
+/** @type {{outages: Outage[], admin: boolean, clusters?: import("./clusters.js").Cluster[]}} */
 let status = { outages: [], admin: false };
 /** @type {import("./api.js").Failure|undefined} why the last request for the status failed */
 let silence;
@@ -73,6 +74,7 @@ async function askStatus() {
     silence = asFailure(error);
   }
   drawBanner();
+  drawClusters(status.clusters ?? []);
   if (JSON.stringify(status) !== before) redraw();
 }
 
