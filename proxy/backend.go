@@ -21,7 +21,8 @@ const exitTimeout = time.Second
 type backend struct {
 	pool      *rolePool
 	place     *pool.Backend
-	conn      *upstream.Conn // only for cancel requests and its addresses
+	standby   *upstream.Standby // nil on the primary
+	conn      *upstream.Conn    // only for cancel requests and its addresses
 	socket    *netloop.Socket
 	tls       uint16
 	connected time.Time
@@ -43,7 +44,12 @@ type backend struct {
 	unread atomic.Bool
 }
 
-func (p *rolePool) Open(ctx context.Context, place *pool.Backend, _ pool.Owner) (_ pool.Conn, err error) {
+func (p *rolePool) Open(ctx context.Context, place *pool.Backend, _ pool.Owner) (pool.Conn, error) {
+	return p.open(ctx, place, nil)
+}
+
+// open takes nil for the primary.
+func (p *rolePool) open(ctx context.Context, place *pool.Backend, standby *upstream.Standby) (_ pool.Conn, err error) {
 	d := p.database
 	defer func() {
 		if err != nil && ctx.Err() == nil {
@@ -51,25 +57,35 @@ func (p *rolePool) Open(ctx context.Context, place *pool.Backend, _ pool.Owner) 
 		}
 	}()
 	login := upstream.Login{Database: d.name, User: p.user, Secret: p.identity.Load().Secret, Pooled: true, Wrap: netloop.Wrap}
-	b := &backend{pool: p, place: place, connected: time.Now(), ended: make(chan struct{})}
+	if p.reads {
+		login.Standby, login.Parameters = standby, readOnly
+	}
+	b := &backend{pool: p, place: place, standby: standby, connected: time.Now(), ended: make(chan struct{})}
 	if b.conn, err = d.cluster.Upstream.Connect(ctx, login); err != nil {
 		return nil, err
 	}
-	searchPath, err := p.noteDefaults(ctx, b.conn)
+	searchPath, err := p.noteDefaults(ctx, b.conn, standby)
 	if err != nil {
 		_ = b.conn.Close()
 		return nil, wire.Errorf("08006", "pgherald cannot open a backend: %v", err)
 	}
+	if p.reads {
+		b.conn.Parameters["in_hot_standby"] = "on" // drivers choose a server by it, and it must not change under them
+	}
 	b.state, b.tls = session.NewBackend(sessionbackend.Login{
 		ProcessID: b.conn.ProcessID, Parameters: b.conn.Parameters, Notices: b.conn.Notices,
-		SearchPath: searchPath, Triggered: p.identity.Load().LoginTrigger,
+		SearchPath: searchPath, Standby: standby != nil, Triggered: p.identity.Load().LoginTrigger,
 	}), tlsVersion(b.conn.Conn)
 	if b.socket, err = d.server.sockets.Adopt(b.conn.Conn, b); err != nil {
 		_ = b.conn.Close()
 		return nil, wire.Errorf("08006", "pgherald cannot open a backend: %v", err)
 	}
 	b.socket.Start()
-	b.conn.OnCut(func() { b.cut(upstream.ErrMoved) })
+	cause := upstream.ErrMoved
+	if standby != nil {
+		cause = upstream.ErrHung
+	}
+	b.conn.OnCut(func() { b.cut(cause) })
 	return b, nil
 }
 
@@ -106,7 +122,7 @@ func (b *backend) Close() {
 func (b *backend) setOwner(c *client) bool {
 	b.mu.Lock()
 	defer b.mu.Unlock()
-	if b.dead.Load() {
+	if b.dead.Load() || b.standby != nil && b.standby.IsGone() {
 		return false
 	}
 	b.owner.Store(c)
@@ -156,7 +172,7 @@ func (b *backend) toOwner(event func(*session.Session)) bool {
 }
 
 func (b *backend) Received(data []byte) {
-	if endsInTermination(data) {
+	if b.standby == nil && endsInTermination(data) {
 		b.pool.database.cluster.noteTermination(b.pool.user)
 	}
 	first := !b.dead.Load()

@@ -49,6 +49,8 @@ type client struct {
 	profile *sessionbackend.Client
 
 	mu                sync.Mutex // guards the rest, but for key.slot and key.secret, which never change
+	source            *pool.Pool // where it last asked for a backend: its pool, or a branch of that
+	reader            *reader    // nil unless it reads from standbys
 	key               key
 	stage             stage
 	session           *session.Session

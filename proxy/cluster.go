@@ -30,10 +30,11 @@ type Cluster struct {
 // cluster owns all that is known by the name of a database or of a role, since another cluster may have the same names.
 type cluster struct {
 	Cluster
-	server *Server
-	log    *slog.Logger
-	pools  *pool.Set
-	budget atomic.Int64 // the most connections to Postgres
+	server   *Server
+	log      *slog.Logger
+	pools    *pool.Set
+	standbys standbyWatch
+	budget   atomic.Int64 // the most connections to Postgres
 
 	// The server's lock guards these.
 	seats     seats

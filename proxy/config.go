@@ -18,6 +18,8 @@ type Settings struct {
 
 	// Aliases maps a name that clients give to the database in Postgres. An alias has its own pools and overrides.
 	Aliases map[string]string
+	// Readers has the names whose transactions go to standbys, and how stale those may be: 0 is not at all.
+	Readers map[string]time.Duration
 	// ConsoleAlias is a second name for the admin console.
 	ConsoleAlias string
 	// MaxServerConnections bounds all connections to a cluster, the service role's

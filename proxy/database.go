@@ -23,11 +23,15 @@ type database struct {
 }
 
 // poolKey has the name that clients give the database.
-type poolKey struct{ alias, user string }
+type poolKey struct {
+	alias, user string
+	reads       bool // from standbys
+}
 
 type counters struct {
 	transactions, queries, received, sent atomic.Uint64
 	answered, settingsApplied, readBacks  atomic.Uint64
+	standbyReads, primaryReads            atomic.Uint64
 }
 
 func (d *database) allPools() []*rolePool {
@@ -46,7 +50,7 @@ func (d *database) restIfUnused() {
 // join returns the pool of a client that has authenticated, which must leave it again.
 func (c *cluster) join(who *identity, proof auth.Identity) *rolePool {
 	s := c.server
-	name, key := who.database, poolKey{who.alias, who.user}
+	name, key := who.database, poolKey{who.alias, who.user, who.reads}
 	s.mu.Lock()
 	d := c.databases[name]
 	first := d == nil
@@ -59,6 +63,7 @@ func (c *cluster) join(who *identity, proof auth.Identity) *rolePool {
 	if p == nil {
 		p = &rolePool{database: d, poolKey: key}
 		p.identity.Store(&proof)
+		p.reading.staleness.Store(int64(s.settings.Load().Readers[key.alias]))
 		p.admission.add(proof.ConfigStamp) // all its backends will be newer
 		p.shared.Strict.Store(s.settings.Load().of(key.alias, key.user).Isolation == strictIsolation)
 		p.Pool = c.pools.Add(key.alias, key.user, p, s.settings.Load().of(key.alias, key.user), s.isPaused(key.alias))
@@ -85,6 +90,10 @@ func (s *Server) tend() {
 		c.pools.Tend()
 	}
 	s.evict()
+	s.followStandbys()
+	for _, p := range s.poolsOf("") {
+		p.lopBranches()
+	}
 	for _, c := range s.clusters {
 		c.forgetUnused()
 	}

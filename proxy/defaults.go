@@ -34,7 +34,7 @@ const newBackendSQL = "SHOW search_path; SET LOCAL transaction_isolation = 'read
 
 // noteDefaults asks a new backend which server it is on, and which defaults it has got. They may
 // have been changed since the last login, and be changed back before the next.
-func (p *rolePool) noteDefaults(ctx context.Context, conn *upstream.Conn) (searchPath string, err error) {
+func (p *rolePool) noteDefaults(ctx context.Context, conn *upstream.Conn, standby *upstream.Standby) (searchPath string, err error) {
 	defer context.AfterFunc(ctx, func() { _ = conn.Close() })()
 	found := auth.Identity{Seen: time.Now()}
 	frontend := pgproto3.NewFrontend(conn, conn)
@@ -52,14 +52,16 @@ func (p *rolePool) noteDefaults(ctx context.Context, conn *upstream.Conn) (searc
 				searchPath = string(message.Values[0])
 			} else if len(message.Values) == 2 {
 				found.Defaults, found.LoginTrigger = string(message.Values[0]), string(message.Values[1]) == "true"
+			} else if len(message.Values) == 3 && standby != nil {
+				err = standby.Confirm(ctx, string(message.Values[0]))
 			} else if len(message.Values) == 3 {
 				err = p.database.cluster.Upstream.Identify(conn, string(message.Values[0]))
 			}
 		case *pgproto3.ParameterStatus:
 			conn.Parameters[message.Name] = message.Value
 		case *pgproto3.ReadyForQuery:
-			// After an error, as for a role that may not read the catalog, logins alone tell.
-			if old := p.identity.Load(); found.Defaults != "" && (found.Defaults != old.Defaults || found.LoginTrigger != old.LoginTrigger) {
+			// After an error, as for a role that may not read the catalog, logins alone tell. A standby may be behind them.
+			if old := p.identity.Load(); standby == nil && found.Defaults != "" && (found.Defaults != old.Defaults || found.LoginTrigger != old.LoginTrigger) {
 				p.noteLogin(found)
 			}
 			return searchPath, nil

@@ -1,6 +1,7 @@
 package proxy
 
 import (
+	"errors"
 	"math"
 	"time"
 
@@ -22,8 +23,15 @@ func (h *host) Acquire(want session.Want) *session.Backend {
 	if want.Client != nil {
 		wanted.Last, wanted.Tag, wanted.Filter = want.Client.Last != nil, want.Client.Settings, h
 	}
+	if c.reader != nil {
+		return c.acquireForReading(wanted)
+	}
+	return c.acquireFromSource(wanted)
+}
+
+func (c *client) acquireFromSource(wanted pool.Want) *session.Backend {
 	for {
-		place := h.pool.Acquire(&h.place, wanted, &h.grants)
+		place := c.source.Acquire(&c.place, wanted, &c.grants)
 		if place == nil {
 			return nil
 		}
@@ -45,6 +53,8 @@ func (c *client) Granted(place *pool.Backend, err error) {
 		if place != nil {
 			place.Conn.(*backend).release(session.Reuse, c)
 		}
+	case errors.Is(err, errPassOver):
+		c.attachOn(nil)
 	case err != nil:
 		c.session.AcquireFailed(err, pool.IsPermanent(err))
 	case c.bind(place.Conn.(*backend)):
@@ -61,14 +71,26 @@ func (c *client) bind(b *backend) bool {
 		return false
 	}
 	c.backend = b
+	if c.reader != nil {
+		c.countRead(b)
+	}
 	return true
 }
 
-func (h *host) StopWaiting() bool { return h.pool.Withdraw(&h.place) }
+func (h *host) StopWaiting() bool {
+	if h.reader == nil || h.reader.wait == nil {
+		return h.pool.Withdraw(&h.place)
+	}
+	withdrawn := h.cluster.Upstream.Standbys().Withdraw(h.reader.wait)
+	if withdrawn {
+		h.reader.wait = nil
+	}
+	return withdrawn
+}
 
-func (h *host) Exhausted() bool { return h.pool.Exhausted() }
+func (h *host) Exhausted() bool { return h.source.Exhausted() }
 
-func (h *host) Contended() bool { return h.pool.Contended() }
+func (h *host) Contended() bool { return h.source.Contended() }
 
 func (h *host) Release(fate session.Fate) {
 	b := h.backend
@@ -151,29 +173,41 @@ func (h *host) Subscribe() channels.Feed {
 	c := (*client)(h)
 	h.subscriber = h.cluster.Notifications.Subscribe(h.database, c.advance)
 	c.nameSubscriber()
-	return feed{h.subscriber, &h.server.buffers, func(err error) { c.do(func() { c.session.FeedPassed(err) }) }}
+	return feed{h.subscriber, c}
 }
 
 // feed is a subscriber as a session sees it.
 type feed struct {
 	*fanout.Subscriber
-	buffers *buffers
-	passed  func(error)
+	client *client
+}
+
+func (f feed) passed(err error) { f.client.do(func() { f.client.session.FeedPassed(err) }) }
+
+func (f feed) joined(err error) {
+	f.client.do(func() {
+		f.client.noteNotified()
+		f.client.session.FeedPassed(err)
+	})
 }
 
 func (f feed) Listen(channels []string) {
 	if len(channels) == 0 {
 		f.Barrier(f.passed)
 	} else {
-		f.Subscriber.Listen(channels, f.passed)
+		f.Subscriber.Listen(channels, f.joined)
 	}
 }
 
 func (f feed) Read(dst []byte, limit int) ([]byte, error) {
-	if limit != math.MaxInt && f.buffers.scarce() { // a handover needs all
+	if limit != math.MaxInt && f.client.server.buffers.scarce() { // a handover needs all
 		limit = min(limit, netloop.ScarceRead)
 	}
+	before := len(dst)
 	dst, loss := f.Subscriber.Read(dst, limit)
+	if len(dst) > before || loss != nil {
+		f.client.noteNotified()
+	}
 	return dst, lossError(loss)
 }
 

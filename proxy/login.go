@@ -36,6 +36,7 @@ type identity struct {
 	cluster        *cluster // nil until the client has named its database
 	database, user string   // database is the name in Postgres
 	alias          string   // the name that the client gave it
+	reads          bool     // its transactions go to standbys
 	remote, local  net.Addr
 	tls            uint16 // the version, or 0
 	connected      time.Time
@@ -178,6 +179,7 @@ func (l *login) run(ctx context.Context) (reason session.Reason, err error) {
 	}
 	l.alias, l.user, l.tls = l.startup.Database, l.startup.User, tlsVersion(l.conn)
 	l.cluster, l.database = s.clusterOf(l.settings, l.alias), l.settings.resolve(l.alias)
+	_, l.reads = l.settings.Readers[l.alias]
 	if l.settings.RequireTLS && l.tls == 0 && l.local.Network() != "unix" {
 		return session.LoginFailed, wire.Errorf("28000", "pgherald requires TLS for this connection")
 	}
@@ -265,15 +267,18 @@ func (l *login) becomeClient(p *rolePool) (err error) {
 		p.Leave()
 		return wire.Errorf("53000", "pgherald cannot take the connection: %v", err)
 	}
-	l.adopted, c.place.Owner = true, c
+	l.adopted, c.place.Owner, c.source = true, c, p.Pool
+	if l.reads {
+		c.reader = &reader{}
+	}
 	poolSettings := l.settings.of(l.alias, l.user)
 	c.keepsBackend, c.idleLimit = poolSettings.Mode == sessionMode, poolSettings.IdleInTransactionTimeout
-	if l.isWorker && !c.keepsBackend {
+	if l.isWorker && !c.keepsBackend && !l.reads {
 		p.JoinLane(&c.place)
 	}
 	config := sessionclient.Config{
 		Limits: sessionclient.Limits{Channels: l.settings.MaxChannels, Statements: l.settings.MaxStatements, StatementCache: l.settings.StatementCache},
-		Pool:   &p.shared, User: l.user, KeepBackend: c.keepsBackend, WarnOnLoss: l.settings.WarnOnLoss, Blind: s.options.Blind,
+		Pool:   &p.shared, User: l.user, KeepBackend: c.keepsBackend, ReadOnly: l.reads, WarnOnLoss: l.settings.WarnOnLoss, Blind: s.options.Blind,
 		Catalog: p.database.catalog, Texts: &s.texts, CacheUnnamed: l.settings.CacheUnnamedStatements, LoginTrigger: p.identity.Load().LoginTrigger,
 	}
 	for _, setting := range l.startup.Settings {

@@ -137,6 +137,7 @@ func (d *database) report(r *report.Proxy) {
 		Name: d.name, Transactions: c.transactions.Load(), Queries: c.queries.Load(), Assignments: totals.Waits.Count(),
 		Answered: c.answered.Load(), SettingsApplied: c.settingsApplied.Load(), ReadBacks: c.readBacks.Load(),
 		Received: c.received.Load(), Sent: c.sent.Load(), TransactionTime: totals.Uses.Sum, WaitTime: totals.Waits.Sum,
+		StandbyReads: c.standbyReads.Load(), PrimaryReads: c.primaryReads.Load(),
 		Waits: totals.Waits, Durations: totals.Uses,
 	})
 }
@@ -195,6 +196,7 @@ func (s *Server) Servers() (list []report.Server) {
 				Addr: address(b.conn.RemoteAddr()), LocalAddr: address(b.conn.LocalAddr()), TLS: tlsName(b.tls),
 				ConnectTime: b.connected, Statements: int(b.statements.Load()),
 			}
+			row.Host = b.conn.Host()
 			if c := b.owner.Load(); c != nil {
 				c.mu.Lock()
 				row.State, row.ClientProcessID = "active", c.key.processID

@@ -131,6 +131,7 @@ func (s *Server) Run(ctx context.Context, listeners ...net.Listener) (err error)
 		close(s.drained)
 	})
 
+	s.followStandbys()
 	ticker := time.NewTicker(tendInterval)
 	defer ticker.Stop()
 	for ended := s.life.Done(); ; {
@@ -178,6 +179,7 @@ func (s *Server) Reload(settings Settings) error {
 	s.buffers.limit.Store(int64(complete.MaxBuffered))
 	for _, p := range s.poolsOf("") {
 		own := complete.of(p.alias, p.user)
+		p.reading.staleness.Store(int64(complete.Readers[p.alias]))
 		p.Configure(own)
 		p.shared.Strict.Store(own.Isolation == strictIsolation)
 	}

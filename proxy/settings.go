@@ -22,6 +22,10 @@ const (
 func (s Settings) withDefaults() (*Settings, error) {
 	s.Databases, s.Roles, s.Aliases = maps.Clone(s.Databases), maps.Clone(s.Roles), maps.Clone(s.Aliases)
 	s.ClusterOf, s.MaxClusterConnections = maps.Clone(s.ClusterOf), maps.Clone(s.MaxClusterConnections)
+	s.Readers = maps.Clone(s.Readers)
+	if err := s.checkReaders(); err != nil {
+		return nil, err
+	}
 	if err := s.Pool.Check(); err != nil {
 		return nil, err
 	}
@@ -79,7 +83,23 @@ func (s *Settings) checkClusters() error {
 
 // of returns the settings in force for a pool.
 func (s *Settings) of(database, user string) PoolSettings {
-	return s.Roles[user].Over(s.Databases[database]).Over(s.Pool).InForce()
+	own := s.Roles[user].Over(s.Databases[database]).Over(s.Pool).InForce()
+	if _, reads := s.Readers[database]; reads {
+		own.Mode = "transaction"
+	}
+	return own
+}
+
+func (s *Settings) checkReaders() error {
+	for alias, staleness := range s.Readers {
+		switch {
+		case staleness < 0:
+			return fmt.Errorf("database %q: max_staleness is negative", alias)
+		case s.Databases[alias].Mode == sessionMode:
+			return fmt.Errorf("database %q reads from standbys, for which each transaction must be free to go to another server: it cannot pool by session", alias)
+		}
+	}
+	return nil
 }
 
 // resolve returns the name in Postgres of what a client has asked for.

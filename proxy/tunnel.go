@@ -59,6 +59,9 @@ func (l *login) tunnel(ctx context.Context, secret upstream.Secret) (session.Rea
 	s := l.server
 	t := &tunnel{identity: l.identity, key: newKey(l.startup.Minor), conn: l.conn, replication: l.startup.Replication != ""}
 	parameters := slices.Clip(l.startup.Settings)
+	if l.reads {
+		parameters = append(parameters, readOnly...)
+	}
 	if t.replication {
 		parameters = append(parameters, wire.Setting{Name: "replication", Value: l.startup.Replication})
 	}

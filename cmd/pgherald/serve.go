@@ -70,9 +70,11 @@ type serveCommand struct {
 }
 
 type databaseOverride struct {
-	Pool    poolconfig.Settings `overrides:"databases"`
-	DBName  string              `toml:"dbname"`
-	Cluster string              `toml:"cluster"`
+	Pool         poolconfig.Settings `overrides:"databases"`
+	DBName       string              `toml:"dbname"`
+	Cluster      string              `toml:"cluster"`
+	Target       *string             `toml:"target" enum:"primary,standby"`
+	MaxStaleness *time.Duration      `toml:"max_staleness" min:"0"`
 }
 
 type roleOverride struct {

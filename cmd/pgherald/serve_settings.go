@@ -61,6 +61,9 @@ func (c *serveCommand) proxySettings() (proxy.Settings, error) {
 	for name, override := range c.Roles {
 		settings.Roles[name] = override.Pool
 	}
+	if err := c.addReaders(&settings); err != nil {
+		return settings, err
+	}
 	if err := c.placeDatabases(&settings); err != nil {
 		return settings, err
 	}

@@ -64,6 +64,8 @@ type Database struct {
 	TransactionTime       time.Duration
 	WaitTime              time.Duration
 	Waits, Durations      Histogram // of which those two are the sums
+	// Where the transactions of clients that read from standbys have run.
+	StandbyReads, PrimaryReads uint64
 }
 
 // Client is one client connection.
@@ -92,6 +94,7 @@ type Client struct {
 // Server is one pooled backend.
 type Server struct {
 	Cluster         string // empty if there is no other
+	Host            string // the Address of a Host of that cluster
 	ProcessID       uint32
 	Database, User  string
 	Addr, LocalAddr string

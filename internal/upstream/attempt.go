@@ -49,7 +49,7 @@ func (a *attempt) run(ctx context.Context) error {
 		return err
 	}
 	err = handshake.Run(ctx, a.conn, func() error { return a.talk(packet) })
-	if err == nil {
+	if err == nil && a.login.Standby == nil {
 		err = a.conn.target.suits(a.conn.Parameters)
 	}
 	if err != nil {

@@ -25,6 +25,8 @@ type Login struct {
 	Parameters []wire.Setting
 	// Pooled says that a pool counts it against the budget. Any other waits for room.
 	Pooled bool
+	// Standby, unless nil, is where it goes in place of the primary.
+	Standby *Standby
 	// Wrap, if set, is applied to the raw socket, below TLS. It is called for
 	// each socket that is tried; all but the last are closed.
 	Wrap func(net.Conn) net.Conn
@@ -54,12 +56,15 @@ func (c *Conn) Close() error {
 // connection, whose server is no longer the primary. Forget then stands in for Close.
 func (c *Conn) OnCut(cut func()) { c.link.onCut(cut) }
 
+// Host is the address of its server, as the DSN has it.
+func (c *Conn) Host() string { return c.link.address }
+
 // Forget says that the connection has been closed.
 func (c *Conn) Forget() { c.link.remove() }
 
 // Connect opens a backend and returns after its first ReadyForQuery.
 func (s *Server) Connect(ctx context.Context, login Login) (*Conn, error) {
-	attempt, err := s.attemptPrimary(ctx, login)
+	attempt, err := s.attemptServer(ctx, login)
 	if err != nil && attempt != nil && attempt.conn.cancelKey != nil {
 		return nil, lateRefusal{err, attempt.conn}
 	} else if err != nil {
@@ -85,7 +90,7 @@ func (r lateRefusal) Greeting() (parameters map[string]string, notices []byte) {
 // its password, asked is false and nothing was checked. What Postgres holds
 // against the session afterwards, such as a connection limit, is no error here.
 func (s *Server) CheckPassword(ctx context.Context, login Login) (asked bool, err error) {
-	attempt, err := s.attemptPrimary(ctx, login)
+	attempt, err := s.attemptServer(ctx, login)
 	if err == nil {
 		_, _ = attempt.conn.Write(wire.Append(nil, 'X')) // only spares Postgres a line in its log
 		_ = attempt.conn.Close()
@@ -95,9 +100,9 @@ func (s *Server) CheckPassword(ctx context.Context, login Login) (asked bool, er
 	return attempt.method != methodNone, nil
 }
 
-// attemptPrimary returns the last attempt, if there was one, with an error too.
-func (s *Server) attemptPrimary(ctx context.Context, login Login) (last *attempt, err error) {
-	err = s.onPrimary(ctx, func(t *target, h *host) (err error) {
+// attemptServer returns the last attempt, if there was one, with an error too.
+func (s *Server) attemptServer(ctx context.Context, login Login) (last *attempt, err error) {
+	err = s.onServerOf(ctx, login, func(t *target, h *host) (err error) {
 		if !login.Secret.fromCommand {
 			last, err = s.attemptHost(ctx, t, h, login)
 			return h.explain(err)
@@ -110,6 +115,18 @@ func (s *Server) attemptPrimary(ctx context.Context, login Login) (last *attempt
 		}))
 	})
 	return last, err
+}
+
+func (s *Server) onServerOf(ctx context.Context, login Login, connect func(*target, *host) error) error {
+	if login.Standby == nil {
+		return s.onPrimary(ctx, connect)
+	}
+	t := s.target.Load()
+	h := t.hostAt(login.Standby.address)
+	if h == nil || login.Standby.IsGone() {
+		return wire.Errorf("08006", "the standby at %s is gone", login.Standby.address)
+	}
+	return connect(t, h)
 }
 
 // attemptHost takes the second route, as libpq does, if TLS failed or pg_hba.conf rejects the first.
@@ -143,7 +160,11 @@ func (s *Server) track(ctx context.Context, a *attempt, h *host) (err error) {
 	ctx, cut := context.WithCancel(ctx)
 	defer cut()
 	conn := a.conn
-	conn.link = s.links.add(h.address, cut)
+	links := &s.links
+	if a.login.Standby != nil {
+		links = &a.login.Standby.links
+	}
+	conn.link = links.add(h.address, cut)
 	if !a.login.Pooled {
 		err = conn.link.reserve(ctx, s.budget)
 	}

@@ -48,3 +48,10 @@ func (ls *links) noteArrival(reached arrival) {
 		ls.latest = reached
 	}
 }
+
+// isLatest reports whether no connection has reached a later primary than this one.
+func (ls *links) isLatest(started string) bool {
+	ls.mu.Lock()
+	defer ls.mu.Unlock()
+	return ls.latest.started == "" || ls.latest.started == started
+}

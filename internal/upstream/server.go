@@ -12,6 +12,7 @@
 // for at the first connection, and again whenever it cannot be reached or turns out
 // to be unsuitable; the connection that noticed is then tried once more.
 // [Server.Watch] notices by itself, and cuts the connections to the old server.
+// [Standbys] follows the other hosts, for readers.
 // Every failure holds a *pgconn.PgError: Postgres's refusal, or 08006 with the cause.
 package upstream
 
@@ -49,6 +50,7 @@ type Server struct {
 	links      links
 	roles      atomic.Pointer[Roles]
 	password   *passwordCommand
+	standbys   *Standbys
 }
 
 // target is what one reading of the DSN says, and what was found there.
@@ -78,6 +80,7 @@ func New(dsn string) (*Server, error) {
 	}
 	s := &Server{nudged: make(chan struct{}, 1), budget: noBudget{}, links: links{all: map[*link]struct{}{}}}
 	s.password = &passwordCommand{running: make(chan struct{}, 1)}
+	s.standbys = newStandbys(s)
 	t.password = s.password
 	s.target.Store(t)
 	return s, nil

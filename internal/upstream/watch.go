@@ -28,6 +28,10 @@ const SlotsSQL = `pg_catalog.current_setting('max_connections')::int - pg_catalo
 const checkSQL = `SELECT ` + StartedSQL + `, pg_catalog.pg_is_in_recovery(),
 	pg_catalog.pg_notification_queue_usage(), ` + SlotsSQL + `, ` + rolesHashSQL
 
+// checkWithPositionSQL is checkSQL while standbys are followed. Not every service that speaks Postgres has these functions.
+const checkWithPositionSQL = checkSQL + `, CASE WHEN NOT pg_catalog.pg_is_in_recovery() THEN ` + insertedSQL + ` END,
+	CASE WHEN NOT pg_catalog.pg_is_in_recovery() THEN ` + timelineSQL + ` END`
+
 // Health is the outcome of Watch's latest check.
 type Health struct {
 	Err        error   // nil if Postgres answered, and the service role can log in
@@ -36,6 +40,7 @@ type Health struct {
 	Slots int
 
 	rolesHash string
+	position  [][]byte // the answers to insertedSQL and timelineSQL, if they were asked
 }
 
 // Health does no I/O.
@@ -119,7 +124,7 @@ func (w *watcher) follow(ctx context.Context, t *target) error {
 	defer closeService(conn)
 	for redialled := dialled; ; {
 		began := time.Now()
-		seen, health, err := t.check(ctx, conn, h)
+		seen, health, err := t.check(ctx, conn, h, w.standbys.followed.Load() && len(t.hosts) > 1)
 		if err != nil {
 			w.doubt(began)
 			t.searched.Store(nil) // nobody is to wait for this host before all have been asked
@@ -128,6 +133,9 @@ func (w *watcher) follow(ctx context.Context, t *target) error {
 		w.known.address = cmp.Or(w.known.address, t.first.Load().address)
 		w.notice(seen, dialled)
 		w.health.Store(&health)
+		if len(health.position) == 2 {
+			w.standbys.overhear(seen.started, began, health.position[0], health.position[1])
+		}
 		w.noteRoles(ctx, conn, health.rolesHash, began)
 		if last := t.searched.Load(); last != nil && last.err == nil && last.standby != seen.standby {
 			t.searched.CompareAndSwap(last, &search{began: last.began, standby: seen.standby})
@@ -192,16 +200,20 @@ func (w *watcher) notice(seen sighting, dialled time.Time) {
 	}
 }
 
-func (t *target) check(ctx context.Context, conn *pgconn.PgConn, h *host) (seen sighting, health Health, err error) {
+func (t *target) check(ctx context.Context, conn *pgconn.PgConn, h *host, withPosition bool) (seen sighting, health Health, err error) {
 	ctx, cancel := context.WithTimeout(ctx, checkTimeout)
 	defer cancel()
-	result := conn.ExecParams(ctx, checkSQL, nil, nil, nil, nil).Read()
+	sql := checkSQL
+	if withPosition {
+		sql = checkWithPositionSQL
+	}
+	result := conn.ExecParams(ctx, sql, nil, nil, nil, nil).Read()
 	if err = result.Err; err == nil && t.choosy() {
 		if err = t.config.ValidateConnect(ctx, conn); errors.As(err, new(*pgconn.NotPreferredError)) {
 			err = nil
 		}
 	}
-	if err == nil && (len(result.Rows) != 1 || len(result.Rows[0]) != 5) {
+	if err == nil && (len(result.Rows) != 1 || len(result.Rows[0]) < 5) {
 		err = errors.New("unexpected answer to the health check")
 	}
 	if err != nil {
@@ -210,7 +222,7 @@ func (t *target) check(ctx context.Context, conn *pgconn.PgConn, h *host) (seen 
 	row := result.Rows[0]
 	health.QueueUsage, _ = strconv.ParseFloat(string(row[2]), 64)
 	health.Slots, _ = strconv.Atoi(string(row[3]))
-	health.rolesHash = string(row[4])
+	health.rolesHash, health.position = string(row[4]), row[5:]
 	return sighting{address: h.address, started: string(row[0]), standby: string(row[1]) == "t"}, health, nil
 }
 
@@ -222,7 +234,7 @@ func (t *target) leadsToAnotherPrimary(ctx context.Context, h *host, known sight
 		return false
 	}
 	defer closeService(conn)
-	seen, _, err := t.check(ctx, conn, h)
+	seen, _, err := t.check(ctx, conn, h, false)
 	return err == nil && !seen.standby && seen != known
 }
 

@@ -16,12 +16,9 @@ const (
 func (p *Pool) JoinLane(c *Client) {
 	p.update(func() {
 		if p.lane == nil {
-			p.lane = &Pool{set: p.set, source: p.source, limits: p.limits, main: p, paused: p.paused, generation: 1}
-			p.lane.all = map[*Backend]struct{}{}
+			p.lane = p.newPart(p.source)
+			p.lane.main = p
 			p.lane.configure(p.settings)
-			for _, l := range p.limits {
-				l.pools[p.lane] = struct{}{}
-			}
 		}
 		c.mayUseLane = true
 		p.lane.workers++
@@ -39,23 +36,15 @@ func (p *Pool) LeaveLane(c *Client) {
 	}
 }
 
-// andLane returns the pool, and its lane if it has one.
-func (p *Pool) andLane() []*Pool {
-	if p.lane == nil {
-		return []*Pool{p}
-	}
-	return []*Pool{p, p.lane}
-}
-
-// updateWithLane is update for a change that concerns both.
-func (p *Pool) updateWithLane(change func(*Pool)) {
+// updateParts is update for a change that concerns them all.
+func (p *Pool) updateParts(change func(*Pool)) {
 	p.set.update(func(now time.Time, g *Grants) {
-		for _, part := range p.andLane() {
+		for _, part := range p.parts() {
 			change(part)
 			part.prune(now)
 		}
 		p.set.unblock(now, g)
-		for _, part := range p.andLane() {
+		for _, part := range p.parts() {
 			part.dispatch(now, g)
 		}
 	})

@@ -167,10 +167,7 @@ func (p *Pool) fail(err error, demander *Client, now time.Time, g *Grants) {
 		p.giveUpLane(now, g)
 		return
 	}
-	for c := p.waiters.first; c != nil; c = p.waiters.first {
-		p.waiters.remove(c)
-		g.add(grant{client: c, err: err})
-	}
+	p.refuseAll(err, g)
 }
 
 func (p *Pool) rest(length time.Duration, now time.Time) {
@@ -235,7 +232,7 @@ func IsPermanent(err error) bool {
 }
 
 func (p *Pool) unusable(b *Backend) bool {
-	return b.generation != p.generation || p.paused || p.set.life.Err() != nil
+	return b.generation != p.generation || p.paused || p.lopped != nil || p.set.life.Err() != nil
 }
 
 func (p *Pool) outworn(b *Backend, now time.Time) bool {

@@ -73,6 +73,9 @@ type Pool struct {
 	// Whoever has terminated the backends may want to drop the database, so none is opened unasked.
 	unwelcome bool
 
+	branches []*Pool
+	lopped   error // why this branch serves no more
+
 	// See lane.go.
 	lane         *Pool // nil until a worker joins
 	main         *Pool // nil unless this is a lane
@@ -106,6 +109,10 @@ func (p *Pool) Acquire(c *Client, want Want, g *Grants) *Backend {
 	if i := p.preferredBy(c, now); i >= 0 && (p.waiters.length == 0 || p.idle[i].heldFor == c) {
 		p.limits[ofDatabase].totals.Waits.Observe(0)
 		return p.assign(p.takeIdle(i), c, now)
+	}
+	if p.lopped != nil {
+		g.add(grant{client: c, err: p.lopped})
+		return nil
 	}
 	p.enqueue(c, now)
 	p.dispatch(now, g)
@@ -200,7 +207,7 @@ func (p *Pool) Spoil(b *Backend) {
 
 // Retire has all present backends closed, each as soon as it is unused.
 func (p *Pool) Retire() {
-	p.updateWithLane(func(p *Pool) {
+	p.updateParts(func(p *Pool) {
 		p.generation++
 		p.notBefore = time.Time{}
 		p.source.Forget()
@@ -209,7 +216,7 @@ func (p *Pool) Retire() {
 
 // Retry has a pool that could not open a backend try again at once.
 func (p *Pool) Retry() {
-	p.updateWithLane(func(p *Pool) {
+	p.updateParts(func(p *Pool) {
 		p.notBefore, p.failure, p.unwelcome = time.Time{}, nil, false
 		p.retries++
 	})
@@ -217,12 +224,12 @@ func (p *Pool) Retry() {
 
 // Pause makes clients wait and closes backends as they become free, or ends that.
 func (p *Pool) Pause(paused bool) {
-	p.updateWithLane(func(p *Pool) { p.paused, p.notBefore = paused, time.Time{} })
+	p.updateParts(func(p *Pool) { p.paused, p.notBefore = paused, time.Time{} })
 }
 
 // Configure applies new settings.
 func (p *Pool) Configure(settings Settings) {
-	p.updateWithLane(func(p *Pool) {
+	p.updateParts(func(p *Pool) {
 		if p.configure(settings); p.timer != nil && p.timer.Stop() {
 			p.timer.Reset(0) // it finds the first waiter's new deadline
 		}

@@ -55,17 +55,14 @@ func (s *Set) limitNamed(scope int, name string) *limit {
 func (p *Pool) RemoveIfUnused() bool {
 	p.set.mu.Lock()
 	defer p.set.mu.Unlock()
-	if p.clients > 0 || p.openWithLane() > 0 {
+	if p.clients > 0 || p.openInParts() > 0 {
 		return false
 	}
-	for _, part := range p.andLane() {
-		if part.block(nil); part.timer != nil {
-			part.timer.Stop()
-		}
+	for _, part := range p.parts() {
+		part.leaveSet()
 	}
 	for _, l := range p.limits {
-		delete(l.pools, p.lane)
-		if delete(l.pools, p); len(l.pools) == 0 && l.scope != ofProcess {
+		if len(l.pools) == 0 && l.scope != ofProcess {
 			delete(p.set.named[l.scope], l.name)
 		}
 	}
@@ -129,5 +126,5 @@ func (s *Set) await(ctx context.Context, done func() bool) error {
 
 // AwaitEmpty returns when the pool has no backend, or is not paused.
 func (p *Pool) AwaitEmpty(ctx context.Context) error {
-	return p.set.await(ctx, func() bool { return p.openWithLane() == 0 || !p.paused })
+	return p.set.await(ctx, func() bool { return p.openInParts() == 0 || !p.paused })
 }

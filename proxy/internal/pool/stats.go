@@ -30,7 +30,7 @@ func (p *Pool) Stats() Stats {
 	p.set.mu.Lock()
 	defer p.set.mu.Unlock()
 	stats := Stats{Settings: p.settings, Paused: p.paused, Clients: p.clients, Failure: p.failure, Database: p.limits[ofDatabase].totals}
-	for _, part := range p.andLane() {
+	for _, part := range p.parts() {
 		stats.Waiting += part.waiters.length
 		stats.Active += part.open - part.opening - part.closing - len(part.idle)
 		stats.Idle += len(part.idle)
@@ -47,7 +47,7 @@ func (p *Pool) Stats() Stats {
 func (p *Pool) Conns() (conns []Conn) {
 	p.set.mu.Lock()
 	defer p.set.mu.Unlock()
-	for _, part := range p.andLane() {
+	for _, part := range p.parts() {
 		for b := range part.all {
 			conns = append(conns, b.Conn)
 		}

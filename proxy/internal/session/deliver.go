@@ -7,7 +7,7 @@ import (
 
 // mayDeliver reports whether Postgres would send a notification now.
 func (s *notifier) mayDeliver() bool {
-	if s.client.Channels.Changed() || s.tx.Status() != txn.Idle {
+	if s.client.Channels.Changed() || s.tx.Status() != txn.Idle || s.isChoosing() {
 		return false
 	}
 	// Between the end of a transaction and its barrier too, or a client could overflow on its own notifications.

@@ -114,8 +114,8 @@ func (s *forwarder) handleBind(m *input.Message) outcome {
 	}
 	var followed *client.Statement // by Execute
 	if st != nil && st.Found != nil {
-		if s.client.HidesChannels(st.Found) && st.Origin == prepared.Parsed {
-			serverName = s.preparer.parseOnce(m, s.client.WithChannels(st), st.Types)
+		if (s.client.HidesChannels(st.Found) || s.client.ListensOnStandby(st.Found)) && st.Origin == prepared.Parsed {
+			serverName = s.preparer.parseOnce(m, s.client.Edited(st), st.Types)
 		}
 		followed = s.client.ExpectBind(st, portal, rest, m.Whole())
 		if st.Found.Configures > 0 {

@@ -12,7 +12,9 @@ import (
 type Host interface {
 	// Acquire returns a backend, or nil; then Attach or AcquireFailed follows.
 	Acquire(Want) *Backend
-	// StopWaiting withdraws an Acquire that returned nil. It is false if that is too late.
+	// AwaitReplay reports whether the standby of the session's backend has all that a new transaction is owed. If not, Replayed follows.
+	AwaitReplay() bool
+	// StopWaiting withdraws an Acquire that returned nil, or an AwaitReplay. It is false if that is too late.
 	StopWaiting() bool
 	// Exhausted reports whether an Acquire would have to wait for another client.
 	Exhausted() bool

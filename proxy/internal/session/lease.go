@@ -22,7 +22,7 @@ func (s *relay) acquire(want Want) outcome {
 }
 
 func (s *relay) attach(b *Backend) {
-	s.backend = b
+	s.backend, s.current = b, true
 	b.leases++
 	s.client.Attach(&b.State)
 	s.inbox.Outdate()
@@ -111,7 +111,7 @@ func (s *relay) release(fate Fate) {
 		s.inbox.SetOwn(0, 0)
 	}
 	s.client.Detach()
-	s.backend = nil
+	s.backend, s.current = nil, false
 	s.host.Release(fate)
 }
 

@@ -42,6 +42,9 @@ func (s *notifier) open(m *input.Message, found *sqlscan.Result) outcome {
 	if m.Kind != 'Q' && found != nil && found.Has(sqlscan.Listen) {
 		s.openInbox() // a feed that is silent is better found out before the batch holds the backend
 	}
+	if s.config.ReadOnly { // admitReader has caught up
+		return done
+	}
 	if s.inbox != nil && s.backend.heard && m.Kind == 'Q' && found.Plain() && found.Count == 1 && !found.Begins && m.Whole() {
 		// The barrier after it brings all that this one would, and still before its ReadyForQuery.
 		s.markOwn()
@@ -52,7 +55,7 @@ func (s *notifier) open(m *input.Message, found *sqlscan.Result) outcome {
 
 // markOwn makes the backend's process id mean this client. All that earlier clients sent from it must be in the queue.
 func (s *notifier) markOwn() {
-	if s.inbox != nil {
+	if s.inbox != nil && !s.config.ReadOnly {
 		s.inbox.SetOwn(s.backend.Login().ProcessID, s.client.ProcessID())
 	}
 }
@@ -176,7 +179,7 @@ func (s *notifier) loadChannels(m *input.Message, effects sqlscan.Effects) outco
 	if !effects.Has(sqlscan.ListensOpaquely|sqlscan.ReadsChannels) || s.client.Channels.LoadPending() || s.tx.StillAborted() {
 		return done
 	}
-	if o := s.drain(); o != done {
+	if o := s.drain(); o != done || s.backend.Login().Standby {
 		return o
 	}
 	outside := s.outsideTransaction()
@@ -251,7 +254,7 @@ func (s *notifier) subscribeMissing() outcome {
 func (s *notifier) handOver() outcome {
 	switch h := s.handover; h.Stage() {
 	case channels.Undecided:
-		if s.client.Channels.Added() && s.backend != nil && (h.Late() || s.inbox.Lag() > 0) {
+		if s.client.Channels.Added() && s.backend != nil && !s.backend.Login().Standby && (h.Late() || s.inbox.Lag() > 0) {
 			return s.join([]string{h.Begin()})
 		}
 	case channels.Joining:

@@ -13,8 +13,17 @@ func (s *forwarder) begin(m *input.Message, found *sqlscan.Result) outcome {
 	if o := s.consultCatalog(); o != done {
 		return o
 	}
+	if s.config.ReadOnly {
+		if o := s.admitReader(found); o != done {
+			return o
+		}
+	}
 	profile := s.client.Profile(backend.Transaction, found)
+	profile.NeedsPrimary = profile.NeedsPrimary || s.config.ReadOnly && s.listensInLongQuery(m)
 	if o := s.place(profile); o != done {
+		return o
+	}
+	if o := s.keepCurrent(found); o != done {
 		return o
 	}
 	if s.tx.Begun() {
@@ -66,7 +75,7 @@ func (s *forwarder) place(profile *backend.Client) outcome {
 		if !b.Suits(profile) && s.Pinned() == "" && b.quiet() {
 			s.release(Reuse)
 		}
-	case !profile.Effects.Has(callsForImprint) && !profile.NeedsUnused, b.Suits(profile), s.Pinned() != "":
+	case !profile.Effects.Has(callsForImprint) && !profile.NeedsUnused && !profile.NeedsPrimary, b.Suits(profile), s.Pinned() != "":
 	case s.drain() != done:
 		return forReplies
 	case s.tx.Movable() && b.quiet():

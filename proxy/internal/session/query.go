@@ -37,7 +37,7 @@ func (s *forwarder) handleQuery(m *input.Message) outcome {
 	if found.Plain() && m.Whole() {
 		return s.forwardQuery(m, found, text)
 	}
-	if !m.Whole() && s.inbox != nil {
+	if s.listensInLongQuery(m) && !s.backend.Login().Standby {
 		found.Effects |= sqlscan.ListensOpaquely // the rest may, and then it is too late to load the channels
 		found.Transparent = 0
 	}

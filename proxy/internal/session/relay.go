@@ -34,6 +34,9 @@ type relay struct {
 	backend *Backend        // nil between transactions, unless something pins it
 	inbox   *channels.Inbox // nil while the client listens on nothing
 
+	// current is set while the backend is known to have every commit that a reader's transaction is owed.
+	current bool
+
 	phase   phase
 	waiting outcome // forBackend or above, or else done
 	// ending, once set, closes the client as soon as no transaction is open and nothing pins it.
@@ -61,6 +64,7 @@ const (
 	forSocket
 	// Nothing goes on until the one event that ends each of these.
 	forBackend
+	forReplay
 	forFeed
 	forCatalog
 	forSignal
@@ -286,7 +290,9 @@ func (s *relay) checkSettings(before settings.Set) {
 	if now == before && s.phase != starting {
 		return
 	}
-	if now.Len() > most || len(now.Key()) > settings.MaxBytes {
+	if s.config.ReadOnly && now.Get("default_transaction_read_only") == "off" { // the work of a function
+		s.disconnect(StateLost, errWritesLater)
+	} else if now.Len() > most || len(now.Key()) > settings.MaxBytes {
 		s.disconnect(StateLost, wire.Errorf("54000", "too many settings: a client may have %d, of %d MiB in all", most, settings.MaxBytes>>20))
 	} else if err := client.CheckOnLoss(now); err != nil && now.Get(client.OnLoss) != before.Get(client.OnLoss) && s.phase != starting {
 		s.sendError("WARNING", err)
@@ -303,6 +309,9 @@ func (s *relay) disconnect(reason Reason, err error) outcome {
 		s.sendError("FATAL", err)
 	}
 	s.closeInbox()
+	if s.waiting == forReplay {
+		s.host.StopWaiting()
+	}
 	if s.waiting != forBackend || s.host.StopWaiting() {
 		s.waiting = done
 	}
@@ -321,6 +330,6 @@ func (s *relay) closeInbox() {
 
 // mustSettle reports whether the next ReadyForQuery outside a transaction has work to do, for which the backend must be quiet.
 func (s *relay) mustSettle() bool {
-	return s.inbox != nil || s.client.MustReadBack() || s.tx.Effects() != 0 || s.tx.ChangesStatements() ||
+	return s.inbox != nil || s.config.ReadOnly || s.client.MustReadBack() || s.tx.Effects() != 0 || s.tx.ChangesStatements() ||
 		s.backend.Listens() || s.backend.cancels > 0
 }

@@ -18,6 +18,8 @@ type forwarder struct {
 	placedOn *Backend
 	// refreshed is set once the backend's catalog caches have been brought up to date for that message.
 	refreshed bool
+	// replayed is set once a reader's backend is current for that message, and endsTransaction if the next needs that again.
+	replayed, endsTransaction bool
 }
 
 // maxExpected bounds the messages in flight on one backend.
@@ -100,6 +102,8 @@ func (s *forwarder) consume(m *input.Message) {
 	s.client.NextMessage()
 	s.placedOn, s.refreshed, s.signal = nil, false, signal{}
 	s.notifier.joined, s.preparer.uncached = false, false
+	s.current = s.current && !s.endsTransaction
+	s.replayed, s.endsTransaction = false, false
 }
 
 func (s *forwarder) handleSync(m *input.Message) outcome {
@@ -139,7 +143,7 @@ func (s *forwarder) handleCopy(m *input.Message) outcome {
 
 // prepareFor holds the steps that a backend needs before it can run what was found.
 func (s *forwarder) prepareFor(m *input.Message, found *sqlscan.Result) outcome {
-	const needNothing = sqlscan.SetsIdentity | sqlscan.SetsPath | sqlscan.RunsUnread
+	const needNothing = sqlscan.SetsIdentity | sqlscan.SetsPath | sqlscan.RunsUnread | sqlscan.AsksForLock
 	if found.Effects&^needNothing == 0 && len(found.Executes) == 0 && !s.client.NeedsWatch(found) {
 		return done
 	}

@@ -242,7 +242,7 @@ func (s *Session) Cancel() *Backend {
 		return b
 	case s.in.Blocked():
 		// Postgres has not seen the message yet, so the cancel is ours to carry out.
-		if s.waiting == forCatalog || s.waiting == forBackend && s.host.StopWaiting() {
+		if s.waiting == forCatalog || (s.waiting == forBackend || s.waiting == forReplay) && s.host.StopWaiting() {
 			s.resume(s.waiting)
 		}
 		s.in.Refuse(errCanceled)

@@ -10,6 +10,7 @@ import (
 // settle holds the steps that precede a ReadyForQuery outside a transaction, and sends it.
 func (s *Session) settle() outcome {
 	notifier := &s.forwarder.notifier
+	s.current = false
 	if s.backend != nil {
 		if o := s.settleBackend(); o != done {
 			return o

@@ -25,6 +25,9 @@ const maxGreeting = 1 << 10
 // packet on a backend, unless the pool has just seen the same ones.
 func (s *Session) start() outcome {
 	asked, application := askedSettings(s.config.Settings, !s.config.LoginTrigger)
+	if s.config.ReadOnly {
+		asked = asked.Without("default_transaction_read_only") // its backends have their own
+	}
 	if err := client.CheckOnLoss(asked); err != nil {
 		return s.disconnect(LoginFailed, err)
 	}

@@ -181,6 +181,7 @@ func (g *guest) AwaitCatalog()                     { g.wantsCatalog = true }
 func (g *guest) AwaitTypes()                       { g.wantsCatalog = true }
 func (g *guest) Signal(uint32, wire.Signal)        {}
 func (g *guest) WakeAfter(time.Duration)           { g.wakes = true }
+func (g *guest) AwaitReplay() bool                 { return true }
 func (g *guest) Finished()                         { g.finished = true }
 
 // cut takes a piece of any size from the start of data.

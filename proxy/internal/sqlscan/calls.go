@@ -19,6 +19,7 @@ const (
 	insertWord
 	executeWord
 	formatWord
+	readWord
 	setConfigWord
 	beforeTemp // TEMP is a keyword behind this word
 	beforeItem // an item of a select list or a FROM list starts behind this token
@@ -142,6 +143,12 @@ func (s *Scanner) watchName(t *token) cue {
 		if t.kind == word && s.previous != dotSymbol && s.previous != fieldDot {
 			return executeWord
 		}
+	case "read":
+		return readWord
+	case "write":
+		if s.previous == readWord {
+			s.watchReadWrite()
+		}
 	case "format":
 		return formatWord
 	case "set_config":
@@ -175,13 +182,18 @@ func (s *Scanner) watchName(t *token) cue {
 		}
 	case "pg_advisory_xact_lock", "pg_advisory_xact_lock_shared":
 		r.Waits = true
+		r.Effects |= AsksForLock
+	case "pg_try_advisory_xact_lock", "pg_try_advisory_xact_lock_shared":
+		r.Effects |= AsksForLock
 	case "pg_advisory_lock", "pg_advisory_lock_shared":
 		r.Waits = true
+		r.Effects |= AsksForLock
 		s.call(Lock)
 	case "query_to_xml", "query_to_xmlschema", "query_to_xml_and_xmlschema", "cursor_to_xml", "table_to_xml", "table_to_xml_and_xmlschema",
 		"schema_to_xml", "schema_to_xml_and_xmlschema", "database_to_xml", "database_to_xml_and_xmlschema", "ts_stat", "ts_rewrite":
 		r.Effects |= ComputesSQL
 	case "pg_try_advisory_lock", "pg_try_advisory_lock_shared":
+		r.Effects |= AsksForLock
 		s.call(Lock)
 	case "pg_create_physical_replication_slot", "pg_create_logical_replication_slot", "pg_copy_physical_replication_slot", "pg_copy_logical_replication_slot":
 		r.Effects |= Pins

@@ -58,18 +58,18 @@ func TestWhichTextsHaveAnEffect(t *testing.T) {
 func TestWhatASummaryKeeps(t *testing.T) {
 	functions := Functions{}
 	functions.Learn("f", []byte(`BEGIN SET LOCAL ROLE a; SET LOCAL TIME ZONE 0; CREATE SCHEMA IF NOT EXISTS s; EXECUTE q; END`))
-	functions.Learn("g", []byte(`BEGIN SET LOCAL a.b = 1; PERFORM pg_advisory_xact_lock(1); END`))
+	functions.Learn("g", []byte(`BEGIN SET LOCAL a.b = 1; PERFORM nextval('s'); END`))
 	found := scanIn(Dialect{}, functions, `SELECT f()`)
 	if found.Effects&^DefinesFunctions != SetsPath|SetsDialect|ComputesSQL || functions["g"] != nil {
 		t.Errorf("effects %b, and g is %+v", found.Effects, functions["g"])
 	}
 }
 
-func TestCountsLeaveAQueryPlain(t *testing.T) {
+func TestCountsAreNoEffects(t *testing.T) {
 	var s Scanner
 	s.Reset(Dialect{}, nil)
 	s.Write([]byte(`BEGIN; SET TRANSACTION READ ONLY; SET LOCAL work_mem = 1; SHOW a; SHOW b; SELECT pg_advisory_xact_lock(1)`))
-	if r := s.End(); !r.Plain() || !r.Waits || r.Shows != 2 || r.Configures != 3 {
+	if r := s.End(); r.Effects != AsksForLock || len(r.Statements) > 0 || !r.Waits || r.Shows != 2 || r.Configures != 3 {
 		t.Errorf("got %+v", r)
 	}
 	s.Reset(Dialect{}, nil)

@@ -63,6 +63,18 @@ const (
 	SetsIdentity
 	// CreatesIfMissing is CREATE ... IF NOT EXISTS of an object that is not temporary.
 	CreatesIfMissing
+	// AsksForLock names a function that takes an advisory lock, for the session or the transaction.
+	AsksForLock
+)
+
+// Writes says whether a text asks to be let write.
+type Writes uint8
+
+const (
+	// WritesLater turns default_transaction_read_only off.
+	WritesLater Writes = iota + 1
+	// WritesNow does that for the transaction that it is in.
+	WritesNow
 )
 
 // runsHidden are the effects that only running a text has, and not quoting it or making it a function's body.
@@ -174,6 +186,8 @@ type Result struct {
 	Waits bool
 	// BeforeCreate is the last statement before the first CREATE ... IF NOT EXISTS, if Waits was set by then. Otherwise its End is 0.
 	BeforeCreate struct{ Index, End int }
+	// Writes is zero unless a BEGIN or a SET of the text itself asks for that.
+	Writes Writes
 	// Shows counts SHOW statements.
 	Shows int
 	// Configures counts BEGIN, START TRANSACTION, SET and RESET statements.

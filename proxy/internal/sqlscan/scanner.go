@@ -44,6 +44,7 @@ type statement struct {
 	relative   bool    // the opposite of Statement.Literal
 	before     Effects // of the statements before this one
 	waited     bool    // Result.Waits before this one
+	begins     bool    // it is BEGIN or START TRANSACTION
 }
 
 const maxHead = 16
@@ -58,7 +59,7 @@ func (s *Scanner) Reset(dialect Dialect, functions Functions) {
 		s.current.text, s.tag = small(s.current.text), nil
 	}
 	r.Count, r.Transparent, r.Notifies, r.Incomplete, r.Begins = 0, 0, 0, false, false
-	r.Waits, r.Shows, r.Configures = false, 0, 0
+	r.Waits, r.Shows, r.Configures, r.Writes = false, 0, 0, 0
 	r.BeforeCreate.End = 0
 	s.beginStatement()
 }
@@ -85,7 +86,7 @@ func (s *Scanner) beginStatement() {
 	s.tokens, s.verb, s.parens, s.atomic = 0, otherVerb, 0, 0
 	s.head, s.headText = s.head[:0], s.headText[:0]
 	s.resetCalls()
-	s.sole, s.relative = sole{}, false
+	s.sole, s.relative, s.begins = sole{}, false, false
 	s.columns.place, s.signal.step = noQuery, noSignal
 	s.before, s.waited = s.result.Effects, s.result.Waits
 }
@@ -157,7 +158,7 @@ func (s *Scanner) acceptVerb(text []byte) {
 	case "with":
 		s.columns = columns{place: outsideList}
 	case "begin", "start":
-		r.Begins = true
+		r.Begins, s.begins = true, true
 		r.Configures++
 	case "set", "reset":
 		r.Configures++

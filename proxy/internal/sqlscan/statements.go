@@ -255,6 +255,9 @@ func (s *Scanner) classifySet(rest tokens) {
 	}
 	toDefault := len(rest) == 1 && (rest[0].is(word, "default") || !assignment && setting == "timezone" && rest[0].is(word, "local")) ||
 		len(rest) == 0 && setting == "client_encoding" || len(rest) == 1 && setting == "datestyle" && strings.EqualFold(string(rest[0].text), "default")
+	if !toDefault {
+		s.classifyReadOnly(setting, rest)
+	}
 	if toDefault {
 		s.found(Statement{Kind: SetDefault, Name: setting, Exact: exact, Local: local})
 	}

@@ -48,6 +48,8 @@ type Client struct {
 	Effects sqlscan.Effects
 	// NeedsUnused is set if that statement must not meet the catalog caches of earlier ones.
 	NeedsUnused bool
+	// NeedsPrimary is set if a standby cannot run it.
+	NeedsPrimary bool
 
 	Strict bool
 	// ReadsSequences is set if any client of the pool has called currval or lastval.
@@ -64,6 +66,7 @@ type Login struct {
 	SearchPath string
 	// Triggered is set if a login event trigger may have left something on it.
 	Triggered bool
+	Standby   bool
 }
 
 // State is what is known of one connection to Postgres. It belongs to the session that holds it.

@@ -67,7 +67,7 @@ func (i *imprint) follow(found *sqlscan.Result) {
 func (b *State) Suits(c *Client) bool {
 	i, view := &b.imprint, c.Catalog
 	switch {
-	case i.revealed && b.client != c.ID:
+	case i.revealed && b.client != c.ID, c.NeedsPrimary && b.login.Standby:
 		return false
 	case i.usedTemp && (c.Stay == Session || c.Traits.TempBuffers || c.Effects.Has(sqlscan.SetsTempBuffers)):
 		return false

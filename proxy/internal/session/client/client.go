@@ -46,6 +46,8 @@ type Config struct {
 	Settings []settings.Pair
 	// KeepBackend selects session pooling.
 	KeepBackend bool
+	// ReadOnly is set if its transactions may run on a standby.
+	ReadOnly bool
 	// LoginTrigger is set if the database has a login event trigger, which only a fresh backend runs.
 	LoginTrigger bool
 	// CacheUnnamed lets unnamed statements that repeat run as cached ones.
@@ -104,9 +106,10 @@ func (c *Client) Detach() {
 // Profile describes it to backends, for a stay that starts with what was found. It is valid until the next call.
 func (c *Client) Profile(stay backend.Stay, found *sqlscan.Result) *backend.Client {
 	p := &c.profile
-	p.Stay, p.Effects, p.NeedsUnused = stay, 0, false
+	p.Stay, p.Effects, p.NeedsUnused, p.NeedsPrimary = stay, 0, false, false
 	if found != nil {
 		p.Effects = found.Effects
+		p.NeedsPrimary = c.config.ReadOnly && found.Effects.Has(sqlscan.ListensOpaquely)
 		// As in a DO block, where RefreshSQL cannot be put between the two.
 		p.NeedsUnused = found.Waits && found.Effects.Has(sqlscan.CreatesIfMissing) && found.BeforeCreate.End == 0
 	}

@@ -12,7 +12,7 @@ import (
 	"github.com/pgherald/pgherald/wire"
 )
 
-// A query's text is changed in four cases only: RESET must return to a value of
+// A query's text is changed for a standby (reading.go), and in four cases: RESET must return to a value of
 // the start-up packet, which the backend never saw; the client's channels matter
 // in a transaction that began before the backend could be made to listen; a
 // COMMIT in mid-query may leave no channel, which only the backend can tell; and RefreshSQL.
@@ -79,10 +79,13 @@ func (c *Client) HidesChannels(found *sqlscan.Result) bool {
 		(len(c.Channels.Listened()) > 0 || found.Has(sqlscan.Commit) && len(c.Channels.ListenedAfterCommit()) > 0)
 }
 
-// WithChannels returns the text of a statement with the client's channels in place of pg_listening_channels().
-func (c *Client) WithChannels(st *Statement) string {
+// Edited returns the text of a statement with the client's channels in place of pg_listening_channels(), and no LISTEN for a standby.
+func (c *Client) Edited(st *Statement) string {
 	var edits rewrite.Edits
-	c.editChannels(&edits, st.Found)
+	if c.HidesChannels(st.Found) {
+		c.editChannels(&edits, st.Found)
+	}
+	c.editListens(&edits, st.Found)
 	return edits.Apply([]byte(st.Text), c.scanner.dialect.Encoding)
 }
 

@@ -54,6 +54,7 @@ func (c *Client) WatchQuery(found *sqlscan.Result, text []byte, mayEdit bool) (w
 	var edits rewrite.Edits
 	c.addFollowUps(&edits, found)
 	c.editChannels(&edits, found)
+	c.editListens(&edits, found)
 	if edits.Empty() && !c.NeedsWatch(found) {
 		return nil, ""
 	}
@@ -114,7 +115,7 @@ func (w *Watch) IgnoresRows() bool {
 func (c *Client) Follow(w *Watch, frame []byte) []byte {
 	switch kind := frame[0]; {
 	case kind == 'C':
-		return c.followTag(w, frame)
+		return c.followTag(w, c.restoreListen(w, frame))
 	case kind == 'N' && w.signalled && wire.HasField(frame, "Rpg_signal_backend"):
 		return nil
 	case kind == 'N':

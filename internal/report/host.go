@@ -1,0 +1,20 @@
+package report
+
+import "time"
+
+// The roles of a Host. One is unknown if it cannot be reached, or if no database reads from standbys.
+const (
+	PrimaryRole = "primary"
+	StandbyRole = "standby"
+	UnknownRole = "unknown"
+)
+
+// Host is one of the servers that a cluster's upstream names.
+type Host struct {
+	Address, Role string
+	// Lag is for how long the primary has had commits that it lacks.
+	Lag      time.Duration
+	LagKnown bool
+	// Fault says why it is passed over, or cannot be reached.
+	Fault string
+}
