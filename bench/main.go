@@ -17,7 +17,7 @@ import (
 )
 
 var (
-	only      = flag.String("only", "fanout,flood,queries,habits,catalog,gateway,jobs,channels,streams,outbox", "the benchmarks to run")
+	only      = flag.String("only", "fanout,flood,queries,habits,catalog,standbys,gateway,jobs,channels,streams,outbox", "the benchmarks to run")
 	rounds    = flag.Int("rounds", 5, "turns for each contender")
 	turn      = flag.Duration("turn", 2*time.Second, "length of a timed turn, in whole seconds")
 	match     = flag.String("match", "", "run only the cases of fanout, flood, queries, habits and catalog whose title contains this; for habits it is a regular expression")
@@ -53,6 +53,8 @@ func run(ctx context.Context) error {
 			err = inLab(ctx, compareHabits)
 		case "catalog":
 			err = inLab(ctx, catalog)
+		case "standbys":
+			err = inLab(ctx, standbys)
 		case "gateway":
 			err = inLab(ctx, gateways)
 		case "fleet-audience":
