@@ -16,7 +16,7 @@ func init() {
 
 type convertCommand struct {
 	File   string `arg:"" placeholder:"pgbouncer.ini" help:"PgBouncer's file."`
-	Server string `placeholder:"HOST:PORT" help:"The server whose databases to take, if the file names several."`
+	Server string `placeholder:"HOST:PORT" help:"Take only the databases of this server. Without it, each server becomes a cluster."`
 }
 
 func (c *convertCommand) Run() error {

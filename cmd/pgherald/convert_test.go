@@ -111,3 +111,25 @@ func TestAKeyOfPgBouncersGetsItsTranslation(t *testing.T) {
 		}
 	}
 }
+
+func TestAConvertedFileReachesEachOfItsServers(t *testing.T) {
+	t.Parallel()
+	options := localpg.Options{HBA: "local all all trust\nhost all postgres 127.0.0.1/32 trust\nhost all all 127.0.0.1/32 scram-sha-256\n"}
+	servers := map[string]*localpg.Server{"shop": pgtest.Start(t, options), "reports": pgtest.Start(t, options)}
+	ini := "[pgbouncer]\nlisten_addr = 127.0.0.1\nlisten_port = 0\nunix_socket_dir =\nauth_user = postgres\n[databases]\n"
+	for _, name := range []string{"shop", "reports"} {
+		pgtest.Exec(t, servers[name].DSN("postgres"), "CREATE USER web PASSWORD '"+name+"'")
+		ini += fmt.Sprintf("%s = host=127.0.0.1 port=%d dbname=postgres\n", name, servers[name].Port)
+	}
+	converted, warnings, err := cmdtest.Run(t, "convert", saveFile(t, filepath.Join(t.TempDir(), "pgbouncer.ini"), ini))
+	if err != nil {
+		t.Fatal(err, warnings)
+	}
+	p := cmdtest.Start(t, "serve", "--config", configFile(t, converted))
+	for name, server := range servers {
+		conn := pgtest.Connect(t, fmt.Sprintf("postgres://web:%s@%s/%[1]s", name, p.Addr))
+		if port := queryValue[int](t, conn, "SELECT inet_server_port()"); port != server.Port {
+			t.Errorf("%s is at port %d, not %d", name, port, server.Port)
+		}
+	}
+}

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
+	"slices"
 	"strings"
 
 	"github.com/pgherald/pgherald/internal/auth/hba"
@@ -25,7 +26,7 @@ var authModes = map[string]struct{ ours, difference string }{
 	"any":           {"trust", "clients must name a real role; to believe them beyond loopback, add allow_remote_trust = true"},
 }
 
-func (c *conversion) convertAuth(authUser shared) (mode string) {
+func (c *conversion) convertAuth() (mode string) {
 	given := c.take("auth_type")
 	chosen, known := authModes[strings.ToLower(given.value)]
 	if !known {
@@ -43,18 +44,21 @@ func (c *conversion) convertAuth(authUser shared) (mode string) {
 		c.fail(given, errors.New("hba needs auth_hba_file"))
 	default:
 		c.top.set("auth_hba_file", rules.value)
-		if authUser.value == "" || len(authUser.lacking) > 0 {
+		if slices.ContainsFunc(c.clusters, func(cl *cluster) bool { return cl.authUser.value == "" || len(cl.authUser.lacking) > 0 }) {
 			c.note(rules, remark{"a rule with trust, password or cert admits every role that it names, also one that is not in auth_file", true})
 		}
 		c.checkRules(rules)
 	}
-	c.convertLookUp(authUser, chosen.difference == "")
+	for _, cl := range c.clusters {
+		c.convertLookUp(cl, chosen.difference == "")
+	}
 	return chosen.ours
 }
 
 // convertLookUp decides whether roles that are not in auth_file can log in.
-func (c *conversion) convertLookUp(authUser shared, needsVerifiers bool) {
-	given := c.take("auth_query")
+func (c *conversion) convertLookUp(cl *cluster, needsVerifiers bool) {
+	authUser, given := cl.authUser, cl.authQuery
+	authUser.setting = authUser.of(cl.name)
 	query := cmp.Or(given.value, defaultAuthQuery)
 	hasUserFile := c.global.value("auth_file") != ""
 	closed := strings.Join(authUser.lacking, ", ")
@@ -68,7 +72,7 @@ func (c *conversion) convertLookUp(authUser shared, needsVerifiers bool) {
 		c.note(authUser.setting, remark{fmt.Sprintf("only the roles in auth_file can log in now, since a look-up would also open %s. "+
 			"Guard those with REVOKE CONNECT or a rule, then add: auth_query = %s", closed, quote(query)), true})
 	default:
-		c.top.set("auth_query", query)
+		cl.into.set("auth_query", query)
 		if closed != "" {
 			c.note(authUser.setting, remark{fmt.Sprintf("roles are now looked up for %s too; guard those with REVOKE CONNECT or a rule", closed), true})
 		}

@@ -15,7 +15,7 @@ import (
 
 // Options are what Convert cannot learn from the file.
 type Options struct {
-	// Server is the HOST:PORT whose databases to take, if the file names several.
+	// Server is the HOST:PORT whose databases to take. Without it, each server becomes a cluster.
 	Server string
 	// Password looks a role up in a user file, and returns "" unless it has the plain text.
 	Password func(userFile, role string) (string, error)
@@ -33,7 +33,8 @@ const willNotStart = "pgherald will not start until this is mended: "
 type conversion struct {
 	Options
 	global    section // what no step has taken yet
-	databases []database
+	databases []*database
+	clusters  []*cluster
 	document
 	faults []error
 }
@@ -53,9 +54,10 @@ func Convert(path string, options Options) (Result, error) {
 	if err := c.chooseDatabases(path, file.sections["databases"]); err != nil {
 		return Result{}, err
 	}
-	authUser := c.convertUpstream()
+	c.groupDatabases()
+	c.convertClusters()
 	c.convertListen()
-	c.convertClientTLS(c.convertAuth(authUser))
+	c.convertClientTLS(c.convertAuth())
 	if c.read(c.take("verbose"), readSwitch) == true {
 		c.top.set("log_level", "debug")
 	}
@@ -102,7 +104,11 @@ func (c *conversion) refuseComment(s setting) (refused bool) {
 }
 
 func (c *conversion) fail(s setting, err error) {
-	c.faults = append(c.faults, fmt.Errorf("%s: %s: %w", s.at, s.key, err))
+	err = fmt.Errorf("%s: %s: %w", s.at, s.key, err)
+	// A global setting is read once for each cluster.
+	if !slices.ContainsFunc(c.faults, func(other error) bool { return other != nil && other.Error() == err.Error() }) {
+		c.faults = append(c.faults, err)
+	}
 }
 
 // read returns nil for a setting that is absent, bad or left out.

@@ -83,17 +83,15 @@ func TestSettingsKeepTheirMeaningOrAreNamed(t *testing.T) {
 	}
 }
 
-func TestSeveralServersNeedAChoice(t *testing.T) {
+func TestOneOfSeveralServersCanBeChosen(t *testing.T) {
 	const content = "[databases]\na = host=one\nb = host=two port=5433\nc = host=ONE pool_size=3\n"
-	if _, err := convert(t, content, ""); err == nil || !strings.Contains(err.Error(), "--server one:5432   for a, c\n  --server two:5433   for b") {
+	if _, err := convert(t, content, "three:5432"); err == nil || !strings.Contains(err.Error(), "--server one:5432   for a, c\n  --server two:5433   for b") {
 		t.Error(err)
 	}
 	got, err := convert(t, content, "two:5433")
-	if err != nil || !strings.Contains(got.TOML, "host=two port=5433") || strings.Contains(got.TOML, "[databases.c]") {
+	if err != nil || !strings.Contains(got.TOML, "host=two port=5433") || strings.Contains(got.TOML, "[databases.c]") ||
+		strings.Contains(got.TOML, "cluster") {
 		t.Errorf("%v\n%s", err, got.TOML)
-	}
-	if _, err := convert(t, content, "three:5432"); err == nil || !strings.Contains(err.Error(), "choose from") {
-		t.Error(err)
 	}
 }
 

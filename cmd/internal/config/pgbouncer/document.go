@@ -65,10 +65,12 @@ func (d *document) note(s setting, r remark) {
 	if s.at != "" {
 		text = s.at + ": " + text
 	}
+	notes := &d.remarks
 	if r.missed {
-		d.warnings = append(d.warnings, text)
-	} else {
-		d.remarks = append(d.remarks, text)
+		notes = &d.warnings
+	}
+	if !slices.Contains(*notes, text) { // a global setting is read once for each cluster
+		*notes = append(*notes, text)
 	}
 }
 

@@ -192,7 +192,7 @@ func Translate(key string, inTable bool, known []string) string {
 	case ours != "" && ours != key && slices.Contains(known, ours):
 		return "write " + ours
 	case inTable && slices.Contains([]string{"host", "port"}, key):
-		return "one pgherald serves one server, which upstream names"
+		return `upstream names the server; for another one, add [clusters.NAME] and write cluster = "NAME" here`
 	case inTable && slices.Contains([]string{"user", "password"}, key):
 		return forcedUser
 	case rewritten[key] != "" && !slices.Contains(known, key):
