@@ -21,17 +21,24 @@ func (c *doctorCommand) Run(ctx context.Context, log *slog.Logger, invoked *invo
 		return err
 	}
 	defer s.close()
-	cluster := s.clusters[0]
-	clientTLS, err := c.clientTLS()
+	subject := doctor.Subject{
+		AuthMode: c.Auth, PoolSize: c.Pool.Size, MaxClients: c.MaxClients, JobScheduler: c.JobScheduler,
+		Remote: slices.ContainsFunc(s.ports.clientAddrs, isRemote),
+	}
+	if subject.ClientTLS, err = c.clientTLS(); err != nil {
+		return err
+	}
+	tables, err := c.allClusters()
 	if err != nil {
 		return err
 	}
-	failures := doctor.Examine(ctx, os.Stdout, doctor.Subject{
-		Upstream: cluster.upstream, Auth: cluster.auth, AuthMode: c.Auth, ClientTLS: clientTLS,
-		PoolSize: c.Pool.Size, MaxClients: c.MaxClients, MaxServerConnections: c.MaxServerConnections,
-		JobScheduler: c.JobScheduler, Trust: cluster.trust, Relays: cluster.relays,
-		Remote: slices.ContainsFunc(s.ports.clientAddrs, isRemote),
-	})
+	for _, cluster := range s.clusters {
+		subject.Clusters = append(subject.Clusters, doctor.Cluster{
+			Name: cluster.label, Upstream: cluster.upstream, Auth: cluster.auth, Trust: cluster.trust, Relays: cluster.relays,
+			MaxServerConnections: tables[cluster.name].MaxServerConnections,
+		})
+	}
+	failures := doctor.Examine(ctx, os.Stdout, subject)
 	if failures > 0 {
 		return fmt.Errorf("%d of the checks failed", failures)
 	}

@@ -1,6 +1,7 @@
 package main
 
 import (
+	"fmt"
 	"regexp"
 	"strings"
 	"testing"
@@ -67,4 +68,34 @@ func TestDoctorSaysWhatToFix(t *testing.T) {
 		"warn notifications the server is a standby", "fix: Name the primary")
 	standby.Stop()
 	wantDoctor(t, 1, []string{"--upstream", standby.DSN("postgres")}, "FAIL connection could not connect", "fix: Check the host")
+}
+
+func TestDoctorChecksEachClusterUnderItsName(t *testing.T) {
+	t.Parallel()
+	first := pgtest.Start(t, localpg.Options{Settings: map[string]string{"max_connections": "40"}})
+	second := pgtest.Start(t, localpg.Options{Settings: map[string]string{"max_connections": "50"}})
+	file := configFile(t, fmt.Sprintf(`upstream = %q
+		[clusters.broken]
+		upstream = %q
+		[clusters.second]
+		upstream = %q
+		max_server_connections = 12
+		[[relay]]
+		cluster = "second"
+		table = "outbox"
+		to = "jobs:events"`, first.DSN("postgres"), first.DSN("missing"), second.DSN("postgres")))
+	stdout, stderr, err := cmdtest.Run(t, "doctor", "--config", file)
+	parts := strings.Split(stdout, "\ncluster ")
+	if exitStatus(err) != 1 || len(parts) != 4 || strings.Count(stdout, "open files") != 1 {
+		t.Fatalf("%v\n%s%s", err, stdout, stderr)
+	}
+	wantText(t, parts[1], "default\n", first.Addr(), "Postgres allows 37")
+	wantText(t, parts[2], "broken\nFAIL", "Name an existing database in this cluster's upstream")
+	wantText(t, parts[3], "second\n", second.Addr(), "allows 47 connections, and pgherald opens at most 12", `"outbox" cannot start`)
+	wantText(t, stderr, "2 of the checks failed")
+
+	stdout, _, err = cmdtest.Run(t, "doctor", "--upstream", first.DSN("postgres"))
+	if err != nil || strings.Contains(stdout, "cluster") || strings.Contains(stdout, "\n\n") {
+		t.Errorf("without clusters: %v\n%s", err, stdout)
+	}
 }

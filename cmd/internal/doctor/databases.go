@@ -76,7 +76,7 @@ func (e *examination) examineDatabase(ctx context.Context, run runner, name stri
 		return
 	}
 	defer func() { _ = conn.Close(ctx) }()
-	here := &examination{Subject: e.Subject, conn: conn}
+	here := &examination{Subject: e.Subject, Cluster: e.Cluster, conn: conn}
 	runHere("job schema", here.checkJobSchema)
 	runHere("channels", here.checkChannels)
 	if e.JobScheduler && !e.Trust.Includes(name) {

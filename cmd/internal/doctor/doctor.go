@@ -8,6 +8,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"strings"
 	"time"
 
 	"github.com/jackc/pgx/v5"
@@ -27,16 +28,22 @@ const (
 
 // Subject is the server that is examined.
 type Subject struct {
-	Upstream             *upstream.Server
-	Auth                 *auth.Authenticator
 	AuthMode             string
 	ClientTLS            *tls.Config // nil without a certificate
 	PoolSize, MaxClients int
-	MaxServerConnections int // 0 takes it from max_connections
 	JobScheduler         bool
+	Remote               bool // it listens off loopback
+	Clusters             []Cluster
+}
+
+// Cluster is the part of a Subject that belongs to one Postgres.
+type Cluster struct {
+	Name                 string // empty if there is no other
+	Upstream             *upstream.Server
+	Auth                 *auth.Authenticator
+	MaxServerConnections int // 0 takes it from max_connections
 	Trust                jobtrust.Policy
 	Relays               []*outbox.Relay // not running
-	Remote               bool            // it listens off loopback
 }
 
 // finding is the outcome of a check.
@@ -70,12 +77,12 @@ func failWith(err error) finding {
 
 type examination struct {
 	Subject
+	Cluster
 	conn *pgx.Conn // set by checkConnection
 }
 
 // Examine writes a line for each check, and returns how many failed. Warnings do not count.
 func Examine(ctx context.Context, out io.Writer, subject Subject) (failures int) {
-	e := &examination{Subject: subject}
 	run := func(name string, check func(context.Context) finding) {
 		ctx, cancel := context.WithTimeout(ctx, checkTimeout)
 		defer cancel()
@@ -88,11 +95,34 @@ func Examine(ctx context.Context, out io.Writer, subject Subject) (failures int)
 			failures++
 		}
 	}
-	run("open files", e.checkDescriptors)
-	run("client TLS", e.checkClientTLS)
+	run("open files", subject.checkDescriptors)
+	run("client TLS", subject.checkClientTLS)
+	for _, cluster := range subject.Clusters {
+		if cluster.Name != "" {
+			_, _ = fmt.Fprintf(out, "\ncluster %s\n", cluster.Name) // the next check's line finds a writer that fails
+		}
+		(&examination{Subject: subject, Cluster: cluster}).examineCluster(ctx, cluster.naming(run))
+	}
+	return failures
+}
+
+// naming keeps a fix from sending the operator to the flag --upstream for a cluster that has a table.
+func (c Cluster) naming(run runner) runner {
+	return func(name string, check func(context.Context) finding) {
+		run(name, func(ctx context.Context) finding {
+			found := check(ctx)
+			if c.Name != "" {
+				found.fix = strings.ReplaceAll(found.fix, "--upstream", "this cluster's upstream")
+			}
+			return found
+		})
+	}
+}
+
+func (e *examination) examineCluster(ctx context.Context, run runner) {
 	run("connection", e.checkConnection)
 	if e.conn == nil {
-		return failures
+		return
 	}
 	defer func() { _ = e.conn.Close(ctx) }()
 	run("version", e.checkVersion)
@@ -106,29 +136,28 @@ func Examine(ctx context.Context, out io.Writer, subject Subject) (failures int)
 	for _, relay := range e.Relays {
 		run("relay", func(ctx context.Context) finding { return checkRelay(ctx, relay) })
 	}
-	return failures
 }
 
-func (e *examination) checkDescriptors(context.Context) finding {
+func (s Subject) checkDescriptors(context.Context) finding {
 	files, err := sockets.DescriptorLimit()
 	if err != nil {
 		return failWith(err)
 	}
-	if files < uint64(e.MaxClients+e.PoolSize) {
-		return warn("this shell's limit of %d is too low for %d clients and their backends", files, e.MaxClients).
+	if files < uint64(s.MaxClients+s.PoolSize) {
+		return warn("this shell's limit of %d is too low for %d clients and their backends", files, s.MaxClients).
 			fixBy("Raise the hard limit (ulimit -Hn, or LimitNOFILE in the unit), or lower max_clients.")
 	}
-	return ok("the limit of %d covers %d clients", files, e.MaxClients)
+	return ok("the limit of %d covers %d clients", files, s.MaxClients)
 }
 
-func (e *examination) checkClientTLS(context.Context) finding {
-	if e.ClientTLS == nil && e.Remote {
+func (s Subject) checkClientTLS(context.Context) finding {
+	if s.ClientTLS == nil && s.Remote {
 		return warn("clients on the network cannot use TLS").fixBy("Set client_tls_cert_file and client_tls_key_file.")
 	}
-	if e.ClientTLS == nil {
+	if s.ClientTLS == nil {
 		return ok("not offered; all clients are on this machine")
 	}
-	expiry := e.ClientTLS.Certificates[0].Leaf.NotAfter
+	expiry := s.ClientTLS.Certificates[0].Leaf.NotAfter
 	date := expiry.UTC().Format(time.DateOnly)
 	switch left := time.Until(expiry); {
 	case left <= 0:
