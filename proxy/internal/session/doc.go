@@ -44,6 +44,12 @@
 // then the ReadyForQuery. A client that changed nothing and does not listen
 // settles without a message.
 //
+// Some SETs and resets need no backend. The pool remembers the words of each that
+// Postgres has accepted, and the value that SHOW then gave. If no catalog decides
+// their validity, the same words outside a transaction are answered from that.
+// A client's Parse does reach Postgres, even if the backend has the statement cached,
+// so that its errors and columns are those of that moment.
+//
 // A pipeline runs at full speed while it changes nothing. Behind a message that
 // may change the session, the next waits for the reply, so that state is never
 // guessed.
