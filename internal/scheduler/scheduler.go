@@ -78,7 +78,7 @@ type session struct {
 	conn    *pgx.Conn
 	standIn bool
 
-	sequencer sequencer
+	mayHaveStaged bool // messages may be waiting for the sequencer
 
 	gate    gate
 	present bool // holds the presence lock, without which nobody is silent
@@ -99,6 +99,9 @@ func (s *Scheduler) Run(ctx context.Context) error {
 	defer Close(c.conn)
 	defer s.active.Store(false)
 
+	if err := c.checkAccess(ctx); err != nil {
+		return err
+	}
 	var backend int64
 	if err := c.step(ctx, "SELECT pg_backend_pid()", &backend); err != nil {
 		return err
@@ -139,7 +142,10 @@ func (s *Scheduler) Run(ctx context.Context) error {
 
 // caughtUp reports whether nothing is left over from the last steps. A backlog counts only for a second, so that others get their turn.
 func (c *session) caughtUp(began time.Time) bool {
-	return !c.Active() || time.Since(began) > electEvery || !c.sequencer.mayHaveStaged && time.Until(c.tickAt) > tickIfOpen/2 && time.Until(c.pruneAt) > pruneRest
+	if !c.Active() || time.Since(began) > electEvery {
+		return true
+	}
+	return !c.mayHaveStaged && time.Until(c.tickAt) > tickIfOpen/2 && time.Until(c.pruneAt) > pruneRest
 }
 
 // check decides, once a second, whether this session is to do the work.
@@ -160,12 +166,6 @@ func (c *session) check(ctx context.Context) error {
 		if wanted {
 			return ErrInTheWay
 		}
-	}
-	if err := c.checkSequencer(ctx); err != nil {
-		return err
-	}
-	if !c.sequencer.allowed {
-		return errNoAccess
 	}
 	was := c.Active()
 	if was && !c.standIn {
@@ -199,7 +199,7 @@ func (c *session) takeOver(ctx context.Context) error {
 			return err
 		}
 	}
-	c.remindAt, c.sequencer.mayHaveStaged = time.Now().Add(c.Remind), true
+	c.remindAt, c.mayHaveStaged = time.Now().Add(c.Remind), true
 	return c.step(ctx, "SELECT pgherald._ring_all()")
 }
 
@@ -280,7 +280,7 @@ func (c *session) rest(ctx context.Context) error {
 	if c.gate == shutting {
 		return nil // it waits in Postgres
 	}
-	if c.sequencer.mayHaveStaged {
+	if c.mayHaveStaged {
 		return nil
 	}
 	if c.gate == open {
@@ -295,14 +295,14 @@ func (c *session) rest(ctx context.Context) error {
 // poll waits, and then assumes whatever a notification could have said.
 func (c *session) poll(ctx context.Context, until time.Time) error {
 	sleep(ctx, min(time.Until(until), c.Poll))
-	c.sequencer.mayHaveStaged = true
+	c.mayHaveStaged = true
 	c.tickBy(time.Now())
 	return ctx.Err()
 }
 
 func (c *session) notified(_ *pgconn.PgConn, n *pgconn.Notification) {
 	if n.Channel == stagedChannel {
-		c.sequencer.mayHaveStaged = true
+		c.mayHaveStaged = true
 		return
 	}
 	now := time.Now()

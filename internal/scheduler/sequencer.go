@@ -10,21 +10,14 @@ import (
 // stagedChannel is rung, through the gate, by pgherald.notify and pgherald.publish.
 const stagedChannel = "pgherald_staged"
 
-// sequencer is the part of a session that delivers the channels' messages.
-//
-// The schema's tick delivers them too, so that they flow under a scheduler that
-// may not call _sequence: one of an older release, or one that lacks the grant.
-type sequencer struct {
-	allowed       bool
-	mayHaveStaged bool
-}
-
-// checkSequencer finds out whether the schema has the sequencer's step, and this role the right to it.
-func (c *session) checkSequencer(ctx context.Context) error {
-	if c.sequencer.allowed {
-		return nil
+// checkAccess fails unless the schema has the sequencer's step, and this role the right to it.
+func (c *session) checkAccess(ctx context.Context) error {
+	var allowed bool
+	err := c.step(ctx, mayCallSQL("_sequence"), &allowed)
+	if err == nil && !allowed {
+		return errNoAccess
 	}
-	return c.step(ctx, mayCallSQL("_sequence"), &c.sequencer.allowed)
+	return err
 }
 
 // mayCallSQL reads the catalogue, since resolving the name would fail without the right to the schema.
@@ -36,16 +29,10 @@ func mayCallSQL(function string) string {
 
 // sequence delivers one batch if a sender has rung, or may have stayed silent.
 func (c *session) sequence(ctx context.Context, look bool) error {
-	if !look && !c.sequencer.mayHaveStaged {
+	if !look && !c.mayHaveStaged {
 		return nil
 	}
-	c.sequencer.mayHaveStaged = false // a ring during the step sets it again
-	if !c.sequencer.allowed {
-		if !look {
-			c.tickBy(time.Now())
-		}
-		return nil
-	}
+	c.mayHaveStaged = false // a ring during the step sets it again
 	var delivered int
 	var more bool
 	err := c.step(ctx, "SELECT delivered, more FROM pgherald._sequence()", &delivered, &more)
@@ -53,7 +40,7 @@ func (c *session) sequence(ctx context.Context, look bool) error {
 		// Shutting an open gate would only queue the crowd up at NOTIFY's lock, to learn that it is still there.
 		c.shutAt = time.Now().Add(openFor)
 	}
-	c.sequencer.mayHaveStaged = c.sequencer.mayHaveStaged || more
+	c.mayHaveStaged = c.mayHaveStaged || more
 	return err
 }
 

@@ -8,6 +8,7 @@ import (
 	"testing"
 
 	"github.com/jackc/pgx/v5"
+	"github.com/jackc/pgx/v5/pgconn"
 
 	"github.com/pgherald/pgherald/internal/scheduler"
 	"github.com/pgherald/pgherald/internal/testkit/pgtest"
@@ -144,5 +145,23 @@ func TestALastingFaultIsLoggedOnce(t *testing.T) {
 	})
 	if stop(); <-ended != nil || strings.Count(log.String(), "cannot run") != 1 || strings.Count(log.String(), "started") != 1 {
 		t.Errorf("the log:\n%s", &log)
+	}
+}
+
+func TestASchedulerThatCannotDeliverMessagesDoesNotLead(t *testing.T) {
+	t.Parallel()
+	server := pgtest.Shared(t)
+	database := pgtest.Database(t, server)
+	install(t, database)
+	role := "scheduler_of_" + database
+	pgtest.Exec(t, server.DSN(database), "CREATE ROLE "+role+" LOGIN; SELECT pgherald.grant_access('"+role+"');"+
+		"REVOKE EXECUTE ON FUNCTION pgherald._sequence FROM "+role)
+	s := &scheduler.Scheduler{Connect: func(ctx context.Context, _ pgconn.NotificationHandler) (*pgx.Conn, error) {
+		return pgx.Connect(ctx, strings.Replace(server.DSN(database), "postgres@", role+"@", 1))
+	}}
+	ctx, cancel := context.WithTimeout(t.Context(), pgtest.Patience)
+	defer cancel()
+	if err := s.Run(ctx); !strings.Contains(err.Error(), "migrate --grant ROLE") {
+		t.Errorf("got %v, want the advice to grant access", err)
 	}
 }
