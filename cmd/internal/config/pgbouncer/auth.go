@@ -45,7 +45,8 @@ func (c *conversion) convertAuth() (mode string) {
 	default:
 		c.top.set("auth_hba_file", rules.value)
 		if slices.ContainsFunc(c.clusters, func(cl *cluster) bool { return cl.authUser.value == "" || len(cl.authUser.lacking) > 0 }) {
-			c.note(rules, remark{"a rule with trust, password or cert admits every role that it names, also one that is not in auth_file", true})
+			c.note(rules, remark{"a rule with trust, password, cert or peer admits every role that it names, " +
+				"also one that is not in auth_file", true})
 		}
 		c.checkRules(rules)
 	}

@@ -101,3 +101,21 @@ func TestAChangeOfMeaningIsAWarning(t *testing.T) {
 		}
 	}
 }
+
+// PgBouncer refuses a role that its auth_file lacks, even if the account has that name.
+func TestPeerRulesConvertWithAWarning(t *testing.T) {
+	for line, want := range map[string]string{
+		"local all all peer":       "or peer admits every role",
+		"local all all peer map=m": `hba:1: the option "map" is not supported`,
+		"host all all all peer":    "hba:1: peer needs the connection type local",
+	} {
+		rules := filepath.Join(t.TempDir(), "hba")
+		if err := os.WriteFile(rules, []byte(line), 0o600); err != nil {
+			t.Fatal(err)
+		}
+		got, err := convert(t, head+"auth_type = hba\nauth_hba_file = "+rules, "")
+		if err != nil || !strings.Contains(strings.Join(got.Warnings, "\n"), want) {
+			t.Errorf("%q: want %q, got %v, %q", line, want, err, got.Warnings)
+		}
+	}
+}
