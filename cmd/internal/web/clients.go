@@ -131,7 +131,8 @@ func (s *Site) stopClient(r *http.Request, act, seenQueries string) error {
 	if at < 0 {
 		return gone
 	}
-	c, found := clients[at], false
+	c := clients[at]
+	var found bool
 	switch {
 	case seenQueries != "" && seenQueries != strconv.FormatUint(c.Queries, 10):
 		return failure{http.StatusConflict, "the client has gone on to another query", "Nothing was done. Look at it again."}

@@ -198,8 +198,9 @@ test("every view says that Postgres has stopped, and what is unknown shows as un
   const query = outcomeOf(asClient("patient", "SELECT now()"));
   await sees(".attention", "1 client waits", "They wait for Postgres to come back");
   assert.doesNotMatch(await page.locator("main").innerText(), /pool_size/);
-  await stage("hang-up");
-  await query;
+  await link("Show clients").click();
+  await confirm("Close patient", "Close the client", "Closed patient");
+  assert.match(await query, /57P01/);
   for (const view of ["queues/DB", "jobs/DB", "schedules/DB", "set-aside/DB", "clients", "channels"]) {
     await open(view);
     await sees("#stale", "Postgres cannot be reached");

@@ -66,8 +66,8 @@ export async function clientsView(route) {
       ? noClients(Boolean(only || search))
       : table("Clients", clients, (client) => client.id, [
           ["Application", (client) => [nameOf(client), h("div", { class: "faint" }, client.addr)], "title"],
-          ["Id", (client) => [client.id, client.backend_pid > 0 && h("div", { class: "faint" }, `backend\u00a0${client.backend_pid}`)]],
-          ["Database", (client) => [client.database, h("div", { class: "faint" }, `as\u00a0${client.user}`)]],
+          ["Id", (client) => [client.id, client.backend_pid > 0 && h("div", { class: "faint" }, `backend ${client.backend_pid}`)]],
+          ["Database", (client) => [client.database, h("div", { class: "faint" }, `as ${client.user}`)]],
           [
             "State",
             (client) => [

@@ -4,19 +4,21 @@ import { asFailure, get } from "./api.js";
 import { drawClusters } from "./clusters.js";
 import { byId, h, patch } from "./dom.js";
 import { duration, sentence } from "./format.js";
-import { redraw } from "./route.js";
+import { redraw, refresh } from "./route.js";
 
 /** @typedef {{kind: string, message: string, hint: string}} Outage */
 
 // Together these keep the news of a frozen process within 10 s.
 const pause = 2000;
 const patience = 5000;
+/** A view that is slow to load is fetched less often. From this age on, the banner says so. */
+const oldAge = 10_000;
 
 /** @type {{outages: Outage[], admin: boolean, clusters?: import("./clusters.js").Cluster[]}} */
 let status = { outages: [], admin: false };
 /** @type {import("./api.js").Failure|undefined} why the last request for the status failed */
 let silence;
-/** @type {{at: number, due: number, failure?: import("./api.js").Failure}|undefined} when the view was fetched, and will be again */
+/** @type {{at: number, failure?: import("./api.js").Failure}|undefined} when the view was fetched */
 let shown;
 
 /** @type {() => boolean} */
@@ -27,7 +29,7 @@ export const postgresIsAway = () => status.outages.some(({ kind }) => kind === "
 
 /** @type {() => {message: string, hint: string}|undefined} */
 function whyStale() {
-  const overdue = shown && Date.now() > shown.due + patience;
+  const overdue = shown && Date.now() - shown.at > oldAge;
   return silence ?? shown?.failure ?? (overdue ? { message: "This view is slow to load", hint: "" } : undefined);
 }
 
@@ -46,9 +48,9 @@ function drawBanner() {
   ]);
 }
 
-/** @type {(nextIn: number) => void} */
-export function viewLoaded(nextIn) {
-  shown = { at: Date.now(), due: Date.now() + nextIn };
+/** @type {() => void} */
+export function viewLoaded() {
+  shown = { at: Date.now() };
   drawBanner();
 }
 
@@ -64,9 +66,12 @@ export function viewLeft() {
   drawBanner();
 }
 
+/** @type {() => string} */
+const situation = () => [silence === undefined, ...status.outages.map(({ kind }) => kind)].join();
+
 /** @type {() => Promise<void>} */
 async function askStatus() {
-  const before = JSON.stringify(status);
+  const before = situation();
   try {
     status = await get("status", {}, { timeout: patience });
     silence = undefined;
@@ -75,7 +80,8 @@ async function askStatus() {
   }
   drawBanner();
   drawClusters(status.clusters ?? []);
-  if (JSON.stringify(status) !== before) redraw();
+  if (situation() !== before && !silence) refresh(); // the view may be in a long pause
+  redraw();
 }
 
 /** @type {() => Promise<void>} resolves after the first answer, and goes on asking */

@@ -104,7 +104,7 @@ async function update() {
     // A view that is slow to load is asked for less often, and one that nobody sees not at all.
     pause = Math.min(30_000, Math.max(leastPause, 10 * (performance.now() - began)));
     draw = loaded;
-    viewLoaded(pause);
+    viewLoaded();
     patch(byId("view"), draw());
     if (returnTo !== undefined) scrollTo(0, returnTo);
     returnTo = undefined;
