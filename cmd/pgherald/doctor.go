@@ -35,7 +35,7 @@ func (c *doctorCommand) Run(ctx context.Context, log *slog.Logger, invoked *invo
 	for _, cluster := range s.clusters {
 		subject.Clusters = append(subject.Clusters, doctor.Cluster{
 			Name: cluster.label, Upstream: cluster.upstream, Auth: cluster.auth, Trust: cluster.trust, Relays: cluster.relays,
-			MaxServerConnections: tables[cluster.name].MaxServerConnections,
+			MaxServerConnections: tables[cluster.name].MaxServerConnections, Readers: c.readersOf(cluster.name),
 		})
 	}
 	failures := doctor.Examine(ctx, os.Stdout, subject)

@@ -99,3 +99,35 @@ func TestDoctorChecksEachClusterUnderItsName(t *testing.T) {
 		t.Errorf("without clusters: %v\n%s", err, stdout)
 	}
 }
+
+func TestDoctorSaysWhichHostsAreStandbys(t *testing.T) {
+	t.Parallel()
+	primary, standby := primaryAndStandby(t)
+	stranger, strangersStandby := primaryAndStandby(t)
+	stranger.Stop()
+	pgtest.Exec(t, primary.DSN("postgres"), "CREATE ROLE plain LOGIN")
+	readers := configFile(t, readingDatabases)
+	mixed := upstreamAt(standby.Addr(), strangersStandby.Addr(), stranger.Addr(), primary.Addr())
+	wantDoctor(t, 0, []string{"--config", readers, "--upstream", mixed},
+		"ok standbys the primary is followed by "+standby.Addr()+" warn", "ok timelines",
+		"warn standby "+strangersStandby.Addr()+" is passed over: it belongs to another cluster",
+		"warn standby "+stranger.Addr()+" is passed over: could not connect")
+
+	plain := []string{"--config", readers, "--auth", "trust", "--upstream", strings.Replace(primary.DSN("postgres"), "postgres@", "plain@", 1)}
+	wantDoctor(t, 0, plain, "warn standbys there is none, so the primary serves all reads of: fresh, stale",
+		"warn timelines", "fix: GRANT pg_read_all_stats TO plain")
+	pgtest.Exec(t, primary.DSN("postgres"), "GRANT pg_read_all_stats TO plain")
+	wantDoctor(t, 0, plain, "ok timelines")
+
+	both := upstreamAt(primary.Addr(), standby.Addr())
+	pgtest.Exec(t, primary.DSN("postgres"), "REVOKE EXECUTE ON FUNCTION pg_current_wal_insert_lsn FROM PUBLIC")
+	wantDoctor(t, 0, []string{"--config", readers, "--auth", "trust", "--upstream", strings.Replace(both, "postgres@", "plain@", 1)},
+		"warn standbys none can be used without the primary's position in the WAL: permission denied")
+
+	file := configFile(t, fmt.Sprintf("[clusters.other]\nupstream = %q\n[databases.a]\ncluster = 'other'\ntarget = 'standby'", both))
+	stdout, stderr, err := cmdtest.Run(t, "doctor", "--config", file, "--upstream", both)
+	ofDefault, ofOther, _ := strings.Cut(stdout, "cluster other\n")
+	if err != nil || strings.Contains(ofDefault, "standbys") || !strings.Contains(ofOther, "followed by "+standby.Addr()) {
+		t.Errorf("%v\n%s%s", err, stdout, stderr)
+	}
+}

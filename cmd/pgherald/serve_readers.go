@@ -1,13 +1,26 @@
 package main
 
 import (
+	"cmp"
 	"fmt"
+	"slices"
 	"time"
 
 	"github.com/pgherald/pgherald/proxy"
 )
 
 func (d databaseOverride) readsFromStandbys() bool { return d.Target != nil && *d.Target == "standby" }
+
+// readersOf lists the databases that read from a cluster's standbys.
+func (c *serveCommand) readersOf(cluster string) (names []string) {
+	for name, database := range c.Databases {
+		if database.readsFromStandbys() && cmp.Or(database.Cluster, defaultCluster) == cluster {
+			names = append(names, name)
+		}
+	}
+	slices.Sort(names)
+	return names
+}
 
 func (c *serveCommand) addReaders(settings *proxy.Settings) error {
 	settings.Readers = map[string]time.Duration{}

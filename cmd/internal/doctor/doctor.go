@@ -44,6 +44,7 @@ type Cluster struct {
 	MaxServerConnections int // 0 takes it from max_connections
 	Trust                jobtrust.Policy
 	Relays               []*outbox.Relay // not running
+	Readers              []string        // its databases with target = "standby"
 }
 
 // finding is the outcome of a check.
@@ -131,6 +132,9 @@ func (e *examination) examineCluster(ctx context.Context, run runner) {
 	run("notify queue", e.checkQueue)
 	run("logins", e.checkLogins)
 	run("backends", e.checkBackends)
+	if len(e.Readers) > 0 {
+		e.examineStandbys(ctx, run)
+	}
 	e.examineDatabases(ctx, run)
 	run("relays", e.checkRelays)
 	for _, relay := range e.Relays {
