@@ -39,7 +39,7 @@ func inLab(ctx context.Context, benchmark func(context.Context, *lab) error) (er
 	}
 	l.postgres, err = localpg.Start(ctx, localpg.Options{
 		Settings: map[string]string{"max_connections": "2100", "shared_buffers": "256MB"},
-		HBA:      "local all all trust\nhost all " + scramRole + " 127.0.0.1/32 scram-sha-256\nhost all all 127.0.0.1/32 trust\n",
+		HBA:      "local all,replication all trust\nhost replication all 127.0.0.1/32 trust\nhost all " + scramRole + " 127.0.0.1/32 scram-sha-256\nhost all all 127.0.0.1/32 trust\n",
 	})
 	if err != nil {
 		return err

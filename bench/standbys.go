@@ -75,6 +75,7 @@ func standbys(ctx context.Context, l *lab) (err error) {
 		{"A plain pool before the standby, which may be stale", plain, "postgres"},
 		{"Never stale", routing, "fresh"},
 		{"`max_staleness = \"1s\"`", routing, "relaxed"},
+		{"A plain pool before the primary", routing, "postgres"},
 	}
 	samples, err := takeTurns("standbys", routes, func(route readRoute) (readSample, error) { return l.readTurn(ctx, route) })
 	if err != nil {

@@ -283,6 +283,32 @@ func TestStandbysThatMustNotServeArePassedOver(t *testing.T) {
 	awaitServer(t, reader, second)
 }
 
+func TestAnIdlePoolAsksThePrimaryNothing(t *testing.T) {
+	t.Parallel()
+	primary, standby := primaryAndStandby(t)
+	p := serveReaders(t, []*localpg.Server{primary, standby})
+	awaitServer(t, pgtest.Connect(t, p.DSN("fresh")), standby)
+	direct := pgtest.Connect(t, primary.DSN("postgres"))
+	lastAsked := func(function string) string {
+		return queryValue[string](t, direct, "SELECT coalesce(max(query_start)::text, '') FROM pg_stat_activity "+
+			"WHERE application_name = 'pgherald' AND strpos(query, '"+function+"') > 0")
+	}
+	// The check of the primary, which every server makes each second, serves as the clock.
+	awaitCheck := func() {
+		before := lastAsked("pg_is_in_recovery")
+		pgtest.Eventually(t, "the primary is checked", func() bool { return lastAsked("pg_is_in_recovery") > before })
+	}
+	awaitCheck()
+	before := lastAsked("pg_current_wal_lsn()), pg_catalog.pg_current_snapshot")
+	mustExec(t, direct, "INSERT INTO t VALUES (1)")
+	for range 4 {
+		awaitCheck()
+	}
+	if after := lastAsked("pg_current_wal_lsn()), pg_catalog.pg_current_snapshot"); after != before || before == "" {
+		t.Errorf("the primary was asked for its position at %s and again at %s", before, after)
+	}
+}
+
 func signalProcess(t *testing.T, id int, signal os.Signal) {
 	t.Helper()
 	process, err := os.FindProcess(id)
