@@ -135,6 +135,26 @@ func TestAHarmlessExecuteCostsOneRoundTripAndNoScan(t *testing.T) {
 	}
 }
 
+func TestASeedOrAConnectionMadeByComputedSQLStaysWithItsClient(t *testing.T) {
+	t.Parallel()
+	s := newScene(t, poolOf(1))
+	s.direct.run("CREATE FUNCTION run(sql text) RETURNS void LANGUAGE plpgsql AS $$BEGIN EXECUTE sql; END$$")
+	s.direct.run("SELECT setseed(0.5)")
+	known := s.direct.value("SELECT random()")
+	first, second := s.connect(), s.connect()
+	first.run("SELECT run('SELECT set' || 'seed(0.5)')")
+	if got := second.value("SELECT random()"); got == known {
+		t.Errorf("the next client has drawn %s, as the seed says", got)
+	}
+
+	first.run("CREATE EXTENSION dblink")
+	first.run(`SELECT run(format('SELECT dblink_' || 'connect(''mine'', %L)',
+		'host=127.0.0.1 user=postgres dbname=postgres port=' || current_setting('port')))`)
+	if got := second.value("SELECT coalesce(dblink_get_connections(), '{}')"); got != "{}" {
+		t.Errorf("the next client has the connections %s", got)
+	}
+}
+
 func TestTenantsWhoseFunctionsNeedNoImprintShareBackends(t *testing.T) {
 	t.Parallel()
 	s := newScene(t, poolOf(4))

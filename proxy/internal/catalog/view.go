@@ -58,3 +58,6 @@ func (v *View) IsPlaceholder(name string) bool {
 	prefix, _, custom := strings.Cut(name, ".")
 	return custom && v.Edition > 0 && !slices.Contains(v.extensions, prefix)
 }
+
+// HasDblink reports whether SQL can open connections that last as long as its backend.
+func (v *View) HasDblink() bool { return v.Functions["dblink_connect"] != nil }

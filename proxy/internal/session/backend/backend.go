@@ -78,6 +78,7 @@ type State struct {
 	parameters settings.Set // as last reported
 	listens    bool
 	mustClose  bool
+	seeded     bool   // setseed may have run unseen
 	client     uint64 // whom it was last handed to, or 0
 
 	residue residue
@@ -129,6 +130,10 @@ func (b *State) HandTo(c *Client) Handover {
 	}
 	b.guard.begin()
 	b.scrub(unwanted, c)
+	if b.seeded && !h.Returning {
+		b.seeded = false
+		b.guard.reseed()
+	}
 	if !b.plans.made {
 		b.plans = plans{alterations: c.Alterations}
 	}
@@ -164,6 +169,7 @@ func runsCode(found *sqlscan.Result) bool {
 func (b *State) Ran(found *sqlscan.Result) {
 	effects := found.Effects
 	b.residue.unread = b.residue.unread || effects.Has(sqlscan.ComputesSQL|sqlscan.RunsUnread)
+	b.seeded = b.seeded || effects.Has(sqlscan.ComputesSQL)
 	b.listens = b.listens || effects.Has(sqlscan.ListensOpaquely)
 	b.plans.follow(found)
 	b.imprint.follow(found)

@@ -1,6 +1,7 @@
 package backend
 
 import (
+	"regexp"
 	"slices"
 	"testing"
 
@@ -36,6 +37,8 @@ func (s *scene) use(c *Client, effects sqlscan.Effects) {
 	s.Settled(&s.view)
 }
 
+var seed = regexp.MustCompile(`setseed\([\d.]+\)`)
+
 // guardSQL returns the statements of the guard for the next client.
 func (s *scene) guardSQL() (statements []string) {
 	for _, step := range s.HandTo(&s.next).Steps {
@@ -44,7 +47,7 @@ func (s *scene) guardSQL() (statements []string) {
 				step = known
 			}
 		}
-		statements = append(statements, step.SQL)
+		statements = append(statements, seed.ReplaceAllString(step.SQL, "setseed(?)"))
 	}
 	return statements
 }
@@ -63,7 +66,7 @@ var scrubSQL = []string{
 }
 
 func TestWhatIsScrubbed(t *testing.T) {
-	discardAll := []string{"DISCARD ALL"}
+	discardAll, reseed := []string{"DISCARD ALL"}, block("SELECT pg_catalog.setseed(?)")
 	for name, c := range map[string]struct {
 		strict  bool
 		effects sqlscan.Effects
@@ -76,7 +79,7 @@ func TestWhatIsScrubbed(t *testing.T) {
 		"the same client":          {true, 0, func(s *scene) { s.next = s.first }, nil},
 		"it has used another":      {true, 0, func(s *scene) { s.next.ID = s.first.ID }, discardAll},
 		"standard":                 {false, 0, func(*scene) {}, nil},
-		"computed SQL":             {false, sqlscan.ComputesSQL, func(*scene) {}, discardAll},
+		"computed SQL":             {false, sqlscan.ComputesSQL, func(*scene) {}, slices.Concat(discardAll, reseed)},
 		"unread code":              {false, sqlscan.RunsUnread, func(*scene) {}, discardAll},
 		"an unsure catalog":        {false, 0, func(s *scene) { s.view.State = catalog.Unsure }, discardAll},
 		"a newer catalog":          {false, 0, func(s *scene) { s.view.Edition++ }, discardAll},

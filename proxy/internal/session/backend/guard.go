@@ -1,6 +1,7 @@
 package backend
 
 import (
+	"math/rand/v2"
 	"slices"
 	"strconv"
 	"strings"
@@ -76,6 +77,15 @@ func (g *guard) apply(from, to settings.Set) {
 	for _, sql := range statements {
 		g.alone(sql)
 	}
+}
+
+// reseed keeps the last client from knowing what random() will return, which no DISCARD does.
+func (g *guard) reseed() {
+	if !g.inBlock {
+		g.inBlock = true
+		g.control(begin, true)
+	}
+	g.alone("SELECT pg_catalog.setseed(" + strconv.FormatFloat(rand.Float64(), 'f', -1, 64) + ")")
 }
 
 func takesSnapshot(sql string) bool { return strings.HasPrefix(sql, "SELECT") }

@@ -22,6 +22,7 @@ type imprint struct {
 	path, compiler, identity uniform
 	pathChanged              bool // in this transaction
 	usedTemp                 bool
+	computed                 bool // SQL that nobody has seen has run, and may have opened a connection
 	// revealed is set if its client has read its process id, and may signal that at any time.
 	revealed bool
 }
@@ -59,6 +60,7 @@ func (i *imprint) follow(found *sqlscan.Result) {
 		i.path.mixed = i.path.mixed || runsCode(found)
 	}
 	i.identity.mixed = i.identity.mixed || changesIdentity(found)
+	i.computed = i.computed || found.Effects.Has(sqlscan.ComputesSQL)
 	// A rollback removes the temporary schema, by which the read-back would tell.
 	i.usedTemp = i.usedTemp || found.Effects.Has(sqlscan.Pins) && found.Effects.Has(sqlscan.Creates)
 }
@@ -68,6 +70,8 @@ func (b *State) Suits(c *Client) bool {
 	i, view := &b.imprint, c.Catalog
 	switch {
 	case i.revealed && b.client != c.ID, c.NeedsPrimary && b.login.Standby:
+		return false
+	case i.computed && b.client != c.ID && view.HasDblink():
 		return false
 	case i.usedTemp && (c.Stay == Session || c.Traits.TempBuffers || c.Effects.Has(sqlscan.SetsTempBuffers)):
 		return false
