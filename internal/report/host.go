@@ -9,6 +9,9 @@ const (
 	UnknownRole = "unknown"
 )
 
+// LagFault is the Fault of a standby for which readers have waited in vain.
+const LagFault = "it lags"
+
 // Host is one of the servers that a cluster's upstream names.
 type Host struct {
 	Address, Role string

@@ -68,6 +68,14 @@ type Database struct {
 	StandbyReads, PrimaryReads uint64
 }
 
+// Reads counts the transactions that were meant for a standby.
+func (d Database) Reads() uint64 { return d.StandbyReads + d.PrimaryReads }
+
+// FallbackShare is the part of them that has run on the primary.
+func (d Database) FallbackShare() float64 {
+	return float64(d.PrimaryReads) / float64(max(d.Reads(), 1))
+}
+
 // Client is one client connection.
 type Client struct {
 	Cluster           string // empty if there is no other

@@ -82,7 +82,7 @@ func (sb *Standby) passedOver(now time.Time) string {
 	case !sb.follows():
 		return "it is on another timeline"
 	case sb.replayed < sb.overdue:
-		return "it lags"
+		return report.LagFault
 	}
 	return ""
 }

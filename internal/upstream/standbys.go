@@ -69,6 +69,9 @@ func (ss *Standbys) Follow(ctx context.Context) {
 	}
 }
 
+// IsFollowed reports whether Follow runs.
+func (ss *Standbys) IsFollowed() bool { return ss.followed.Load() }
+
 // followHostsOf returns when a reload has changed them.
 func (ss *Standbys) followHostsOf(ctx context.Context, t *target) {
 	ctx, stop := context.WithCancel(ctx)

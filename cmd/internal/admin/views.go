@@ -15,7 +15,9 @@ var views = map[string]statement{
 	"POOLS": view("database user #cl_active #cl_waiting #sv_active #sv_idle #sv_login #maxwait #maxwait_us pool_mode #pool_size #paused isolation #sv_used #sv_tested", pools),
 	"CLIENTS": view("type user database replication state addr #port local_addr #local_port connect_time #wait #wait_us tls application_name "+
 		"#prepared_statements #pid #server_pid pinned #channels #lag_bytes #id #query_count #notify_count", clients),
-	"SERVERS":        view("type user database state addr #port local_addr #local_port connect_time #remote_pid tls #prepared_statements #client_pid", servers),
+	"SERVERS": view("type user database state addr #port local_addr #local_port connect_time #remote_pid tls #prepared_statements "+
+		"#client_pid role #lag_ms #fallback_percent", servers),
+	"HOSTS":          view("host role #lag_ms #backends passed_over", hosts),
 	"STATS":          statsView,
 	"STATS_TOTALS":   statsPart("total_"),
 	"STATS_AVERAGES": statsPart("avg_"),
@@ -102,18 +104,6 @@ func clients(m *monitor.Monitor) (rows [][]any) {
 			"C", c.User, c.Database, replication, c.State, host, port, localHost, localPort, timestamp(c.ConnectTime),
 			c.Wait / time.Second, (c.Wait % time.Second).Microseconds(), c.TLS, c.ApplicationName,
 			c.Statements, c.ProcessID, orNull(c.ServerProcessID), orNull(c.Pinned), c.Channels, c.Lag, c.ID, c.Queries, c.Notifies,
-		})
-	}
-	return rows
-}
-
-func servers(m *monitor.Monitor) (rows [][]any) {
-	for _, s := range m.Servers() {
-		host, port := hostAndPort(s.Addr)
-		localHost, localPort := hostAndPort(s.LocalAddr)
-		rows = append(rows, []any{
-			"S", s.User, s.Database, s.State, host, port, localHost, localPort, timestamp(s.ConnectTime),
-			s.ProcessID, s.TLS, s.Statements, orNull(s.ClientProcessID),
 		})
 	}
 	return rows

@@ -33,6 +33,7 @@ type concern struct {
 	Database string `json:"database,omitempty"`
 	Queue    string `json:"queue,omitempty"`
 	Channel  string `json:"channel,omitempty"`
+	Host     string `json:"host,omitempty"`
 }
 
 // attention is a list of concerns. Its methods that begin with check add those of one part of the server.

@@ -129,6 +129,7 @@ func (c *collector) Collect(out chan<- prometheus.Metric) {
 	defer c.mu.Unlock()
 	values := samples{}
 	c.collectServer(values)
+	c.collectHosts(values)
 	c.collectPools(values)
 	c.collectHistograms(out)
 	c.collectNotifications(values)
@@ -184,6 +185,7 @@ func (c *collector) collectPools(values samples) {
 		values.add(sent, float64(d.Sent), database)
 		values.add(transactionTime, d.TransactionTime.Seconds(), database)
 		values.add(waitTime, d.WaitTime.Seconds(), database)
+		collectReads(values, d, database)
 	}
 }
 

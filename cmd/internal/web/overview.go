@@ -25,7 +25,8 @@ type overview struct {
 	Pools       []pool         `json:"pools"`
 	PoolCount   int            `json:"pool_count"`
 	Relays      []outbox.Stats `json:"relays"`
-	Streams     *streamCounts  `json:"streams"` // nil without events_listen
+	Streams     *streamCounts  `json:"streams"`  // nil without events_listen
+	Standbys    *standbys      `json:"standbys"` // nil unless some database reads from them
 }
 
 type pool struct {
@@ -82,6 +83,7 @@ func (s *Site) overview(r *http.Request) (any, error) {
 	}
 	o.History, o.Now = s.history.all(), s.history.measure(m)
 	o.addPools(m.Report(), postgres.Err == nil)
+	o.addStandbys(m)
 	o.Attention.checkLosses(m.Router.RecentLosses())
 	o.Attention.checkLag(m.Router.Stats(), m.Router.Lagging())
 	o.Attention.checkClients(m.Clients())

@@ -5,6 +5,7 @@ import { h } from "./dom.js";
 import { bytes, count, duration, orUnknown } from "./format.js";
 import { badge, heading, link, table } from "./parts.js";
 import { address } from "./route.js";
+import { standbyTables } from "./standbys.js";
 
 /**
  * @typedef {"clients"|"waiting"|"pinned"|"listeners"|"active_backends"|"idle_backends"|"queued_bytes"|"max_lag_bytes"|
@@ -12,14 +13,15 @@ import { address } from "./route.js";
  * @typedef {"ready"|"in_progress"|"failed"} JobFigure null while it is unknown
  * @typedef {Record<Exclude<Figure, JobFigure>, number> & Record<JobFigure, number|null> & {time: string}} Sample
  * @typedef {{kind: string, severity: string, message: string, hint: string, database?: string, queue?: string,
- *   channel?: string}} Concern
+ *   channel?: string, host?: string}} Concern
  * @typedef {{open: number, resumes: number, resets: Record<string, number>, refusals: Record<string, number>}} Streams
  * @typedef {{database: string, user: string, mode: string, paused: boolean, size: number, clients: number, waiting: number,
  *   active_backends: number, idle_backends: number}} Pool
  * @typedef {{name: string, database: string, table: string, destination: string, state: string, relayed: number,
  *   set_aside: number, lag_ns: number}} Relay
  * @typedef {{version: string, upstream: string, attention: Concern[], now: Sample, history: Sample[], notify_queue_usage: number|null,
- *   pools: Pool[], pool_count: number, relays: Relay[], streams: Streams|null}} Overview
+ *   pools: Pool[], pool_count: number, relays: Relay[], streams: Streams|null,
+ *   standbys: import("./standbys.js").Standbys|null}} Overview
  */
 
 /** Samples are 5 s apart. */
@@ -44,7 +46,7 @@ function attention(concerns) {
   const items = concerns.map((concern) =>
     h(
       "li",
-      { class: concern.severity, "data-key": `${concern.kind} ${concern.database} ${concern.queue}` },
+      { class: concern.severity, "data-key": `${concern.kind} ${concern.database} ${concern.queue} ${concern.host}` },
       h("div", {}, h("strong", {}, concern.message), h("span", { class: "faint" }, concern.hint)),
       remedies[concern.kind]?.(concern),
     ),
@@ -172,6 +174,7 @@ export async function overviewView() {
     figures(overview),
     charts(overview),
     ...lists(overview),
+    ...(overview.standbys ? standbyTables(overview.standbys) : []),
     ...(overview.streams ? streamCounts(overview.streams) : []),
   ];
 }
