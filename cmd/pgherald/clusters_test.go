@@ -54,8 +54,8 @@ func (w twin) wantServes(t *testing.T, conn *pgx.Conn) {
 }
 
 func secondCluster(upstream string) string {
-	return fmt.Sprintf("[clusters.second]\nupstream = %q\nmax_server_connections = 40\n[databases.other]\ncluster = 'second'\ndbname = 'app'\n",
-		upstream)
+	const database = "[databases.other]\ncluster = 'second'\ndbname = 'app'\n"
+	return fmt.Sprintf("[clusters.second]\nupstream = %q\nmax_server_connections = 40\n", upstream) + database
 }
 
 func startGatewayOf(t *testing.T, hub *cmdtest.Process, upstream, file string) *cmdtest.Process {
@@ -128,7 +128,8 @@ func TestTwoClustersWithTheSameNamesNeverMix(t *testing.T) {
 		}
 		for round := range 20 {
 			for _, w := range twins {
-				if err := runOnce(patiently(t), w.through(processes[round%2]), fmt.Sprintf("NOTIFY news, '%s %d'", w.cluster, round)); err != nil {
+				notify := fmt.Sprintf("NOTIFY news, '%s %d'", w.cluster, round)
+				if err := runOnce(patiently(t), w.through(processes[round%2]), notify); err != nil {
 					t.Fatal(err)
 				}
 			}
@@ -202,7 +203,8 @@ func TestTwoClustersWithTheSameNamesNeverMix(t *testing.T) {
 			}
 			_, metrics := httpGet(t, hub, "/metrics", asOperator)
 			wantText(t, metrics, fmt.Sprintf(`pgherald_jobs{cluster=%q,database="app",queue="events",state="pending"} %d`, w.cluster, i+1),
-				fmt.Sprintf(`pgherald_relay_events_total{cluster=%q,database="app",relay="outbox"} %d`, w.cluster, i+1), "\npgherald_draining 0")
+				fmt.Sprintf(`pgherald_relay_events_total{cluster=%q,database="app",relay="outbox"} %d`, w.cluster, i+1),
+				"\npgherald_draining 0")
 		}
 		status, body := httpGet(t, hub, "/clusters/second/api/databases/app/queues/events/pause", asOperator,
 			func(r *http.Request) { r.Method = http.MethodPost })

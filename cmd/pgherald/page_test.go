@@ -108,3 +108,14 @@ func TestTheWebConsoleInChromium(t *testing.T) {
 		t.Errorf("the jobs are now %s, want %s", got, want)
 	}
 }
+
+func TestTheWebConsoleLinksItsClusters(t *testing.T) {
+	t.Parallel()
+	first, second := startTwin(t, "default", "app"), startTwin(t, "second", "other")
+	p := cmdtest.Serve(t, first.DSN("postgres"), "--config", configFile(t, secondCluster(second.DSN("postgres"))),
+		"--http-listen", anyLoopbackPort, "--http-password", "sesame", "--http-admin")
+	mustExec(t, pgtest.Connect(t, p.DSN("app")), "SELECT pgherald.enqueue('mail', 'a')")
+	mustExec(t, pgtest.Connect(t, p.DSN("other")), "SELECT pgherald.enqueue('mail', 'a'), pgherald.pause('mail')")
+	wantRow(t, pgtest.Connect(t, p.DSN("pgherald")), "SHOW QUEUES", "queue=mail paused=1 cluster=second")
+	runInChromium(t, "clusters.test.js", p, map[string]any{"database": "app"})
+}
