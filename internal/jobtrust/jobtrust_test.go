@@ -61,7 +61,8 @@ func TestWhoseCodeMayRun(t *testing.T) {
 		if err == nil {
 			err = conn.Close(t.Context())
 		}
-		if c.refusal == "" && err != nil || c.refusal != "" && !(errors.As(err, new(Refusal)) && strings.Contains(err.Error(), c.refusal)) {
+		refused := errors.As(err, new(Refusal)) && strings.Contains(err.Error(), c.refusal)
+		if c.refusal == "" && err != nil || c.refusal != "" && !refused {
 			t.Errorf("%+v: %v", c, err)
 		}
 	}

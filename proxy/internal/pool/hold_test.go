@@ -25,10 +25,11 @@ func TestHoldingGoesOnOnlyWhileItPays(t *testing.T) {
 		return float64(held) / 100_000
 	}
 	for _, c := range []struct {
-		with, without time.Duration
+		with, without int // µs
 		least, most   float64
 	}{{40, 50, 0.9, 1}, {80, 50, 0, 0.1}, {40, 50, 0.9, 1}, {900, 1000, 0, 0}} {
-		if share := shareHeld(c.with*time.Microsecond, c.without*time.Microsecond); share < c.least || share > c.most {
+		share := shareHeld(time.Duration(c.with)*time.Microsecond, time.Duration(c.without)*time.Microsecond)
+		if share < c.least || share > c.most {
 			t.Errorf("at %d µs with holding and %d without, %.2f of the releases were held", c.with, c.without, share)
 		}
 	}
