@@ -66,6 +66,7 @@ type client struct {
 	timer     *time.Timer
 	idleUntil time.Time
 	alarm     *time.Timer // the session's
+	alarmDue  time.Time
 	// grants are backends that go to other clients once this one is unlocked.
 	grants pool.Grants
 	// announced holds a bit for each session.Announcement that has yet to be acted on.

@@ -160,10 +160,18 @@ func (h *host) Signal(processID uint32, signal wire.Signal) {
 }
 
 func (h *host) WakeAfter(delay time.Duration) {
+	h.alarmDue = time.Now().Add(delay)
 	if c := (*client)(h); h.alarm == nil {
-		h.alarm = time.AfterFunc(delay, func() { c.do(c.session.Wake) })
+		h.alarm = time.AfterFunc(delay, func() { c.do(h.wakeIfDue) })
 	} else {
 		h.alarm.Reset(delay)
+	}
+}
+
+// wakeIfDue ignores an alarm that went off just before it was set again.
+func (h *host) wakeIfDue() {
+	if !time.Now().Before(h.alarmDue) {
+		h.session.Wake()
 	}
 }
 
