@@ -21,6 +21,7 @@ contents:
   - {src: ../pgherald.toml, dst: /etc/pgherald/pgherald.toml, type: config|noreplace, packager: rpm, file_info: {mode: 0o640, group: pgherald}}
   - {dst: /usr/share/doc/pgherald, type: dir, file_info: {mode: 0o755}}
   - {src: ../../README.md, dst: /usr/share/doc/pgherald/README.md, file_info: {mode: 0o644}}
+  - {src: ../../CHANGELOG.md, dst: /usr/share/doc/pgherald/CHANGELOG.md, file_info: {mode: 0o644}}
   - {src: ../../docs, dst: /usr/share/doc/pgherald/docs, type: tree}
 # The binary is static. The dependencies are for useradd, for the unit's /bin/kill, and for verifying servers' certificates.
 overrides:
