@@ -13,6 +13,8 @@ const maxSamples = 4096
 type sample struct {
 	asked    time.Time
 	position uint64
+	// since is when the primary was first seen at that position. The history sets it.
+	since time.Time
 }
 
 // history has the samples that some standby has yet to replay. They grow in both moment and position.
@@ -35,7 +37,9 @@ func (h *history) add(timeline uint32, s sample) {
 	if timeline != h.timeline { // positions repeat on a new one
 		*h = history{timeline: timeline}
 	}
+	s.since = s.asked
 	for len(h.samples) > 0 && h.latest().position >= s.position {
+		s.since = h.latest().since
 		h.samples = h.samples[:len(h.samples)-1]
 	}
 	if len(h.samples) >= maxSamples {
@@ -60,10 +64,18 @@ func (h *history) reached(position uint64) time.Time {
 	return time.Time{}
 }
 
+// beyond returns the first sample that is not within a position.
+func (h *history) beyond(position uint64) (_ sample, found bool) {
+	if n := h.within(position); n < len(h.samples) {
+		return h.samples[n], true
+	}
+	return sample{}, false
+}
+
 // lag is for how long the primary is known to have been beyond a position.
 func (h *history) lag(position uint64, now time.Time) time.Duration {
-	if n := h.within(position); n < len(h.samples) {
-		return now.Sub(h.samples[n].asked)
+	if next, found := h.beyond(position); found {
+		return now.Sub(next.since)
 	}
 	return 0
 }

@@ -165,7 +165,7 @@ func (ss *Standbys) askPrimary(ctx context.Context) error {
 		}
 		ss.update(func() {
 			ss.primary, ss.failure = primary.identity, nil
-			ss.record(timeline, sample{asked, covered})
+			ss.record(timeline, sample{asked: asked, position: covered})
 		})
 		select {
 		case <-ss.questions:
@@ -183,7 +183,7 @@ func (ss *Standbys) overhear(started string, asked time.Time, inserted, file []b
 	}
 	ss.update(func() {
 		if started == ss.primary.started {
-			ss.record(timeline, sample{asked, ss.primary.endOfRecord(position)})
+			ss.record(timeline, sample{asked: asked, position: ss.primary.endOfRecord(position)})
 		} else {
 			signal(ss.questions) // which shows that its connection is to another server
 		}

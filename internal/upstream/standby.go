@@ -200,13 +200,13 @@ func (sb *Standby) rest(ctx context.Context) error {
 	length, behind := heartbeat, sb.behind
 	sb.all.mu.Lock()
 	select {
-	case <-behind: // the lag has all that this could tell
+	case <-behind: // the history has all that this could tell
 	default:
 	}
-	if lag := sb.all.history.lag(sb.replayed, time.Now()); !sb.follows() {
+	if next, lags := sb.all.history.beyond(sb.replayed); !sb.follows() {
 		behind = nil
-	} else if lag > 0 {
-		length, behind = min(max(lag/8, shortestPause), heartbeat), nil
+	} else if lags {
+		length, behind = min(max(time.Since(next.asked)/8, shortestPause), heartbeat), nil
 	}
 	sb.all.mu.Unlock()
 	select {
