@@ -124,7 +124,7 @@ func (s *Server) onServerOf(ctx context.Context, login Login, connect func(*targ
 	t := s.target.Load()
 	h := t.hostAt(login.Standby.address)
 	if h == nil || login.Standby.IsGone() {
-		return wire.Errorf("08006", "the standby at %s is gone", login.Standby.address)
+		return login.Standby.errGone()
 	}
 	return connect(t, h)
 }

@@ -61,6 +61,10 @@ func (sb *Standby) IsGone() bool {
 	}
 }
 
+func (sb *Standby) errGone() error {
+	return wire.Errorf("08006", "the standby at %s is gone", sb.address)
+}
+
 func (sb *Standby) isSilent(now time.Time) bool {
 	return !sb.owing.IsZero() && now.Sub(sb.owing) > silence
 }
@@ -106,7 +110,7 @@ func (sb *Standby) Confirm(ctx context.Context, started string) error {
 		select {
 		case <-news:
 		case <-sb.gone:
-			return fmt.Errorf("the standby at %s is gone", sb.address)
+			return sb.errGone()
 		case <-ctx.Done():
 			return ctx.Err()
 		}

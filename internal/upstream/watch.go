@@ -52,12 +52,7 @@ func (s *Server) Health() Health {
 }
 
 // nudge has Watch connect anew.
-func (s *Server) nudge() {
-	select {
-	case s.nudged <- struct{}{}:
-	default:
-	}
-}
+func (s *Server) nudge() { signal(s.nudged) }
 
 // sighting is a server as a check found it.
 type sighting struct {
