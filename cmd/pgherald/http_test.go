@@ -70,3 +70,20 @@ func TestThePageAndTheMetricsAreGuarded(t *testing.T) {
 	want("/healthz", http.StatusOK)(httpGet(t, open, "/healthz", foreignHost))
 	awaitReadiness(t, locked, http.StatusOK, "ok")
 }
+
+func TestWithoutAPasswordOnlyHealthIsServedUnlessAuthIsTrust(t *testing.T) {
+	t.Parallel()
+	file := configFile(t, "auth = 'scram'\n"+secondCluster(pgtest.Shared(t).DSN("postgres")))
+	p := cmdtest.Start(t, "serve", "--upstream", pgtest.Shared(t).DSN("postgres"), "--config", file,
+		"--listen", anyLoopbackPort, "--http-listen", anyLoopbackPort)
+	for _, path := range []string{
+		"/", "/page.json", "/metrics", "/api/overview", "/api/status", "/api/clients", "/api/channels", "/api/listeners",
+		"/api/losses", "/api/databases", "/api/databases/postgres/queues", "/clusters/second/api/clients",
+	} {
+		if status, body := httpGet(t, p, path); status != http.StatusForbidden || !strings.Contains(body, "http_password") {
+			t.Errorf("%s: %d %.40q", path, status, body)
+		}
+	}
+	awaitReadiness(t, p, http.StatusOK, "ok")
+	wantText(t, p.Log(), "need http_password")
+}

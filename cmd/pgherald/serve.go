@@ -53,7 +53,7 @@ type serveCommand struct {
 	OnLoss              string        `group:"Limits" reload:"" default:"close" enum:"close,warn" help:"What happens to a client that has lost notifications: ${enum}."`
 
 	HTTPListen   string `group:"Monitoring" placeholder:"ADDR" help:"Serve the web console, /metrics, /healthz and /readyz here."`
-	HTTPPassword string `group:"Monitoring" reload:"" secret:"" placeholder:"TEXT" help:"The password of the web console and /metrics. Without one they are served on loopback only."`
+	HTTPPassword string `group:"Monitoring" reload:"" secret:"" placeholder:"TEXT" help:"The password of the web console and /metrics. They need one, except on loopback under --auth trust."`
 	HTTPAdmin    bool   `group:"Monitoring" reload:"" help:"Let the web console show jobs' contents and change jobs and queues. Needs --http-password."`
 
 	ConsoleAlias      string `group:"Monitoring" reload:"" placeholder:"NAME" help:"A second name for the admin console, such as pgbouncer."`

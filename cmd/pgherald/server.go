@@ -134,6 +134,7 @@ func (s *server) run(stop context.Context) error {
 	start(s.console.Run)
 	s.warnOfFewFiles()
 	if s.ports.http != nil {
+		s.warnOfClosedSites()
 		start(func(ctx context.Context) error { return s.newSites().Run(ctx, s.ports.http) })
 	}
 

@@ -2,9 +2,9 @@
 //
 // The health checks tell nothing but their verdict, and are open to all. The
 // metrics and the page show names of databases, roles and channels. With a
-// password they require it. Without one they require a peer on loopback and a
-// loopback name in the Host header, which keeps out a web page that points its
-// own name at 127.0.0.1.
+// password they require it. Without one they are served only where logins need none
+// either, to a peer on loopback with a loopback name in the Host header, which
+// keeps out a web page that points its own name at 127.0.0.1.
 //
 // Jobs' contents and all changes also need Site.Admin. A browser sends a password
 // that it has stored with any site's request, so changes from another site are refused.
@@ -47,6 +47,8 @@ type Site struct {
 	Monitor  *monitor.Monitor
 	Log      *slog.Logger
 	Password func() string // "" if there is none
+	// TrustsLoopback says that any account on this machine may log in to Postgres as any role.
+	TrustsLoopback func() bool
 	// Admin allows jobs' contents and changes.
 	Admin func() bool
 	// Trust says where the service role may call the job schema.
@@ -137,8 +139,8 @@ func (s *Site) guard(next http.Handler) http.Handler {
 		case password != "" && !equalSecrets(given, password):
 			w.Header().Set("WWW-Authenticate", `Basic realm="pgherald", charset="UTF-8"`)
 			http.Error(w, "give any user name, and http_password", http.StatusUnauthorized)
-		case password == "" && (!isLoopback(r.RemoteAddr) || !isLoopback(r.Host)):
-			http.Error(w, "without --http-password this is served on loopback only", http.StatusForbidden)
+		case password == "" && !(s.TrustsLoopback() && isLoopback(r.RemoteAddr) && isLoopback(r.Host)):
+			http.Error(w, "set http_password: without it this is served only on loopback, and only if auth is trust", http.StatusForbidden)
 		default:
 			next.ServeHTTP(w, r)
 		}

@@ -17,7 +17,7 @@ import (
 )
 
 func TestWithoutAPasswordOnlyLoopbackIsServed(t *testing.T) {
-	site := &Site{Password: func() string { return "" }}
+	site := &Site{Password: func() string { return "" }, TrustsLoopback: func() bool { return true }}
 	for _, c := range []struct {
 		peer, host string
 		want       int
