@@ -57,6 +57,48 @@ func TestAJobExistsExactlyIfItsTransactionCommits(t *testing.T) {
 	f.Expect("2", "SELECT count(*) FROM pgherald.jobs")
 }
 
+func TestDatabaseSQLEnqueuesAndSignalsInItsTransaction(t *testing.T) {
+	f := newFixture(t)
+	ctx := t.Context()
+	db, err := sql.Open("pgx", f.dsn)
+	f.OK(err)
+	defer func() { f.OK(db.Close()) }()
+	var ids []int64
+	for _, end := range []func(*sql.Tx) error{(*sql.Tx).Rollback, (*sql.Tx).Commit} {
+		tx, err := db.BeginTx(ctx, nil)
+		f.OK(err)
+		id, err := EnqueueSQL(ctx, tx, Spec{Queue: "q", Kind: "a"})
+		f.OK(err)
+		ids, err = EnqueueManySQL(ctx, tx, []Spec{{Queue: "q", Kind: "b"}, {Queue: "q", Kind: "c", After: AllOf(id)}})
+		f.OK(err)
+		ids = append(ids, id)
+		for i, payload := range []any{map[string]string{"by": "Zoë's"}, "too late"} {
+			if first, err := SignalSQL(ctx, tx, "paid", payload); err != nil || first != (i == 0) {
+				t.Fatalf("signal %d: got %v, %v", i, first, err)
+			}
+		}
+		_, err = SignalSQL(ctx, tx, "bare", nil)
+		f.OK(err)
+		f.Expect("0", "SELECT (SELECT count(*) FROM pgherald.jobs) + (SELECT count(*) FROM pgherald._signals)")
+		f.OK(end(tx))
+	}
+	f.Expect("b c a", "SELECT string_agg(kind, ' ' ORDER BY array_position($1, id)) FROM pgherald.jobs", ids)
+	f.claims(ids[2], ids[0])
+	f.Expect(`{"by": "Zoë's"}`, "SELECT payload::text FROM pgherald.await_signal($1, 1, 'paid')", ids[0])
+	f.Expect("(signalled,)", awaitSQL, ids[0], "bare", "0")
+
+	_, badJob := EnqueueSQL(ctx, db, Spec{Queue: "q"})
+	_, badJobs := EnqueueManySQL(ctx, db, []Spec{{Queue: "q", Kind: "k"}, {Kind: "k"}})
+	_, badName := SignalSQL(ctx, db, "", nil)
+	_, badPayload := SignalSQL(ctx, db, "s", make(chan int))
+	for cause, err := range map[string]error{"kind must": badJob, "queue must": badJobs, "name must": badName, "encode payload": badPayload} {
+		if err == nil || !strings.Contains(err.Error(), cause) {
+			t.Errorf("got %v, want %q", err, cause)
+		}
+	}
+	f.Expect("3", "SELECT count(*) FROM pgherald.jobs")
+}
+
 func TestDedupe(t *testing.T) {
 	f := newFixture(t)
 	ctx := t.Context()
