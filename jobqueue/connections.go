@@ -71,6 +71,20 @@ func (w *Worker) openShared(ctx context.Context) (closeShared func(), err error)
 	}, err
 }
 
+// writeShared runs a statement that gives one row, at READ COMMITTED whatever the database's default. At SERIALIZABLE a step
+// or a wait writes the job's head, and so aborts the handler's own transaction and the steps that run beside it.
+func (a *attempt) writeShared(ctx context.Context, into []any, sql string, args ...any) error {
+	return a.shared.AcquireFunc(ctx, func(conn *pgxpool.Conn) error {
+		err := scheduler.Transact(ctx, conn.Conn(), func(batch *pgx.Batch) {
+			batch.Queue(sql, args...).QueryRow(func(row pgx.Row) error { return row.Scan(into...) })
+		})
+		if sqlState(err) != "" {
+			_, _ = conn.Exec(ctx, "ROLLBACK") // or else the pool closes the connection
+		}
+		return err
+	})
+}
+
 // transact runs work in a transaction from the application's pool. It waits for one for as long as ctx
 // lasts: a full pool, a dead connection or one that leads to a standby must not cost the job an attempt.
 func (w *Worker) transact(ctx context.Context, work func(pgx.Tx) error) error {

@@ -63,7 +63,7 @@ func (j *Job[T]) CompleteSQL(ctx context.Context, tx SQLDB) error {
 func (j *Job[T]) Progress(ctx context.Context, progress any) error {
 	encoded, err := json.Marshal(progress)
 	if err == nil && j.attempt != nil {
-		err = j.attempt.shared.QueryRow(ctx, "SELECT pgherald.progress($1, $2, $3::text::jsonb)", j.ID, j.Attempt, string(encoded)).Scan(nil)
+		err = j.attempt.writeShared(ctx, []any{nil}, "SELECT pgherald.progress($1, $2, $3::text::jsonb)", j.ID, j.Attempt, string(encoded))
 	}
 	return wrap("store progress", err)
 }
@@ -142,9 +142,10 @@ func newJob[T any](a *attempt) (job *Job[T], err error) {
 
 // HandleTx is [Handle] for a handler whose database effects must happen exactly once. It
 // gets a transaction from the worker's pool, in which the job is completed if it returns
-// nil, and which is rolled back otherwise.
+// nil, and which is rolled back otherwise. Being all or nothing, it has no steps: [Job.Step] and [Job.StepTx] return an error.
 func HandleTx[T any](w *Worker, kind string, handler func(ctx context.Context, tx pgx.Tx, job *Job[T]) error) {
 	Handle(w, kind, func(ctx context.Context, job *Job[T]) error {
+		job.attempt.transactional.Store(true)
 		err := w.transact(ctx, func(tx pgx.Tx) error {
 			if err := handler(ctx, tx, job); err != nil || job.attempt.completedItself.Load() {
 				return err
@@ -177,6 +178,7 @@ type attempt struct {
 	started         time.Time
 	renewed         time.Time   // the lease runs from no earlier than this; under leases.mu
 	completedItself atomic.Bool // in a transaction that may not have committed
+	transactional   atomic.Bool // the handler is one of HandleTx
 	suspended       atomic.Bool // the attempt has ended, whatever the handler goes on to do
 
 	// Set by the handler's goroutine, and read once it has handed the attempt back.

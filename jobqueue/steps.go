@@ -18,11 +18,15 @@ type savedSteps struct {
 	values map[string]json.RawMessage // nil until they have been read
 }
 
+// insideStepTx marks the context of the work of a [Job.StepTx]. Steps that merely run beside it lack the mark.
+type insideStepTx struct{ *attempt }
+
 // Step runs work, unless an earlier attempt has saved a step of that name. value is nil, or a pointer to what
 // work sets: it is saved with encoding/json, to at most 1 MiB, and a later attempt gets it back in place of the work.
 //
 // The work runs again if the worker dies before the step is saved, so give a remote call an idempotency key. The step
 // is saved at once, on a connection of the worker's own. For database effects use [Job.StepTx], not another transaction.
+// Inside [HandleTx] or the work of a StepTx it returns an error, since a rollback would undo the work and leave the step.
 func (j *Job[T]) Step(ctx context.Context, name string, value any, work func(context.Context) error) error {
 	if j.attempt == nil {
 		return work(ctx)
@@ -31,7 +35,10 @@ func (j *Job[T]) Step(ctx context.Context, name string, value any, work func(con
 		if err := work(ctx); err != nil {
 			return nil, err
 		}
-		return j.saveStep(askThrough(ctx, j.attempt.shared), name, value)
+		atOnce := func(into any, sql string, args ...any) error {
+			return j.attempt.writeShared(ctx, []any{into}, sql, args...)
+		}
+		return j.saveStep(atOnce, name, value)
 	})
 }
 
@@ -43,7 +50,7 @@ func (j *Job[T]) StepTx(ctx context.Context, name string, value any, work func(c
 	}
 	return j.step(ctx, name, value, func() (saved json.RawMessage, err error) {
 		err = j.attempt.worker.transact(ctx, func(tx pgx.Tx) error {
-			if err := work(ctx, tx); err != nil {
+			if err := work(context.WithValue(ctx, insideStepTx{j.attempt}, true), tx); err != nil {
 				return err
 			}
 			asWorker := func(into any, sql string, args ...any) error {
@@ -60,6 +67,10 @@ func (j *Job[T]) StepTx(ctx context.Context, name string, value any, work func(c
 func (j *Job[T]) step(ctx context.Context, name string, value any, workAndSave func() (json.RawMessage, error)) error {
 	if j.attempt.suspended.Load() {
 		return ErrSuspended
+	}
+	if j.attempt.transactional.Load() || ctx.Value(insideStepTx{j.attempt}) != nil {
+		return fmt.Errorf("the step %s cannot run inside HandleTx or StepTx, whose rollback would undo its work and leave it saved: "+
+			"use Handle, with a StepTx for each transaction", name)
 	}
 	saved, found, err := j.attempt.savedStep(ctx, name)
 	if err != nil {
@@ -136,8 +147,8 @@ func (j *Job[T]) Sleep(ctx context.Context, name string, d time.Duration) error 
 		return nil
 	}
 	var state string
-	err := j.attempt.shared.QueryRow(ctx, "SELECT pgherald.sleep($1, $2, $3, $4::bigint * interval '1 microsecond')",
-		j.ID, j.Attempt, name, max(d, 0).Microseconds()).Scan(&state)
+	err := j.attempt.writeShared(ctx, []any{&state}, "SELECT pgherald.sleep($1, $2, $3, $4::bigint * interval '1 microsecond')",
+		j.ID, j.Attempt, name, max(d, 0).Microseconds())
 	return j.attempt.afterWaiting("sleep", state, err)
 }
 
@@ -153,9 +164,9 @@ func (j *Job[T]) AwaitSignal(ctx context.Context, name string, timeout time.Dura
 		microseconds = max(timeout, 0).Microseconds()
 	}
 	var state, text string
-	err = j.attempt.shared.QueryRow(ctx, `SELECT state, coalesce(payload::text, '')
+	err = j.attempt.writeShared(ctx, []any{&state, &text}, `SELECT state, coalesce(payload::text, '')
 		FROM pgherald.await_signal($1, $2, $3, $4::bigint * interval '1 microsecond')`,
-		j.ID, j.Attempt, name, microseconds).Scan(&state, &text)
+		j.ID, j.Attempt, name, microseconds)
 	if err := j.attempt.afterWaiting("await signal", state, err); err != nil {
 		return false, err
 	}

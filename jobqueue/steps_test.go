@@ -126,6 +126,26 @@ func TestSuspendedJobsCostAClaimNothingAndOneSignalWakesThemAll(t *testing.T) {
 	f.Await("(2500,0)", "SELECT (ready, suspended) FROM pgherald.queue_stats()")
 }
 
+func TestAStepMayRunBesideAStepTxButNoStepInsideHandleTx(t *testing.T) {
+	f := newFixture(t)
+	w := f.worker(WorkerConfig{})
+	Handle(w, "beside", func(outside context.Context, job *Job[any]) error {
+		return job.StepTx(outside, "a", nil, func(context.Context, pgx.Tx) error {
+			saved := make(chan error)
+			go func() { saved <- job.Step(outside, "b", nil, func(context.Context) error { return nil }) }()
+			return <-saved
+		})
+	})
+	HandleTx(w, "inside", func(_ context.Context, _ pgx.Tx, job *Job[any]) error {
+		return job.StepTx(t.Context(), "c", nil, func(context.Context, pgx.Tx) error { return nil })
+	})
+	beside, inside := f.add(Spec{Kind: "beside"}), f.add(Spec{Kind: "inside", MaxAttempts: 1})
+	f.OK(w.Drain(t.Context()))
+	f.Expect("completed", statusSQL, beside)
+	f.Expect("b a", "SELECT string_agg(name, ' ' ORDER BY saved_at) FROM pgherald._steps")
+	f.Expect("true", "SELECT errors->0->>'error' LIKE 'the step c cannot run inside%' FROM pgherald.jobs WHERE id = $1", inside)
+}
+
 func TestAWorkflowInGo(t *testing.T) {
 	f := newFixture(t)
 	f.Exec("CREATE TABLE shipped (charge text); SELECT pgherald.configure('retry_base', '0')")

@@ -59,6 +59,28 @@ func (s *scene) ownTransaction() {
 	s.logsNoLoss(worker.Log())
 }
 
+// A step that was saved would outlive the rollback of its work, and the next attempt would complete without that work.
+func (s *scene) stepInsideTransaction() {
+	s.start("work", s.proxied, longLease)
+	for _, id := range []string{s.add("record", `{"name": "a", "how": "step", "failures": 1}`), s.add("nested", `{"name": "b"}`)} {
+		s.Await("true", "SELECT finished_at IS NOT NULL FROM pgherald.jobs WHERE id = $1::text::bigint", id)
+		s.Expect("(failed,3,3)", state, id)
+	}
+	s.Expect("6", "SELECT count(*) FROM pgherald.jobs, jsonb_array_elements(errors) e WHERE e->>'error' LIKE '%step inner cannot run inside%'")
+	s.Expect("0", "SELECT count(*) FROM pgherald.jobs, pgherald.steps(id)")
+}
+
+// A wait rolls back what the handler has written, and the last attempt writes it again. The default level is SERIALIZABLE.
+func (s *scene) waitInTransactionalHandler() {
+	s.start("work", s.proxied, longLease)
+	id := s.add("record", `{"name": "a", "how": "await"}`)
+	s.Await("a", "SELECT coalesce(awaited_signal, '') FROM pgherald.jobs")
+	s.Exec("SELECT pgherald.signal('a')")
+	s.Await("true", "SELECT finished_at IS NOT NULL FROM pgherald.jobs")
+	s.Expect("(completed,2,0)", state, id)
+	s.Expect("a2", effects)
+}
+
 func (s *scene) waitInOpenTransaction() {
 	if s.language == "go" {
 		s.Skip("StepTx ends its transaction itself")

@@ -46,6 +46,8 @@ var scenarios = map[string]func(*scene){
 	"fields of a job":             (*scene).fieldsOfAJob,
 	"workflow":                    (*scene).workflow,
 	"own transaction":             (*scene).ownTransaction,
+	"step inside a transaction":   (*scene).stepInsideTransaction,
+	"transactional handler waits": (*scene).waitInTransactionalHandler,
 	"wait in an open transaction": (*scene).waitInOpenTransaction,
 	"test helpers":                (*scene).testHelpers,
 }

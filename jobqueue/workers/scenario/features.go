@@ -94,6 +94,12 @@ func flow(ctx context.Context, pool *pgxpool.Pool, job *jobqueue.Job[args]) erro
 	return err
 }
 
+func nested(ctx context.Context, job *jobqueue.Job[args]) error {
+	return job.StepTx(ctx, "outer", nil, func(ctx context.Context, tx pgx.Tx) error {
+		return job.Step(ctx, "inner", nil, func(ctx context.Context) error { return effect(ctx, tx, job.Args.Name, job) })
+	})
+}
+
 func own(ctx context.Context, pool *pgxpool.Pool, job *jobqueue.Job[args]) error {
 	job.Result = job.Args.Name
 	err := pgx.BeginFunc(ctx, pool, func(tx pgx.Tx) error {

@@ -61,6 +61,7 @@ func work(ctx context.Context, pool *pgxpool.Pool, milliseconds string) error {
 	jobqueue.Handle(worker, "echo", echo)
 	jobqueue.Handle(worker, "describe", describe)
 	jobqueue.Handle(worker, "signalled", signalled)
+	jobqueue.Handle(worker, "nested", nested)
 	jobqueue.Handle(worker, "flow", func(ctx context.Context, job *jobqueue.Job[args]) error { return flow(ctx, pool, job) })
 	jobqueue.Handle(worker, "own", func(ctx context.Context, job *jobqueue.Job[args]) error { return own(ctx, pool, job) })
 	return worker.Run(ctx)
@@ -71,7 +72,16 @@ func record(ctx context.Context, tx pgx.Tx, job *jobqueue.Job[args]) error {
 	if job.Args.How == "bad result" {
 		job.Result = "\x00"
 	}
-	err := effect(ctx, tx, job.Args.Name, job)
+	write := func(ctx context.Context) error { return effect(ctx, tx, job.Args.Name, job) }
+	var err error
+	if job.Args.How == "step" {
+		err = job.Step(ctx, "inner", nil, write)
+	} else {
+		err = write(ctx)
+	}
+	if err == nil && job.Args.How == "await" {
+		_, err = job.AwaitSignal(ctx, *job.Args.Name, time.Hour, nil)
+	}
 	if err == nil && job.Args.Wait {
 		_, err = tx.Exec(ctx, "SELECT pg_advisory_xact_lock_shared(1)")
 	}

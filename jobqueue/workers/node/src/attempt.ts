@@ -53,6 +53,7 @@ export class Attempt implements Store {
    * ended: that is known to have committed, or the job is suspended.
    */
   state: "running" | "completing" | "ended" = "running";
+  transactional = false;
   readonly #worker: Surroundings;
   #steps: Promise<Map<string, string>> | undefined;
   readonly #stepsInDoubt = new Set<string>(); // saved in a transaction, which may have rolled back

@@ -24,7 +24,10 @@ export interface Job<Args = unknown> {
   progress(value: unknown): Promise<void>;
   /** Completes the job in your transaction, whose effects then happen exactly once. Commit before the handler returns. */
   complete(tx: Database, result?: unknown): Promise<void>;
-  /** Calls work unless an attempt has saved this step, and saves its value as JSON. Returns the saved value. */
+  /**
+   * Calls work unless an attempt has saved this step, and saves its value as JSON at once. Returns the saved value.
+   * It throws inside handleTx or the work of a stepTx, since a rollback would undo the work and leave the step.
+   */
   step<Value>(name: string, work: () => Value | PromiseLike<Value>): Promise<Value>;
   /** Like step, and saves the value in your transaction, so that what work does there happens exactly once. */
   stepTx<Value>(tx: Database, name: string, work: () => Value | PromiseLike<Value>): Promise<Value>;

@@ -1,9 +1,12 @@
+import { AsyncLocalStorage } from "node:async_hooks";
 import type { Database } from "./database.js";
 import { GiveUp, type Job, type Predecessor, type Signal, Suspended } from "./job.js";
 import { parseJSON, toJSON } from "./json.js";
 
 /** Where a job's methods keep what they are given: the database, or a test's memory. Values are the text of JSON. */
 export interface Store {
+  /** The handler is one of handleTx. */
+  readonly transactional?: boolean;
   progress(value: string | null): Promise<void>;
   complete(tx: Database, result: string | null): Promise<void>;
   findStep(name: string, tx?: Database): Promise<string | undefined>;
@@ -18,6 +21,9 @@ export type JobMethods = Pick<Job, "progress" | "complete" | "step" | "stepTx" |
 
 export const BAD_RESULT = "the handler succeeded, but its result cannot be stored";
 
+// The job in the work of whose stepTx the caller is. Steps that merely run beside that work see none.
+const insideStepTx = new AsyncLocalStorage<Store>();
+
 export function jobMethods(store: Store): JobMethods {
   async function step<Value>(name: string, work: () => Value | PromiseLike<Value>, tx?: Database): Promise<Value> {
     let saved = await store.findStep(name, tx);
@@ -31,8 +37,15 @@ export function jobMethods(store: Store): JobMethods {
   return {
     progress: async (value) => store.progress(toJSON(value)),
     complete: async (tx, result) => store.complete(tx, encode(BAD_RESULT, result)),
-    step: (name, work) => step(name, work),
-    stepTx: (tx, name, work) => step(name, work, tx),
+    stepTx: (tx, name, work) => step(name, () => insideStepTx.run(store, async () => work()), tx),
+
+    async step(name, work) {
+      if (store.transactional || insideStepTx.getStore() === store) {
+        const cause = "whose rollback would undo its work and leave it saved";
+        throw new Error(`the step ${name} cannot run inside handleTx or stepTx, ${cause}: use stepTx, or handle`);
+      }
+      return step(name, work);
+    },
 
     async sleep(name, ms) {
       if (!(await store.sleep(name, ms))) throw new Suspended(`the job sleeps in the step ${name}`);

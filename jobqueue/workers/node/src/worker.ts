@@ -65,6 +65,7 @@ export class Worker {
     return this.#register(kind, async (job, attempt, run) => {
       const tx = await run.begin(job.signal);
       let broken = false;
+      attempt.transactional = true;
       try {
         const result = await handler(job as Job<Args>, tx);
         if (attempt.state !== "completing") await job.complete(tx, result);

@@ -80,6 +80,8 @@ const handlers = {
 
   locked: (job) => transact(job, (tx) => job.stepTx(tx, "a", () => 1).then(() => job.sleep("nap", 1000))),
 
+  nested: (job) => transact(job, (tx) => job.stepTx(tx, "outer", () => job.step("inner", () => effect(tx, job.args.name, job)))),
+
   async own(job) {
     const work = async (tx) => {
       await job.stepTx(tx, "effect", () => effect(tx, job.args.name, job));
@@ -95,7 +97,9 @@ function newWorker(leaseMs) {
   for (const [kind, handler] of Object.entries(handlers)) worker.handle(kind, handler);
   return worker.handleTx("record", async (job, tx) => {
     if (job.args.role) await tx.query(`SET LOCAL ROLE ${job.args.role}`);
-    await effect(tx, job.args.name, job);
+    const write = () => effect(tx, job.args.name, job);
+    await (job.args.how === "step" ? job.step("inner", write) : write());
+    if (job.args.how === "await") await job.awaitSignal(job.args.name, 3_600_000);
     if (job.args.wait) await tx.query("SELECT pg_advisory_xact_lock_shared(1)");
     if (job.attempt <= job.args.failures) throw new Error("it's\0broken");
     return job.args.how === "bad result" ? "\0" : { name: job.args.name };

@@ -64,6 +64,7 @@ class Attempt:
         #: completing: a transaction of the handler's has completed the job, and may have committed.
         #: ended: that is known to have committed, or the job is suspended.
         self.state: Literal["running", "completing", "ended"] = "running"
+        self.transactional = False
         self._ended = ended
         self._interruption = ""
         self._task: asyncio.Task[Any] | None = None

@@ -2,7 +2,9 @@
 
 import inspect
 import threading
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any, NamedTuple, Protocol, TypeVar
@@ -32,6 +34,8 @@ class Store(Protocol):
 
     The methods that return an Exchange are for a handler's transaction. The others block.
     """
+
+    transactional: bool  # the handler is one of handle_tx
 
     def progress(self, value: str | None) -> None: ...
     def complete_in_tx(self, result: str | None) -> Exchange[None]: ...
@@ -79,7 +83,11 @@ class Job(BaseJob):
         run(tx, self._store.complete_in_tx(encode(BAD_RESULT, result)))
 
     def step(self, name: str, work: Callable[[], Any]) -> Any:
-        """Call work unless an attempt has saved this step, and save its value as JSON. Return the saved value."""
+        """Call work unless an attempt has saved this step, and save its value as JSON at once. Return the saved value.
+
+        It raises inside handle_tx or the work of a step_tx, since a rollback would undo the work and leave the step.
+        """
+        _require_no_transaction(self._store, name)
         saved = self._store.find_step(name)
         if saved is None:
             saved = self._store.save_step(name, _encode_step(name, work()))
@@ -89,7 +97,9 @@ class Job(BaseJob):
         """Do as step does, saving the value in your transaction, so that what work does there happens exactly once."""
         saved = self._store.find_step(name) or run(tx, self._store.find_step_in_tx(name))
         if saved is None:
-            saved = run(tx, self._store.save_step_in_tx(name, _encode_step(name, work())))
+            with _inside_step_tx(self._store):
+                value = _encode_step(name, work())
+            saved = run(tx, self._store.save_step_in_tx(name, value))
         return decode(f"the step {name}", saved)
 
     def sleep(self, name: str, seconds: float) -> None:
@@ -117,6 +127,7 @@ class AsyncJob(BaseJob):
 
     async def step(self, name: str, work: Callable[[], Any]) -> Any:
         store = self._store
+        _require_no_transaction(store, name)
         saved = await store.off_loop(lambda: store.find_step(name))
         if saved is None:
             value = _encode_step(name, await _value_of(work))
@@ -127,7 +138,8 @@ class AsyncJob(BaseJob):
         store = self._store
         saved = await store.off_loop(lambda: store.find_step(name)) or await run_async(tx, store.find_step_in_tx(name))
         if saved is None:
-            value = _encode_step(name, await _value_of(work))
+            with _inside_step_tx(store):
+                value = _encode_step(name, await _value_of(work))
             saved = await run_async(tx, store.save_step_in_tx(name, value))
         return decode(f"the step {name}", saved)
 
@@ -139,6 +151,25 @@ class AsyncJob(BaseJob):
 
     async def results(self) -> list[Predecessor]:
         return _read_results(await self._store.off_loop(self._store.results))
+
+
+# The job in the work of whose step_tx the caller is. Steps that merely run beside that work see none.
+_step_tx_of: ContextVar[Store | None] = ContextVar("pgherald step_tx", default=None)
+
+
+@contextmanager
+def _inside_step_tx(store: Store) -> Iterator[None]:
+    before = _step_tx_of.set(store)
+    try:
+        yield
+    finally:
+        _step_tx_of.reset(before)
+
+
+def _require_no_transaction(store: Store, name: str) -> None:
+    if store.transactional or _step_tx_of.get() is store:
+        cause = "whose rollback would undo its work and leave it saved"
+        raise RuntimeError(f"the step {name} cannot run inside handle_tx or step_tx, {cause}: use step_tx, or handle")
 
 
 async def _value_of(work: Callable[[], Any]) -> Any:

@@ -183,6 +183,7 @@ class Worker:
         with self._around(job):
             if not handler.has_tx:
                 return _encode_result(attempt, handler.call(job))
+            attempt.transactional = True
             with attempt.pools.transaction(job.cancelled) as conn:
                 result = handler.call(job, conn)
                 if attempt.state != "completing":
@@ -194,6 +195,7 @@ class Worker:
         with self._around(job):
             if not handler.has_tx:
                 return _encode_result(attempt, await handler.call(job))
+            attempt.transactional = True
             async with attempt.pools.transaction_async() as conn:
                 result = await handler.call(job, conn)
                 if attempt.state != "completing":

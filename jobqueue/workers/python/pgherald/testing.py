@@ -135,6 +135,8 @@ def _require_no_failure(failures: set[str]) -> None:
 class _Memory:
     """The Store of a job without a database. Its exchanges ask nothing, so any object will do for a transaction."""
 
+    transactional = False
+
     def __init__(self, options: RunOptions) -> None:
         self._fields: dict[str, Any] = dict(options)
         self._steps = {name: to_json(value) or "null" for name, value in self._fields.pop("steps", {}).items()}

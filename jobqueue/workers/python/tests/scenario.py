@@ -29,7 +29,12 @@ def effect(conn, name, job):
 def record(job, conn):
     if "role" in job.args:
         conn.execute(f"SET LOCAL ROLE {job.args['role']}")
-    effect(conn, job.args["name"], job)
+    if job.args.get("how") == "step":
+        job.step("inner", lambda: effect(conn, job.args["name"], job))
+    else:
+        effect(conn, job.args["name"], job)
+    if job.args.get("how") == "await":
+        job.await_signal(job.args["name"], 3600)
     if job.args.get("wait"):
         conn.execute("SELECT pg_advisory_xact_lock_shared(1)")
     if job.attempt <= job.args.get("failures", 0):
@@ -96,6 +101,11 @@ def locked(job):
         job.sleep("nap", 1)
 
 
+def nested(job):
+    with transact(job) as conn:
+        job.step_tx(conn, "outer", lambda: job.step("inner", lambda: effect(conn, job.args["name"], job)))
+
+
 def own(job):
     with transact(job, job.args.get("how") == "roll back") as conn:
         job.step_tx(conn, "effect", lambda: effect(conn, job.args["name"], job))
@@ -106,7 +116,7 @@ def new_worker(lease=30):
     middleware = [Announce("outer"), Announce("inner")]
     worker = pgherald.Worker(DSN, {"q": 4}, lease=lease, shutdown_timeout=1, middleware=middleware)
     worker.handle_tx("record")(record)
-    for handler in (linger, end, echo, describe, signalled, flow, locked, own):
+    for handler in (linger, end, echo, describe, signalled, flow, locked, nested, own):
         worker.handle(handler.__name__)(handler)
     return worker
 

@@ -29,7 +29,12 @@ async def effect(conn, name, job):
 async def record(job, conn):
     if "role" in job.args:
         await conn.execute(f"SET LOCAL ROLE {job.args['role']}")
-    await effect(conn, job.args["name"], job)
+    if job.args.get("how") == "step":
+        await job.step("inner", lambda: effect(conn, job.args["name"], job))
+    else:
+        await effect(conn, job.args["name"], job)
+    if job.args.get("how") == "await":
+        await job.await_signal(job.args["name"], 3600)
     if job.args.get("wait"):
         await conn.execute("SELECT pg_advisory_xact_lock_shared(1)")
     if job.attempt <= job.args.get("failures", 0):
@@ -97,6 +102,11 @@ async def locked(job):
         await job.sleep("nap", 1)
 
 
+async def nested(job):
+    async with transact(job) as conn:
+        await job.step_tx(conn, "outer", lambda: job.step("inner", lambda: effect(conn, job.args["name"], job)))
+
+
 async def own(job):
     async with transact(job, job.args.get("how") == "roll back") as conn:
         await job.step_tx(conn, "effect", lambda: effect(conn, job.args["name"], job))
@@ -107,7 +117,7 @@ def new_worker(lease=30):
     middleware = [Announce("outer"), Announce("inner")]
     worker = pgherald.Worker(DSN, {"q": 4}, lease=lease, shutdown_timeout=1, middleware=middleware)
     worker.handle_tx("record")(record)
-    for handler in (linger, end, echo, describe, signalled, flow, locked, own):
+    for handler in (linger, end, echo, describe, signalled, flow, locked, nested, own):
         worker.handle(handler.__name__)(handler)
     return worker
 
