@@ -35,18 +35,18 @@ const unaskedSequence = `DO $$BEGIN RAISE NOTICE '%', lastval(); EXCEPTION WHEN 
 // intruder returns a function that takes the backend that was last given back, looks for what another client has left
 // on it, and keeps it until the next call. So each transaction of a conversation gets a backend that has changed hands.
 func intruder(t *testing.T, addr, database string) func() error {
-	var last client
+	var last rig.Client
 	count := 0
 	return func() error {
 		// A new client with a name of its own has no backend that the pool would prefer for it.
 		count++
-		next := connect(t, addr, database, "application_name", fmt.Sprint("intruder ", count))
+		next := rig.Connect(t, addr, database, "application_name", fmt.Sprint("intruder ", count))
 		seen := next.Query("BEGIN; " + unaskedState + "; " + unaskedSequence + "; COMMIT; BEGIN")
 		if seen.Err() != nil || len(seen.Only("DAN")) > 0 {
 			return fmt.Errorf("the intruder got %v", seen)
 		}
 		if last.Client != nil {
-			last.run("COMMIT")
+			last.Run("COMMIT")
 			last.Close()
 		}
 		last = next
@@ -127,7 +127,7 @@ func TestCasesUnderAdversity(t *testing.T) {
 
 func TestRandomConversationsUnderAdversity(t *testing.T) {
 	t.Parallel()
-	stage := conversation.Stage{Postgres: postgres(t), Database: pgtest.Database(t, pgtest.Shared(t)), Patience: *patience}
+	stage := conversation.Stage{Postgres: postgres(t), Database: pgtest.Database(t, pgtest.Shared(t)), Patience: rig.Patience}
 	pgtest.Exec(t, dsn(stage.Postgres, stage.Database), conversation.RandomSchema)
 	addr := newAdversity(t).start(t, &stage)
 	for seed := *firstSeed + *runs; seed < *firstSeed+*runs+*runs/4; seed++ {
@@ -153,12 +153,12 @@ func TestAListenIsNeverLostSilently(t *testing.T) {
 			}}.New(t, postgres(t)).Addr, poolOf(1))
 			listener := s.connect()
 			if reply := listener.Query("DO $$BEGIN LISTEN x; END$$"); reply.Err() == nil {
-				s.direct.run("NOTIFY x, 'heard'")
-				listener.hears("heard")
+				s.Direct.Run("NOTIFY x, 'heard'")
+				listener.Hears("heard")
 			} else if reply.Only("E")[0].Severity == "FATAL" == (own == "UNLISTEN *") {
 				t.Errorf("got %v", reply)
 			}
-			if seen := s.connect().run("NOTIFY x").Only("A"); len(seen) > 0 {
+			if seen := s.connect().Run("NOTIFY x").Only("A"); len(seen) > 0 {
 				t.Errorf("another client got %v", seen)
 			}
 			if !struck.Load() {

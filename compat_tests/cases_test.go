@@ -18,7 +18,7 @@ var (
 
 // A wait for a backend fails before the player's patience does, so that a missed release reads as one.
 func poolOfFour() proxy.Settings {
-	return proxy.Settings{Pool: proxy.PoolSettings{Size: 4, WaitTimeout: *patience * 3 / 4}}
+	return proxy.Settings{Pool: proxy.PoolSettings{Size: 4, WaitTimeout: rig.Patience * 3 / 4}}
 }
 
 func TestCases(t *testing.T) {
@@ -34,12 +34,12 @@ func playCases(t *testing.T, start func(*testing.T, *conversation.Stage) (addr s
 	if err != nil {
 		t.Fatal(err)
 	}
-	stage := conversation.Stage{Postgres: postgres(t), Database: pgtest.Database(t, pgtest.Shared(t)), Patience: *patience}
-	admin := connect(t, stage.Postgres, stage.Database)
+	stage := conversation.Stage{Postgres: postgres(t), Database: pgtest.Database(t, pgtest.Shared(t)), Patience: rig.Patience}
+	admin := rig.Connect(t, stage.Postgres, stage.Database)
 	for _, c := range cases {
 		t.Run(c.File+"/"+c.Title, func(t *testing.T) {
-			admin := client{admin.Client, t}
-			admin.emptyDatabase()
+			admin := admin.In(t)
+			emptyDatabase(admin)
 			want, err := stage.Record(c)
 			if *show {
 				fmt.Printf("== %s\n%s", c.Title, want)
@@ -47,7 +47,7 @@ func playCases(t *testing.T, start func(*testing.T, *conversation.Stage) (addr s
 			if err != nil {
 				t.Fatalf("on Postgres, %v", err)
 			}
-			admin.emptyDatabase()
+			emptyDatabase(admin)
 			stage := stage
 			addr := start(t, &stage)
 			if err := stage.Compare(c, addr, want); err != nil {
@@ -58,9 +58,9 @@ func playCases(t *testing.T, start func(*testing.T, *conversation.Stage) (addr s
 }
 
 // emptyDatabase is many times cheaper than a new one.
-func (c client) emptyDatabase() {
-	c.t.Helper()
-	c.run(`DO $$
+func emptyDatabase(c rig.Client) {
+	c.T.Helper()
+	c.Run(`DO $$
 		DECLARE
 			schema text;
 		BEGIN

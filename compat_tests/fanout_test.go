@@ -67,21 +67,21 @@ func TestAFloodKeepsNoBystanderWaiting(t *testing.T) {
 	inBothLayouts(t, func(t *testing.T, layout rig.Layout) {
 		const count = 1000
 		s := newSceneIn(t, layout, postgres(t), poolOf(4))
-		crowd, others := make([]client, 12), make([]client, 6)
+		crowd, others := make([]rig.Client, 12), make([]rig.Client, 6)
 		for i := range crowd {
 			crowd[i] = s.connect()
-			crowd[i].run("LISTEN busy")
+			crowd[i].Run("LISTEN busy")
 		}
 		for i := range others {
 			others[i] = s.connect()
-			others[i].run("LISTEN quiet")
+			others[i].Run("LISTEN quiet")
 		}
-		s.direct.run(fmt.Sprintf("SELECT count(pg_notify('busy', rpad(i::text, 7000))) FROM generate_series(1, %d) i; NOTIFY quiet, 'prompt'", count))
+		s.Direct.Run(fmt.Sprintf("SELECT count(pg_notify('busy', rpad(i::text, 7000))) FROM generate_series(1, %d) i; NOTIFY quiet, 'prompt'", count))
 		for _, c := range others {
-			c.hears("prompt")
-			c.expect("SELECT 1", "1")
+			c.Hears("prompt")
+			c.Expect("SELECT 1", "1")
 		}
-		s.connect().expect("SELECT 2", "2")
+		s.connect().Expect("SELECT 2", "2")
 		if busy := s.Router.Channels()[0]; busy.QueuedBytes == 0 || s.Router.Rate(busy.Database, "busy") == 0 {
 			t.Errorf("the flood cannot be found: %+v", busy)
 		}
@@ -100,16 +100,16 @@ func TestAFloodBeyondTheTotalBoundDropsOnlyWhoIsBehind(t *testing.T) {
 		layout.Fanout = fanout.Options{MaxTotalBytes: 4 << 20}
 		s := newSceneIn(t, layout, postgres(t), poolOf(4))
 		keeper, sleeper := s.connect(), s.connect()
-		keeper.run("LISTEN busy")
-		sleeper.run("LISTEN busy")
+		keeper.Run("LISTEN busy")
+		sleeper.Run("LISTEN busy")
 		for round := 0; !strings.Contains(s.Log(), "total_overflow"); round++ {
-			s.direct.run(fmt.Sprintf("SELECT count(pg_notify('busy', rpad(i::text, 7000))) FROM generate_series(%d, %d) i", 100*round, 100*round+99))
+			s.Direct.Run(fmt.Sprintf("SELECT count(pg_notify('busy', rpad(i::text, 7000))) FROM generate_series(%d, %d) i", 100*round, 100*round+99))
 			for i := range 100 {
-				keeper.hears(fmt.Sprintf("%-7000d", 100*round+i))
+				keeper.Hears(fmt.Sprintf("%-7000d", 100*round+i))
 			}
 		}
 		requireReport(t, sleeper.Rest(), "FATAL", "54000", "total_overflow")
-		keeper.expect("SELECT 1", "1")
+		keeper.Expect("SELECT 1", "1")
 	})
 }
 
@@ -123,21 +123,21 @@ func TestTheSharedConnectionComesBackInPieces(t *testing.T) {
 		settings := poolOf(4)
 		settings.WarnOnLoss = true
 		s := newSceneIn(t, layout, postgres(t), settings)
-		listeners := make([]client, *manyChannels)
+		listeners := make([]rig.Client, *manyChannels)
 		for i := range listeners {
 			var sql strings.Builder
 			for channel := range 1000 {
 				fmt.Fprintf(&sql, "LISTEN c%d_%d;", i, channel)
 			}
 			listeners[i] = s.connect()
-			listeners[i].run(sql.String())
+			listeners[i].Run(sql.String())
 		}
-		s.direct.run("SELECT pg_terminate_backend(pid)" + proxyBackends + " AND application_name = 'pgherald listener'")
+		s.Direct.Run("SELECT pg_terminate_backend(pid)" + proxyBackends + " AND application_name = 'pgherald listener'")
 		for i, c := range listeners {
 			requireReport(t, c.Next(1), "WARNING", "08006", "_lost")
 			requireReport(t, c.Next(1), "WARNING", "08006", "gap_ended")
-			s.direct.run(fmt.Sprintf("NOTIFY c%d_%d, 'back'", i, 7*i))
-			c.hears("back")
+			s.Direct.Run(fmt.Sprintf("NOTIFY c%d_%d, 'back'", i, 7*i))
+			c.Hears("back")
 		}
 		if largest.Load() > 1000 {
 			t.Errorf("one query had %d LISTENs", largest.Load())
@@ -154,7 +154,7 @@ func TestAConnectionThatHearsNothingIsNoticed(t *testing.T) {
 			return frame
 		}}.New(t, postgres(t)).Addr, "postgres")
 		listener := newSceneIn(t, layout, postgres(t), poolOf(1)).connect()
-		listener.run("LISTEN ch")
+		listener.Run("LISTEN ch")
 		requireReport(t, listener.Rest(), "FATAL", "08006", "notifications do not arrive")
 	})
 }
@@ -164,8 +164,8 @@ func TestTwoProxiesDoNotHearEachOthersMarkers(t *testing.T) {
 	first := newSceneIn(t, untested(t), postgres(t), poolOf(2))
 	second := untested(t).Start(t, dsn(postgres(t), "postgres"), poolOf(2))
 	var clients sync.WaitGroup
-	for i, c := range []client{first.connect(), connect(t, second.Addr, first.database)} {
-		c.run(fmt.Sprint("LISTEN own", i))
+	for i, c := range []rig.Client{first.connect(), rig.Connect(t, second.Addr, first.Database)} {
+		c.Run(fmt.Sprint("LISTEN own", i))
 		clients.Go(func() {
 			for round := range 100 {
 				if heard := c.Query(fmt.Sprintf("NOTIFY own%d, '%d'", i, round)).Only("A"); len(heard) != 1 || heard[0].Payload != strconv.Itoa(round) {
@@ -184,12 +184,12 @@ func TestTwoProxiesDoNotHearEachOthersMarkers(t *testing.T) {
 func TestNoBackendWaitsForASilentHub(t *testing.T) {
 	t.Parallel()
 	s := newSceneIn(t, rig.Layout{Gateway: true, HubLink: true}, postgres(t), poolOf(2))
-	before, after := []client{s.connect(), s.connect()}, []client{s.connect(), s.connect()}
+	before, after := []rig.Client{s.connect(), s.connect()}, []rig.Client{s.connect(), s.connect()}
 	for _, c := range append(before, after...) {
-		c.run("LISTEN ch")
+		c.Run("LISTEN ch")
 	}
 	for _, c := range after {
-		c.run("BEGIN")
+		c.Run("BEGIN")
 	}
 	s.HubLink.BlackHole()
 	for i, c := range after {
@@ -198,8 +198,8 @@ func TestNoBackendWaitsForASilentHub(t *testing.T) {
 	for _, c := range before {
 		c.Send(query("SELECT 1"))
 	}
-	for _, c := range []client{s.connect(), s.connect()} {
-		c.run("BEGIN; SELECT 1")
+	for _, c := range []rig.Client{s.connect(), s.connect()} {
+		c.Run("BEGIN; SELECT 1")
 		defer c.Close()
 		if c.Send(query("COMMIT")); c.Replies().Err() != nil {
 			t.Fatal("a bystander has failed")
@@ -223,5 +223,5 @@ func TestAGatewayRefusesAHubOnAnotherCluster(t *testing.T) {
 	t.Parallel()
 	elsewhere := pgtest.Start(t, localpg.Options{})
 	gateway := rig.Layout{Gateway: true, ListenDSN: dsn(elsewhere.Addr(), "postgres")}.Start(t, dsn(postgres(t), "postgres"), poolOf(1))
-	requireReport(t, connect(t, gateway.Addr, "postgres").Query("LISTEN ch"), "ERROR", "08006", "another Postgres cluster")
+	requireReport(t, rig.Connect(t, gateway.Addr, "postgres").Query("LISTEN ch"), "ERROR", "08006", "another Postgres cluster")
 }

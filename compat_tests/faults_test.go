@@ -20,18 +20,18 @@ func TestBlackHoledListenerConnectionIsNoticed(t *testing.T) {
 	path := link.New(t, postgres(t))
 	s := newSceneVia(t, path.Addr, poolOf(4))
 	idle, busy, warned := s.connect(), s.connect(), s.connect("pgherald.on_loss", "warn")
-	for _, listener := range []client{idle, busy, warned} {
-		listener.run("LISTEN ch")
+	for _, listener := range []rig.Client{idle, busy, warned} {
+		listener.Run("LISTEN ch")
 	}
-	busy.run("BEGIN")
+	busy.Run("BEGIN")
 
 	path.BlackHole()
 	start := time.Now()
-	s.direct.run("NOTIFY ch, 'lost'")
+	s.Direct.Run("NOTIFY ch, 'lost'")
 	requireReport(t, idle.Rest(), "FATAL", "08", "notifications")
 	requireReport(t, busy.Rest(), "FATAL", "08", "notifications")
 	requireReport(t, warned.Next(1), "WARNING", "", "notifications")
-	if took := time.Since(start); took > lossDeadline {
+	if took := time.Since(start); took > rig.LossDeadline {
 		t.Errorf("listeners were told after %v", took)
 	}
 
@@ -61,12 +61,12 @@ func TestDelayedListenMissesNothing(t *testing.T) {
 		// The second listener finds the channel already there.
 		for range 2 {
 			listener := s.connect()
-			s.direct.run("NOTIFY " + way.channel + ", 'before'")
+			s.Direct.Run("NOTIFY " + way.channel + ", 'before'")
 			if reply := listener.Replies(way.messages...); reply.Err() != nil || len(reply.Only("A")) > 0 {
 				t.Fatalf("%s: %v", way.channel, reply)
 			}
-			s.direct.run("NOTIFY " + way.channel + ", 'after'")
-			listener.hears("after")
+			s.Direct.Run("NOTIFY " + way.channel + ", 'after'")
+			listener.Hears("after")
 		}
 	}
 }
@@ -76,19 +76,19 @@ func TestDelayedNotificationsKeepTheirPlace(t *testing.T) {
 	path := link.New(t, postgres(t))
 	s := newSceneVia(t, path.Addr, poolOf(4))
 	old, late := s.connect(), s.connect()
-	old.run("LISTEN ch")
+	old.Run("LISTEN ch")
 	path.DelayReplies(100 * time.Millisecond)
 
-	s.direct.run("NOTIFY ch, 'before'")
-	if heard := late.run("LISTEN ch").Only("A"); len(heard) > 0 {
+	s.Direct.Run("NOTIFY ch, 'before'")
+	if heard := late.Run("LISTEN ch").Only("A"); len(heard) > 0 {
 		t.Fatalf("a notification from before LISTEN arrived: %v", heard)
 	}
-	s.direct.run("NOTIFY ch, 'after'")
-	if heard := late.run("UNLISTEN ch").Only("A"); len(heard) != 1 || heard[0].Payload != "after" {
+	s.Direct.Run("NOTIFY ch, 'after'")
+	if heard := late.Run("UNLISTEN ch").Only("A"); len(heard) != 1 || heard[0].Payload != "after" {
 		t.Fatalf("between LISTEN and UNLISTEN came %v", heard)
 	}
-	old.hears("before")
-	old.hears("after")
+	old.Hears("before")
+	old.Hears("after")
 }
 
 func TestStandbyRefusesListen(t *testing.T) {
@@ -99,8 +99,8 @@ func TestStandbyRefusesListen(t *testing.T) {
 		t.Fatal(err)
 	}
 	server := rig.Start(t, standby.DSN("postgres"), poolOfFour())
-	requireReport(t, connect(t, server.Addr, "postgres").Query("LISTEN ch"), "ERROR", "25006")
-	stage := conversation.Stage{Postgres: standby.Addr(), Database: "postgres", Patience: *patience}
+	requireReport(t, rig.Connect(t, server.Addr, "postgres").Query("LISTEN ch"), "ERROR", "25006")
+	stage := conversation.Stage{Postgres: standby.Addr(), Database: "postgres", Patience: rig.Patience}
 	for _, c := range cases {
 		if err := playBoth(stage, c, server.Addr); err != nil {
 			t.Errorf("%s: %v", c.Title, err)
@@ -128,13 +128,13 @@ func TestDelayedCancelSparesTheNextClient(t *testing.T) {
 	s.awaitAtGate("first")
 	b.Send(query("TABLE second"))
 	cancelled := make(chan error, 1)
-	go func() { cancelled <- rawclient.Cancel(s.Addr, a.Key, *patience) }()
+	go func() { cancelled <- rawclient.Cancel(s.Addr, a.Key, rig.Patience) }()
 	<-caught
 	openFirst()
 
 	// A correct proxy may keep b waiting, which no event shows. A wrong one gets this long to start b's query.
-	for end := time.Now().Add(time.Second); time.Now().Before(end) && s.direct.value(waitersAt("second")) == "0"; {
-		s.direct.run("SELECT pg_sleep(0.01)")
+	for end := time.Now().Add(time.Second); time.Now().Before(end) && s.Direct.Value(waitersAt("second")) == "0"; {
+		s.Direct.Run("SELECT pg_sleep(0.01)")
 	}
 	close(released)
 	<-delivered
@@ -142,7 +142,7 @@ func TestDelayedCancelSparesTheNextClient(t *testing.T) {
 		t.Fatal(err)
 	}
 	openSecond()
-	for _, c := range []client{a, b} {
+	for _, c := range []rig.Client{a, b} {
 		if err := c.Replies().Err(); err != nil {
 			t.Error(err)
 		}
@@ -162,13 +162,13 @@ func TestLockOfAClientKilledInMidQueryIsFreed(t *testing.T) {
 			t.Parallel()
 			s := newScene(t, poolOf(1))
 			holder := s.connect()
-			holder.run(steps[0])
+			holder.Run(steps[0])
 			holder.Send(query(steps[1]))
-			s.direct.until("SELECT count(*)"+proxyBackends+" AND wait_event = 'PgSleep'", "1")
-			s.direct.expect("SELECT pg_try_advisory_xact_lock(1)", "f")
+			s.Direct.Until("SELECT count(*)"+proxyBackends+" AND wait_event = 'PgSleep'", "1")
+			s.Direct.Expect("SELECT pg_try_advisory_xact_lock(1)", "f")
 			holder.Close()
-			s.direct.until("SELECT pg_try_advisory_xact_lock(1)", "t")
-			s.connect().expect("SELECT 1", "1")
+			s.Direct.Until("SELECT pg_try_advisory_xact_lock(1)", "t")
+			s.connect().Expect("SELECT 1", "1")
 		})
 	}
 }
@@ -177,10 +177,10 @@ func TestTerminatedIdleBackendsGoUnnoticed(t *testing.T) {
 	t.Parallel()
 	s := newScene(t, poolOf(4))
 	c := s.connect()
-	c.run("SET app.tenant = 'kept'; PREPARE q AS SELECT current_setting('app.tenant')")
-	s.direct.until("SELECT count(pg_terminate_backend(pid))"+proxyBackends, "0")
+	c.Run("SET app.tenant = 'kept'; PREPARE q AS SELECT current_setting('app.tenant')")
+	s.Direct.Until("SELECT count(pg_terminate_backend(pid))"+proxyBackends, "0")
 	pgtest.Eventually(t, "the proxy has dropped its backends", func() bool { return len(s.Servers()) == 0 })
-	c.expect("EXECUTE q", "kept")
+	c.Expect("EXECUTE q", "kept")
 }
 
 func TestPostgresGoesAwayAndComesBack(t *testing.T) {
@@ -193,17 +193,17 @@ func TestPostgresGoesAwayAndComesBack(t *testing.T) {
 		}
 	}
 	for _, goAway := range []func(){pg.Stop, pg.Crash} {
-		idle, unlucky, busy, listener := connect(t, server.Addr, "postgres"), connect(t, server.Addr, "postgres"),
-			connect(t, server.Addr, "postgres"), connect(t, server.Addr, "postgres")
-		idle.run("SET app.tenant = 'kept'")
-		busy.run("BEGIN; SELECT 1")
-		listener.run("LISTEN ch")
+		idle, unlucky, busy, listener := rig.Connect(t, server.Addr, "postgres"), rig.Connect(t, server.Addr, "postgres"),
+			rig.Connect(t, server.Addr, "postgres"), rig.Connect(t, server.Addr, "postgres")
+		idle.Run("SET app.tenant = 'kept'")
+		busy.Run("BEGIN; SELECT 1")
+		listener.Run("LISTEN ch")
 
 		goAway()
 		reload(proxy.Settings{LoginTimeout: 2 * time.Second, Pool: proxy.PoolSettings{Size: 4, WaitTimeout: 500 * time.Millisecond}})
 		requireReport(t, busy.Rest().Without("N"), "FATAL", "")
 		requireReport(t, listener.Rest(), "FATAL", "", "notifications")
-		requireReport(t, dial(t, server.Addr).login("postgres"), "FATAL", "08", "refused")
+		requireReport(t, rig.Dial(t, server.Addr).Login("postgres"), "FATAL", "08", "refused")
 		pgtest.Eventually(t, "the proxy has dropped its backends", func() bool { return len(server.Servers()) == 0 })
 		for _, sql := range []string{"LISTEN ch", "SELECT 1"} {
 			reply := unlucky.Query(sql)
@@ -216,10 +216,10 @@ func TestPostgresGoesAwayAndComesBack(t *testing.T) {
 			t.Fatal(err)
 		}
 		reload(poolOf(4))
-		idle.expect("SHOW app.tenant", "kept")
-		fresh := connect(t, server.Addr, "postgres")
-		fresh.run("LISTEN ch")
-		idle.run("NOTIFY ch, 'back'")
-		fresh.hears("back")
+		idle.Expect("SHOW app.tenant", "kept")
+		fresh := rig.Connect(t, server.Addr, "postgres")
+		fresh.Run("LISTEN ch")
+		idle.Run("NOTIFY ch, 'back'")
+		fresh.Hears("back")
 	}
 }

@@ -44,22 +44,22 @@ func TestHabitsThatAreKnownNeedNoBackendAndNoReadBack(t *testing.T) {
 	t.Parallel()
 	s := newScene(t, poolOf(1))
 	c, holder := s.connect(), s.connect()
-	c.run("SELECT 1")
+	c.Run("SELECT 1")
 	answered := []string{"SET statement_timeout = 5000", "SET app.tenant = 7", "RESET ROLE", "RESET statement_timeout", "SET TIME ZONE 'Asia/Tokyo'",
 		"SELECT pg_advisory_unlock_all(); CLOSE ALL; UNLISTEN *; RESET ALL", "DISCARD ALL"}
 	followed := []string{"SET ROLE other", "SELECT set_config('app.tenant', 'x' || 1, false)", "SELECT pg_try_advisory_lock(1)", "SELECT pg_advisory_unlock(1)", "RESET ROLE"}
 	for _, sql := range append(answered, followed...) {
-		c.run(sql)
+		c.Run(sql)
 	}
 	before := s.Report().Databases[0]
 	for _, sql := range followed {
-		c.run(sql)
+		c.Run(sql)
 	}
-	holder.run("BEGIN")
+	holder.Run("BEGIN")
 	for _, sql := range answered {
-		c.run(sql)
+		c.Run(sql)
 	}
-	holder.run("COMMIT")
+	holder.Run("COMMIT")
 	pgtest.Eventually(t, "all is counted", func() bool { return s.Report().Databases[0].Answered-before.Answered == 11 })
 	if after := s.Report().Databases[0]; after.ReadBacks != before.ReadBacks || before.ReadBacks == 0 || after.SettingsApplied == before.SettingsApplied {
 		t.Errorf("counted %+v and then %+v", before, after)
@@ -70,9 +70,9 @@ func TestHabitsThatAreKnownNeedNoBackendAndNoReadBack(t *testing.T) {
 func TestLastInsertIDWorksBesideOtherClients(t *testing.T) {
 	t.Parallel()
 	s := newScene(t, poolOf(2))
-	s.direct.run("CREATE TABLE t(id serial)")
+	s.Direct.Run("CREATE TABLE t(id serial)")
 	writer, over := s.connect(), make(chan struct{})
-	writer.run("INSERT INTO t VALUES (0)")
+	writer.Run("INSERT INTO t VALUES (0)")
 	if reply := writer.Query("SELECT lastval()"); !strings.Contains(fmt.Sprint(reply), "RETURNING") {
 		t.Errorf("the error does not name the cure: %v", reply)
 	}
@@ -95,8 +95,8 @@ func TestLastInsertIDWorksBesideOtherClients(t *testing.T) {
 	const kept = 250 * time.Millisecond
 	for id, answered := 1, 0; answered < 200; id++ {
 		began := time.Now()
-		writer.run("INSERT INTO t DEFAULT VALUES")
-		writer.run("DEALLOCATE ALL")
+		writer.Run("INSERT INTO t DEFAULT VALUES")
+		writer.Run("DEALLOCATE ALL")
 		reply := writer.Query([]string{"SELECT lastval()", "SELECT currval('t_id_seq')"}[answered%2])
 		took, reports := time.Since(began), reply.Only("E")
 		switch {
@@ -106,6 +106,6 @@ func TestLastInsertIDWorksBesideOtherClients(t *testing.T) {
 			t.Fatalf("id %d gave %v after %v, with %d answered", id, reply, took, answered)
 		}
 	}
-	writer.run("INSERT INTO t DEFAULT VALUES")
+	writer.Run("INSERT INTO t DEFAULT VALUES")
 	pgtest.Eventually(t, "an idle writer gives its backend back", func() bool { return s.Clients()[0].ServerProcessID == 0 })
 }

@@ -12,17 +12,18 @@ import (
 	"github.com/jackc/pgproto3/v2"
 
 	"github.com/pgherald/pgherald/compat_tests/internal/rawclient"
+	"github.com/pgherald/pgherald/compat_tests/internal/rig"
 )
 
 // watchBystander fails the test unless a client that listens, and sits in a transaction meanwhile, comes to no harm.
 func (s scene) watchBystander() {
 	bystander := s.connect()
-	bystander.run("LISTEN bystander")
-	bystander.run("BEGIN; SET LOCAL app.mark = 'intact'")
-	s.t.Cleanup(func() {
-		bystander.expect("SHOW app.mark; COMMIT", "intact")
-		s.connect().run("NOTIFY bystander, 'unharmed'")
-		bystander.hears("unharmed")
+	bystander.Run("LISTEN bystander")
+	bystander.Run("BEGIN; SET LOCAL app.mark = 'intact'")
+	s.T.Cleanup(func() {
+		bystander.Expect("SHOW app.mark; COMMIT", "intact")
+		s.connect().Run("NOTIFY bystander, 'unharmed'")
+		bystander.Hears("unharmed")
 	})
 }
 
@@ -44,7 +45,7 @@ func TestBadStartupPackets(t *testing.T) {
 		"bad options":       {packet("user", "postgres", "options", "-c work_mem"), "42601", "work_mem"},
 	} {
 		t.Run(name, func(t *testing.T) {
-			c := dial(t, s.Addr)
+			c := rig.Dial(t, s.Addr)
 			c.QueueBytes([]byte(bad.bytes))
 			requireReport(t, c.Rest(), "FATAL", bad.code, bad.cause)
 		})
@@ -56,18 +57,18 @@ func TestBadMessageLengths(t *testing.T) {
 	t.Parallel()
 	s := newScene(t, poolOf(2))
 	s.watchBystander()
-	s.direct.run("CREATE TABLE t(i int)")
+	s.Direct.Run("CREATE TABLE t(i int)")
 	for _, before := range []string{"", "LISTEN ch", "BEGIN; INSERT INTO t VALUES (1)", "COPY t FROM STDIN"} {
 		for _, header := range []string{"Q\x00\x00\x00\x03", "B\xff\xff\xff\xff", "P\x7f\xff\xff\xff", "d\x40\x00\x00\x00", "S\x00\x01\x00\x00"} {
 			t.Run(fmt.Sprintf("%s then %q", before, header), func(t *testing.T) {
 				c := s.in(t).connect()
-				c.run(before)
+				c.Run(before)
 				c.QueueBytes([]byte(header))
 				requireReport(t, c.Rest(), "FATAL", "08P01", "length")
 			})
 		}
 	}
-	s.connect().expect("BEGIN; LOCK t; SELECT count(*) FROM t; COMMIT", "0")
+	s.connect().Expect("BEGIN; LOCK t; SELECT count(*) FROM t; COMMIT", "0")
 }
 
 func conversationBytes(t *testing.T) (data []byte) {
@@ -98,7 +99,7 @@ func TestClientVanishesAtEveryByte(t *testing.T) {
 		c.QueueBytes(data[:cut])
 		c.Send()
 		c.Close()
-		next.expect(leftovers, "0")
+		next.Expect(leftovers, "0")
 	}
 }
 
@@ -120,7 +121,7 @@ func TestDamagedMessagesHarmNoOtherClient(t *testing.T) {
 			t.Fatalf("%q was answered with %v", data, seen)
 		}
 		c.Close()
-		next.expect(leftovers, "0")
+		next.Expect(leftovers, "0")
 	}
 }
 
@@ -129,11 +130,11 @@ func TestMessagesSplitAtEveryByte(t *testing.T) {
 	s := newScene(t, poolOf(2))
 	data := conversationBytes(t)
 	play := func(addr string, cut int) string {
-		c := connect(t, addr, s.database)
+		c := rig.Connect(t, addr, s.Database)
 		defer c.Close()
 		c.QueueBytes(data[:cut])
 		c.Send()
-		s.direct.run("") // a round trip, so that the first part is read alone
+		s.Direct.Run("") // a round trip, so that the first part is read alone
 		c.QueueBytes(data[cut:])
 		c.Send()
 		var seen rawclient.Messages
@@ -153,8 +154,8 @@ func TestMessagesSplitAtEveryByte(t *testing.T) {
 func TestQueryInTheSameWriteAsTheStartupPacket(t *testing.T) {
 	t.Parallel()
 	s := newScene(t, poolOf(2))
-	c := dial(t, s.Addr)
-	c.QueueBytes(rawclient.StartupPacket(rawclient.Version30, "user", "postgres", "database", s.database))
+	c := rig.Dial(t, s.Addr)
+	c.QueueBytes(rawclient.StartupPacket(rawclient.Version30, "user", "postgres", "database", s.Database))
 	c.Queue(query("SELECT 'early'"), &pgproto3.Terminate{})
 	if seen := c.Rest(); !slices.Equal(seen.Column(), []string{"early"}) {
 		t.Fatal(seen)
@@ -183,12 +184,12 @@ func TestProtocolNegotiation(t *testing.T) {
 		{rawclient.Version30 + 9999, []string{"_pq_.new", "1"}, offer(rawclient.Version32, "_pq_.new"), 32},
 		{rawclient.Version30, []string{"_pq_.new", "1"}, offer(rawclient.Version30, "_pq_.new"), 4},
 	} {
-		c := dial(t, s.Addr)
-		seen := c.Start(want.version, append([]string{"user", "postgres", "database", s.database}, want.extra...)...)
+		c := rig.Dial(t, s.Addr)
+		seen := c.Start(want.version, append([]string{"user", "postgres", "database", s.Database}, want.extra...)...)
 		if seen.Err() != nil || fmt.Sprint(seen.Only("v")) != want.offer || len(c.Key) != 4+want.keySize {
 			t.Errorf("version %#x with %q: got %v and a key of %d bytes", want.version, want.extra, seen.Without("S"), len(c.Key)-4)
 		}
-		c.expect("SELECT 1", "1")
+		c.Expect("SELECT 1", "1")
 	}
 }
 
@@ -196,14 +197,14 @@ func TestCancelKeys(t *testing.T) {
 	t.Parallel()
 	s := newScene(t, poolOf(2))
 	cancel := func(key []byte) {
-		if err := rawclient.Cancel(s.Addr, key, *patience); err != nil {
+		if err := rawclient.Cancel(s.Addr, key, rig.Patience); err != nil {
 			t.Fatal(err)
 		}
 	}
 	for _, version := range []uint32{rawclient.Version30, rawclient.Version32} {
-		c, other := dial(t, s.Addr), dial(t, s.Addr)
-		c.Start(version, "user", "postgres", "database", s.database)
-		other.Start(version, "user", "postgres", "database", s.database)
+		c, other := rig.Dial(t, s.Addr), rig.Dial(t, s.Addr)
+		c.Start(version, "user", "postgres", "database", s.Database)
+		other.Start(version, "user", "postgres", "database", s.Database)
 
 		open := s.closeGate("gate")
 		c.Send(query("TABLE gate"))
@@ -211,7 +212,7 @@ func TestCancelKeys(t *testing.T) {
 		flipped := slices.Clone(c.Key)
 		flipped[len(flipped)-1] ^= 1
 		for _, wrong := range [][]byte{flipped, c.Key[:len(c.Key)-1], slices.Concat(c.Key, []byte{0}), slices.Concat(c.Key[:4], other.Key[4:]), other.Key} {
-			_ = rawclient.Cancel(s.Addr, wrong, *patience) // a key of an impossible length may be answered with an error
+			_ = rawclient.Cancel(s.Addr, wrong, rig.Patience) // a key of an impossible length may be answered with an error
 		}
 		open()
 		if err := c.Replies().Err(); err != nil {
@@ -224,6 +225,6 @@ func TestCancelKeys(t *testing.T) {
 		cancel(c.Key)
 		requireReport(t, c.Replies(), "ERROR", "57014")
 		open()
-		c.expect("SELECT 1", "1")
+		c.Expect("SELECT 1", "1")
 	}
 }

@@ -37,17 +37,17 @@ const hiddenEffects = `CREATE TABLE script(line text);
 		('DECLARE c CURSOR WITH HOLD FOR SELECT 1'), ('LISTEN secret'), ('PREPARE mine AS SELECT 1'), ('SET ROLE other');
 	CREATE FUNCTION hide() RETURNS void LANGUAGE plpgsql AS $$DECLARE l text; BEGIN FOR l IN TABLE script LOOP EXECUTE l; END LOOP; END$$`
 
-func (c client) expectNothingUnasked() {
-	c.t.Helper()
-	if seen := c.run("PREPARE mine AS SELECT 2; DEALLOCATE mine; NOTIFY secret; " + unaskedState).Only("DA"); len(seen) > 0 {
-		c.t.Errorf("another client has left %v", seen)
+func expectNothingUnasked(c rig.Client) {
+	c.T.Helper()
+	if seen := c.Run("PREPARE mine AS SELECT 2; DEALLOCATE mine; NOTIFY secret; " + unaskedState).Only("DA"); len(seen) > 0 {
+		c.T.Errorf("another client has left %v", seen)
 	}
 }
 
-func (s scene) awaitIsolation(c client, want string) {
-	s.t.Helper()
-	pgtest.Eventually(s.t, "the pool is "+want, func() bool {
-		c.run("SELECT 1")
+func (s scene) awaitIsolation(c rig.Client, want string) {
+	s.T.Helper()
+	pgtest.Eventually(s.T, "the pool is "+want, func() bool {
+		c.Run("SELECT 1")
 		return s.Report().Pools[0].Isolation == want
 	})
 }
@@ -56,18 +56,18 @@ func TestBothIsolationsHoldAgainstComputedSQL(t *testing.T) {
 	t.Parallel()
 	for _, isolation := range []string{"strict", "standard"} {
 		s := newScene(t, proxy.Settings{Pool: proxy.PoolSettings{Size: 1}, Roles: map[string]proxy.PoolSettings{"postgres": {Isolation: isolation}}})
-		s.direct.run(hiddenEffects + "; DELETE FROM script WHERE line ~ 'TEMP|lock|CURSOR|PREPARE'") // which would pin the backend
+		s.Direct.Run(hiddenEffects + "; DELETE FROM script WHERE line ~ 'TEMP|lock|CURSOR|PREPARE'") // which would pin the backend
 		first, next := s.connect(), s.connect()
 		s.awaitIsolation(first, isolation)
-		first.run("SELECT hide()")
-		next.expectNothingUnasked()
+		first.Run("SELECT hide()")
+		expectNothingUnasked(next)
 	}
 }
 
 // A client that loses its state is no fault here: only one that finds another's.
 func TestIsolationRestsOnNeitherScannerNorCatalog(t *testing.T) {
 	t.Parallel()
-	stage := conversation.Stage{Postgres: postgres(t), Database: pgtest.Database(t, pgtest.Shared(t)), Patience: *patience}
+	stage := conversation.Stage{Postgres: postgres(t), Database: pgtest.Database(t, pgtest.Shared(t)), Patience: rig.Patience}
 	pgtest.Exec(t, dsn(stage.Postgres, stage.Database), conversation.RandomSchema+"; CREATE SEQUENCE drawn; GRANT ALL ON drawn TO public")
 	settings := poolOfFour()
 	settings.Pool.Size += 2
@@ -100,7 +100,7 @@ func TestAScrubKeepsPreparedStatements(t *testing.T) {
 	first, next := s.connect(), s.connect()
 	first.Replies(&pgproto3.Parse{Name: "s", Query: "SELECT 'kept'"}, &pgproto3.Sync{})
 	for range 5 {
-		next.run("SELECT 1")
+		next.Run("SELECT 1")
 		if reply := first.Replies(&pgproto3.Bind{PreparedStatement: "s"}, &pgproto3.Execute{}, &pgproto3.Sync{}); !slices.Equal(reply.Column(), []string{"kept"}) {
 			t.Fatalf("got %v", reply)
 		}
@@ -122,14 +122,14 @@ func TestAHarmlessExecuteCostsOneRoundTripAndNoScan(t *testing.T) {
 		}
 		return frame
 	}}.New(t, postgres(t)).Addr, poolOf(1))
-	s.direct.run(`CREATE TABLE t(i int); CREATE TABLE audit(i int);
+	s.Direct.Run(`CREATE TABLE t(i int); CREATE TABLE audit(i int);
 		CREATE FUNCTION note() RETURNS trigger LANGUAGE plpgsql AS $$BEGIN EXECUTE format('INSERT INTO %I VALUES (1)', TG_ARGV[0]); RETURN NEW; END$$;
 		CREATE TRIGGER note AFTER INSERT ON t FOR EACH ROW EXECUTE FUNCTION note('audit')`)
 	c := s.connect("application_name", "shop", "options", "-c work_mem=9MB -c app.tenant=7 -c statement_timeout=50s")
-	c.run("SET search_path = public, x; SET TimeZone = 'Asia/Tokyo'")
+	c.Run("SET search_path = public, x; SET TimeZone = 'Asia/Tokyo'")
 	queries.Store(0)
 	scans.Store(0)
-	c.run("INSERT INTO t VALUES (1)")
+	c.Run("INSERT INTO t VALUES (1)")
 	if queries.Load() != 1 || scans.Load() != 0 {
 		t.Errorf("%d read-backs and %d scans", queries.Load(), scans.Load())
 	}
@@ -138,19 +138,19 @@ func TestAHarmlessExecuteCostsOneRoundTripAndNoScan(t *testing.T) {
 func TestASeedOrAConnectionMadeByComputedSQLStaysWithItsClient(t *testing.T) {
 	t.Parallel()
 	s := newScene(t, poolOf(1))
-	s.direct.run("CREATE FUNCTION run(sql text) RETURNS void LANGUAGE plpgsql AS $$BEGIN EXECUTE sql; END$$")
-	s.direct.run("SELECT setseed(0.5)")
-	known := s.direct.value("SELECT random()")
+	s.Direct.Run("CREATE FUNCTION run(sql text) RETURNS void LANGUAGE plpgsql AS $$BEGIN EXECUTE sql; END$$")
+	s.Direct.Run("SELECT setseed(0.5)")
+	known := s.Direct.Value("SELECT random()")
 	first, second := s.connect(), s.connect()
-	first.run("SELECT run('SELECT set' || 'seed(0.5)')")
-	if got := second.value("SELECT random()"); got == known {
+	first.Run("SELECT run('SELECT set' || 'seed(0.5)')")
+	if got := second.Value("SELECT random()"); got == known {
 		t.Errorf("the next client has drawn %s, as the seed says", got)
 	}
 
-	first.run("CREATE EXTENSION dblink")
-	first.run(`SELECT run(format('SELECT dblink_' || 'connect(''mine'', %L)',
+	first.Run("CREATE EXTENSION dblink")
+	first.Run(`SELECT run(format('SELECT dblink_' || 'connect(''mine'', %L)',
 		'host=127.0.0.1 user=postgres dbname=postgres port=' || current_setting('port')))`)
-	if got := second.value("SELECT coalesce(dblink_get_connections(), '{}')"); got != "{}" {
+	if got := second.Value("SELECT coalesce(dblink_get_connections(), '{}')"); got != "{}" {
 		t.Errorf("the next client has the connections %s", got)
 	}
 }
@@ -158,13 +158,13 @@ func TestASeedOrAConnectionMadeByComputedSQLStaysWithItsClient(t *testing.T) {
 func TestTenantsWhoseFunctionsNeedNoImprintShareBackends(t *testing.T) {
 	t.Parallel()
 	s := newScene(t, poolOf(4))
-	s.direct.run(`DO $$BEGIN FOR i IN 1..200 LOOP EXECUTE format('CREATE SCHEMA t%s CREATE TABLE person(n int)', i); END LOOP; END$$;
+	s.Direct.Run(`DO $$BEGIN FOR i IN 1..200 LOOP EXECUTE format('CREATE SCHEMA t%s CREATE TABLE person(n int)', i); END LOOP; END$$;
 		CREATE FUNCTION people() RETURNS bigint LANGUAGE plpgsql AS $$DECLARE n bigint; BEGIN SELECT count(*) INTO n FROM person; RETURN n; END$$`)
 	backends := map[string]bool{}
 	for tenant := range 200 {
 		c := s.connect()
-		c.run(fmt.Sprintf("SET search_path = t%d, public", tenant+1))
-		backends[c.value("SELECT pg_backend_pid() + people()")] = true
+		c.Run(fmt.Sprintf("SET search_path = t%d, public", tenant+1))
+		backends[c.Value("SELECT pg_backend_pid() + people()")] = true
 		c.Close()
 	}
 	if len(backends) != 1 {
@@ -175,54 +175,54 @@ func TestTenantsWhoseFunctionsNeedNoImprintShareBackends(t *testing.T) {
 func TestAnotherClientsTimeoutNeverHitsTheGuard(t *testing.T) {
 	t.Parallel()
 	s := newScene(t, proxy.Settings{Pool: proxy.PoolSettings{Size: 1}})
-	s.direct.run(`CREATE TABLE once(i int PRIMARY KEY);
+	s.Direct.Run(`CREATE TABLE once(i int PRIMARY KEY);
 		CREATE FUNCTION hide() RETURNS void LANGUAGE plpgsql AS $$BEGIN EXECUTE 'S' || 'ET statement_timeout = 1'; END$$`)
 	first, next := s.connect(), s.connect()
 	for i := range 40 {
-		first.run("SELECT hide()")
-		next.run(fmt.Sprintf("INSERT INTO once VALUES (%d)", i))
+		first.Run("SELECT hide()")
+		next.Run(fmt.Sprintf("INSERT INTO once VALUES (%d)", i))
 	}
-	s.direct.expect("SELECT count(*) FROM once", "40")
+	s.Direct.Expect("SELECT count(*) FROM once", "40")
 }
 
 func TestAPoolIsStrictWhileItsCatalogCannotBeRead(t *testing.T) {
 	t.Parallel()
 	s := newScene(t, standard(poolOf(1)))
-	s.direct.run(hiddenEffects + `; CREATE FUNCTION become() RETURNS text LANGUAGE sql AS $$SELECT set_config('app.tenant', '7', false)$$`)
+	s.Direct.Run(hiddenEffects + `; CREATE FUNCTION become() RETURNS text LANGUAGE sql AS $$SELECT set_config('app.tenant', '7', false)$$`)
 	first, next := s.connect(), s.connect()
-	first.run("SELECT 1 FROM pg_class, pg_locks, pg_settings, pg_cursors LIMIT 1")
-	keeper := connect(t, postgres(t), s.database)
-	keeper.run("BEGIN; LOCK pg_catalog.pg_policy")
+	first.Run("SELECT 1 FROM pg_class, pg_locks, pg_settings, pg_cursors LIMIT 1")
+	keeper := rig.Connect(t, postgres(t), s.Database)
+	keeper.Run("BEGIN; LOCK pg_catalog.pg_policy")
 	s.awaitIsolation(first, "unsure")
-	first.run("SELECT become(), hide()")
+	first.Run("SELECT become(), hide()")
 	first.Close()
 	first = s.connect()
-	next.expectNothingUnasked()
+	expectNothingUnasked(next)
 	pgtest.Eventually(t, "the cause is logged", func() bool { return strings.Contains(s.Log(), "lock timeout") })
 
-	keeper.run("COMMIT")
+	keeper.Run("COMMIT")
 	s.awaitIsolation(first, "standard")
-	first.run("SELECT become()")
-	next.expectNothingUnasked()
-	first.expect("SHOW app.tenant", "7")
+	first.Run("SELECT become()")
+	expectNothingUnasked(next)
+	first.Expect("SHOW app.tenant", "7")
 }
 
 func TestACancelDoesNotCutTheCatalogShort(t *testing.T) {
 	t.Parallel()
 	s := newScene(t, poolOf(1))
-	s.direct.run(`CREATE FUNCTION become() RETURNS text LANGUAGE sql AS $$SELECT set_config('app.tenant', '7', false)$$`)
+	s.Direct.Run(`CREATE FUNCTION become() RETURNS text LANGUAGE sql AS $$SELECT set_config('app.tenant', '7', false)$$`)
 	first, next := s.connect(), s.connect()
-	keeper := connect(t, postgres(t), s.database)
-	keeper.run("BEGIN; LOCK pg_catalog.pg_policy")
+	keeper := rig.Connect(t, postgres(t), s.Database)
+	keeper.Run("BEGIN; LOCK pg_catalog.pg_policy")
 	first.Send(query("SELECT pg_sleep(60)"))
-	s.direct.until(waitersAt("pg_policy"), "1")
-	if err := rawclient.Cancel(s.Addr, first.Key, *patience); err != nil {
+	s.Direct.Until(waitersAt("pg_policy"), "1")
+	if err := rawclient.Cancel(s.Addr, first.Key, rig.Patience); err != nil {
 		t.Fatal(err)
 	}
 	requireReport(t, first.Replies(), "ERROR", "57014")
-	keeper.run("COMMIT")
-	first.run("SELECT become()")
-	next.expectNothingUnasked()
+	keeper.Run("COMMIT")
+	first.Run("SELECT become()")
+	expectNothingUnasked(next)
 }
 
 func TestBackendsAreScrubbedWhenAFunctionTurnsOutToHaveAnEffect(t *testing.T) {
@@ -230,15 +230,15 @@ func TestBackendsAreScrubbedWhenAFunctionTurnsOutToHaveAnEffect(t *testing.T) {
 	s := newScene(t, standard(poolOf(1)))
 	first, next := s.connect(), s.connect()
 	s.awaitIsolation(first, "standard")
-	s.direct.run(`CREATE FUNCTION become() RETURNS text LANGUAGE sql AS $$SELECT set_config('app.tenant', '7', false)$$`)
-	first.run("SELECT become()")
+	s.Direct.Run(`CREATE FUNCTION become() RETURNS text LANGUAGE sql AS $$SELECT set_config('app.tenant', '7', false)$$`)
+	first.Run("SELECT become()")
 	// This waits for the catalog, in a pool of its own.
-	s.connect("user", "other").run("CREATE TEMP TABLE t(); CREATE OR REPLACE FUNCTION pg_temp.f() RETURNS int RETURN 1")
-	next.expectNothingUnasked()
+	s.connect("user", "other").Run("CREATE TEMP TABLE t(); CREATE OR REPLACE FUNCTION pg_temp.f() RETURNS int RETURN 1")
+	expectNothingUnasked(next)
 }
 
-func (c client) greeting(name string) string {
-	for _, m := range c.login("postgres").Only("S") {
+func greeting(c rig.Client, name string) string {
+	for _, m := range c.Login("postgres").Only("S") {
 		if value, found := strings.CutPrefix(m.Text, "ParameterStatus "+name+"="); found {
 			return strings.Trim(value, `"`)
 		}
@@ -250,19 +250,19 @@ func TestAGreetingFollowsAReloadAndAPromotion(t *testing.T) {
 	t.Parallel()
 	primary := pgtest.Start(t, localpg.Options{})
 	standby := pgtest.Start(t, localpg.Options{StandbyOf: primary})
-	server, direct := rig.Start(t, dsn(standby.Addr(), "postgres"), poolOf(1)), connect(t, standby.Addr(), "postgres")
+	server, direct := rig.Start(t, dsn(standby.Addr(), "postgres"), poolOf(1)), rig.Connect(t, standby.Addr(), "postgres")
 	awaitGreeting := func(name, want string) {
 		t.Helper()
 		pgtest.Eventually(t, fmt.Sprintf("a client is greeted with %s = %s", name, want), func() bool {
-			c := dial(t, server.Addr)
+			c := rig.Dial(t, server.Addr)
 			defer c.Close()
-			return c.greeting(name) == want
+			return greeting(c, name) == want
 		})
 	}
 	awaitGreeting("in_hot_standby", "on")
-	direct.run("ALTER SYSTEM SET DateStyle = 'German, DMY'")
-	direct.run("SELECT pg_reload_conf()")
+	direct.Run("ALTER SYSTEM SET DateStyle = 'German, DMY'")
+	direct.Run("SELECT pg_reload_conf()")
 	awaitGreeting("DateStyle", "German, DMY")
-	direct.run("SELECT pg_promote()")
+	direct.Run("SELECT pg_promote()")
 	awaitGreeting("in_hot_standby", "off")
 }

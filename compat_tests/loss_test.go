@@ -7,6 +7,7 @@ import (
 	"testing"
 
 	"github.com/pgherald/pgherald/compat_tests/internal/rawclient"
+	"github.com/pgherald/pgherald/compat_tests/internal/rig"
 	"github.com/pgherald/pgherald/internal/testkit/pgtest"
 )
 
@@ -36,18 +37,18 @@ func TestOnLoss(t *testing.T) {
 				{sql: "BEGIN; " + set + "; ROLLBACK"},
 				{sql: "BEGIN; SET LOCAL " + setting + " = " + opposite + "; COMMIT"},
 			}
-			listeners := make([]client, len(ways))
+			listeners := make([]rig.Client, len(ways))
 			for i, way := range ways {
 				listeners[i] = s.connect(way.startup...)
-				listeners[i].run("LISTEN ch")
-				listeners[i].run(way.sql)
+				listeners[i].Run("LISTEN ch")
+				listeners[i].Run(way.sql)
 			}
 			bystander := s.connect()
 
-			s.direct.run("SELECT pg_terminate_backend(pid)" + proxyBackends)
+			s.Direct.Run("SELECT pg_terminate_backend(pid)" + proxyBackends)
 			for i, way := range ways {
 				t.Run(fmt.Sprint(way.startup, way.sql), func(t *testing.T) {
-					listener := client{listeners[i].Client, t}
+					listener := listeners[i].In(t)
 					if way.overrides == warnByDefault {
 						requireReport(t, listener.Rest(), "FATAL", "08", "notifications")
 						return
@@ -56,7 +57,7 @@ func TestOnLoss(t *testing.T) {
 					s.in(t).awaitRecovery(listener)
 				})
 			}
-			if reply := bystander.run("SELECT 1"); len(reply.Only("N")) > 0 {
+			if reply := bystander.Run("SELECT 1"); len(reply.Only("N")) > 0 {
 				t.Errorf("a client that never listened got %v", reply)
 			}
 			if !strings.Contains(s.Log(), "level=WARN") {
@@ -67,16 +68,16 @@ func TestOnLoss(t *testing.T) {
 }
 
 // awaitRecovery requires that a warned listener on ch hears again without a new LISTEN.
-func (s scene) awaitRecovery(listener client) {
-	s.t.Helper()
+func (s scene) awaitRecovery(listener rig.Client) {
+	s.T.Helper()
 	round := 0
-	pgtest.Eventually(s.t, "the listener hears again", func() bool {
+	pgtest.Eventually(s.T, "the listener hears again", func() bool {
 		round++
-		payload := fmt.Sprint(s.t.Name(), round)
-		s.direct.run("SELECT pg_notify('ch', $x$" + payload + "$x$)")
+		payload := fmt.Sprint(s.T.Name(), round)
+		s.Direct.Run("SELECT pg_notify('ch', $x$" + payload + "$x$)")
 		reply := listener.Query("")
 		if reply[len(reply)-1].Last() {
-			s.t.Fatalf("a listener that wants warnings got %v", reply)
+			s.T.Fatalf("a listener that wants warnings got %v", reply)
 		}
 		heard := reply.Only("A")
 		return len(heard) > 0 && heard[len(heard)-1].Payload == payload
@@ -87,7 +88,7 @@ func (s scene) awaitRecovery(listener client) {
 func TestOnLossRefusesAnUnknownValue(t *testing.T) {
 	t.Parallel()
 	s := newScene(t, poolOf(4))
-	requireReport(t, dial(t, s.Addr).login(s.database, "pgherald.on_loss", "wran"), "FATAL", "22023", "on_loss")
+	requireReport(t, rig.Dial(t, s.Addr).Login(s.Database, "pgherald.on_loss", "wran"), "FATAL", "22023", "on_loss")
 	reply := s.connect().Query("SET pgherald.on_loss = wran")
 	if reports := reply.Only("EN"); len(reports) != 1 || !strings.Contains(reports[0].Text, "on_loss") {
 		t.Errorf("got %v, want a word about on_loss", reply)
@@ -98,17 +99,17 @@ func TestOverflowWarnsAtThePlaceOfTheGap(t *testing.T) {
 	t.Parallel()
 	s := newScene(t, poolOf(4))
 	listener, witness := s.connect("pgherald.on_loss", "warn"), s.connect()
-	listener.run("LISTEN ch")
-	witness.run("LISTEN done")
-	listener.run("BEGIN")
+	listener.Run("LISTEN ch")
+	witness.Run("LISTEN done")
+	listener.Run("BEGIN")
 	const count = 1500 // over 8 MiB
-	s.direct.run(fmt.Sprintf("SELECT count(pg_notify('ch', rpad(i::text, 7000))) FROM generate_series(1, %d) i", count))
-	s.direct.run("NOTIFY done")
-	witness.hears("")
+	s.Direct.Run(fmt.Sprintf("SELECT count(pg_notify('ch', rpad(i::text, 7000))) FROM generate_series(1, %d) i", count))
+	s.Direct.Run("NOTIFY done")
+	witness.Hears("")
 	pgtest.Eventually(t, "the queue overflows", func() bool { return strings.Contains(s.Log(), "queue_overflow") })
-	seen := listener.run("COMMIT")
-	s.direct.run(fmt.Sprintf("NOTIFY ch, '%d'", count+1))
-	seen = append(seen, listener.run("SELECT 1")...)
+	seen := listener.Run("COMMIT")
+	s.Direct.Run(fmt.Sprintf("NOTIFY ch, '%d'", count+1))
+	seen = append(seen, listener.Run("SELECT 1")...)
 
 	next, warned, gaps := 1, false, 0
 	for _, m := range seen.Only("AN") {

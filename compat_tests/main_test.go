@@ -8,7 +8,6 @@ import (
 	"strings"
 	"sync"
 	"testing"
-	"time"
 
 	"github.com/jackc/pgproto3/v2"
 
@@ -18,9 +17,8 @@ import (
 	"github.com/pgherald/pgherald/proxy"
 )
 
-var patience = flag.Duration("patience", pgtest.Patience, "how long to wait for a reply that is due")
-
 func TestMain(m *testing.M) {
+	flag.DurationVar(&rig.Patience, "patience", rig.Patience, "how long to wait for a reply that is due")
 	// Many tests wait for a timeout of the proxy and need no core meanwhile. The command line overrides this.
 	_ = flag.Set("test.parallel", "12")
 	pgtest.Main(m)
@@ -48,71 +46,6 @@ func dsn(addr, database string) string {
 	return fmt.Sprintf("postgres://postgres@%s/%s?sslmode=disable", addr, database)
 }
 
-// client is a raw client whose surprises fail the test.
-type client struct {
-	*rawclient.Client
-	t *testing.T
-}
-
-func dial(t *testing.T, addr string) client {
-	t.Helper()
-	c, err := rawclient.Dial(addr, *patience)
-	if err != nil {
-		t.Fatal(err)
-	}
-	t.Cleanup(c.Close)
-	return client{c, t}
-}
-
-func connect(t *testing.T, addr, database string, parameters ...string) client {
-	t.Helper()
-	c := dial(t, addr)
-	if err := c.login(database, parameters...).Err(); err != nil {
-		t.Fatalf("connect: %v", err)
-	}
-	return c
-}
-
-func (c client) login(database string, parameters ...string) rawclient.Messages {
-	return c.Start(rawclient.Version30, append([]string{"user", "postgres", "database", database}, parameters...)...)
-}
-
-// run sends a query that must succeed.
-func (c client) run(sql string) rawclient.Messages {
-	c.t.Helper()
-	reply := c.Query(sql)
-	if err := reply.Err(); err != nil {
-		c.t.Fatalf("%.200s: %v", sql, err)
-	}
-	return reply
-}
-
-// value returns the first column of a query's rows, joined by commas.
-func (c client) value(sql string) string {
-	c.t.Helper()
-	return strings.Join(c.run(sql).Column(), ",")
-}
-
-func (c client) expect(sql, want string) {
-	c.t.Helper()
-	if got := c.value(sql); got != want {
-		c.t.Fatalf("%s gave %q, want %q", sql, got, want)
-	}
-}
-
-func (c client) until(sql, want string) {
-	c.t.Helper()
-	pgtest.Eventually(c.t, sql+" gives "+want, func() bool { return c.value(sql) == want })
-}
-
-// hears requires that the next message is a notification with this payload.
-func (c client) hears(payload string) {
-	c.t.Helper()
-	if m := c.Receive(); m.Kind != 'A' || m.Payload != payload {
-		c.t.Fatalf("got %.300s, want the notification %q", m, payload)
-	}
-}
-
 // requireReport requires exactly one error or warning, of this severity and
 // SQLSTATE (or class), whose text holds the given words. A FATAL must end the connection.
 func requireReport(t *testing.T, seen rawclient.Messages, severity, code string, words ...string) {
@@ -127,15 +60,10 @@ func requireReport(t *testing.T, seen rawclient.Messages, severity, code string,
 	}
 }
 
-// lossDeadline is the time within which a listener is promised to learn of a loss.
-const lossDeadline = 15 * time.Second
-
-// scene is a new database, a proxy, and a client that bypasses the proxy.
+// scene adds a proxy in the test's process.
 type scene struct {
+	rig.Scene
 	*rig.Proxy
-	t        *testing.T
-	database string
-	direct   client
 }
 
 func newScene(t *testing.T, settings proxy.Settings) scene {
@@ -151,18 +79,17 @@ func newSceneVia(t *testing.T, addr string, settings proxy.Settings) scene {
 
 func newSceneIn(t *testing.T, layout rig.Layout, addr string, settings proxy.Settings) scene {
 	t.Helper()
-	database := pgtest.Database(t, pgtest.Shared(t))
-	return scene{layout.Start(t, dsn(addr, "postgres"), settings), t, database, connect(t, postgres(t), database)}
+	return scene{rig.NewScene(t), layout.Start(t, dsn(addr, "postgres"), settings)}
 }
 
-func (s scene) connect(parameters ...string) client {
-	s.t.Helper()
-	return connect(s.t, s.Addr, s.database, parameters...)
+func (s scene) connect(parameters ...string) rig.Client {
+	s.T.Helper()
+	return s.ConnectTo(s.Addr, parameters...)
 }
 
 // in is for subtests that share a scene.
 func (s scene) in(t *testing.T) scene {
-	s.t, s.direct.t = t, t
+	s.T, s.Direct = t, s.Direct.In(t)
 	return s
 }
 
@@ -172,15 +99,15 @@ const proxyBackends = ` FROM pg_stat_activity WHERE datname = current_database()
 
 // closeGate makes the query "TABLE name" wait until the returned function is called.
 func (s scene) closeGate(name string) (open func()) {
-	s.t.Helper()
-	keeper := connect(s.t, postgres(s.t), s.database)
-	keeper.run("CREATE TABLE IF NOT EXISTS " + name + "(); COMMIT; BEGIN; LOCK " + name)
-	return func() { keeper.run("COMMIT"); keeper.Close() }
+	s.T.Helper()
+	keeper := s.ConnectTo(postgres(s.T))
+	keeper.Run("CREATE TABLE IF NOT EXISTS " + name + "(); COMMIT; BEGIN; LOCK " + name)
+	return func() { keeper.Run("COMMIT"); keeper.Close() }
 }
 
 func (s scene) awaitAtGate(name string) {
-	s.t.Helper()
-	s.direct.until(waitersAt(name), "1")
+	s.T.Helper()
+	s.Direct.Until(waitersAt(name), "1")
 }
 
 func waitersAt(gate string) string {
@@ -189,8 +116,8 @@ func waitersAt(gate string) string {
 }
 
 func (s scene) awaitWaitingClients(count int) {
-	s.t.Helper()
-	pgtest.Eventually(s.t, "clients wait for a backend", func() bool {
+	s.T.Helper()
+	pgtest.Eventually(s.T, "clients wait for a backend", func() bool {
 		waiting := 0
 		for _, pool := range s.Report().Pools {
 			waiting += pool.ClientsWaiting

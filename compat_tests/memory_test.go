@@ -62,23 +62,23 @@ func TestSlowListenersHarmOnlyThemselves(t *testing.T) {
 	// A listener has a second to catch up, in which only the total bound limits what a fast machine can queue.
 	s := newSceneIn(t, rig.Layout{Fanout: fanout.Options{MaxTotalBytes: 48 << 20}}, postgres(t), poolOf(4))
 	healthy, deaf, inTransaction, neverIdle := s.connect(), s.connect(), s.connect(), s.connect()
-	healthy.run("LISTEN ch")
-	deaf.run("LISTEN ch")
-	inTransaction.run("LISTEN ch")
-	inTransaction.run("BEGIN; SELECT 1")
-	neverIdle.run("BEGIN; LISTEN ch; COMMIT; BEGIN") // its backend has run the LISTEN too
+	healthy.Run("LISTEN ch")
+	deaf.Run("LISTEN ch")
+	inTransaction.Run("LISTEN ch")
+	inTransaction.Run("BEGIN; SELECT 1")
+	neverIdle.Run("BEGIN; LISTEN ch; COMMIT; BEGIN") // its backend has run the LISTEN too
 	limitHeap(t, 128<<20)
 
 	// The publisher stays within a few batches of the healthy listener, whose socket thus never stays full.
 	publish := func(first int) {
-		s.direct.run(fmt.Sprintf("SELECT count(pg_notify('ch', lpad(i::text, 8, '0') || repeat('x', %d))) FROM generate_series(%d, %d) i",
+		s.Direct.Run(fmt.Sprintf("SELECT count(pg_notify('ch', lpad(i::text, 8, '0') || repeat('x', %d))) FROM generate_series(%d, %d) i",
 			size-8, first, first+batch-1))
 	}
 	frame := make([]byte, 1+4+4+len("ch\x00")+size+1)
 	for number := range count {
 		if number%batch == 0 {
 			publish(number)
-			_ = healthy.Conn.SetReadDeadline(time.Now().Add(*patience))
+			_ = healthy.Conn.SetReadDeadline(time.Now().Add(rig.Patience))
 		}
 		if _, err := io.ReadFull(healthy.Reader, frame); err != nil || frame[0] != 'A' || string(frame[12:20]) != fmt.Sprintf("%08d", number) {
 			t.Fatalf("in place of notification %d the healthy listener got %.200q (%v)", number, frame, err)
@@ -97,15 +97,15 @@ func TestSlowListenersHarmOnlyThemselves(t *testing.T) {
 	if last := backlog[len(backlog)-1]; last.Kind != rawclient.Closed {
 		t.Errorf("the deaf listener was not closed: %v", last)
 	}
-	s.direct.until("SELECT pg_notification_queue_usage()", "0")
-	healthy.expect("SELECT 1", "1")
+	s.Direct.Until("SELECT pg_notification_queue_usage()", "0")
+	healthy.Expect("SELECT 1", "1")
 }
 
 func TestHugeValuesAreStreamed(t *testing.T) {
 	size := *hugeSize
 	s := newScene(t, poolOf(2))
 	c, other := s.connect(), s.connect()
-	c.run("LISTEN ch; CREATE TABLE t(v text)")
+	c.Run("LISTEN ch; CREATE TABLE t(v text)")
 	length := func(n int) []byte { return binary.BigEndian.AppendUint32(nil, uint32(n)) }
 	// upload sends a message that has size letters between head and tail.
 	upload := func(t *testing.T, kind byte, head, tail string) {
@@ -113,7 +113,7 @@ func TestHugeValuesAreStreamed(t *testing.T) {
 		c.Send()
 		block := bytes.Repeat([]byte{'x'}, 64<<10)
 		for left := size; left > 0; left -= len(block) {
-			_ = c.Conn.SetWriteDeadline(time.Now().Add(*patience))
+			_ = c.Conn.SetWriteDeadline(time.Now().Add(rig.Patience))
 			if _, err := c.Conn.Write(block[:min(left, len(block))]); err != nil {
 				t.Fatal(err)
 			}
@@ -131,8 +131,8 @@ func TestHugeValuesAreStreamed(t *testing.T) {
 		limitHeap(t, limit)
 		c.Send(query(fmt.Sprintf("SELECT repeat(repeat('x', 1000), %d)", size/1000)))
 		// While the client does not read, Postgres must be held back, and others served.
-		s.in(t).direct.until("SELECT count(*)"+proxyBackends+" AND wait_event = 'ClientWrite'", "1")
-		client{other.Client, t}.run("NOTIFY ch, 'not inside the row'")
+		s.in(t).Direct.Until("SELECT count(*)"+proxyBackends+" AND wait_event = 'ClientWrite'", "1")
+		other.In(t).Run("NOTIFY ch, 'not inside the row'")
 		c.Next(1)
 		if _, err := c.Reader.Discard(1 + 4 + 2 + 4); err != nil {
 			t.Fatal(err)
@@ -140,7 +140,7 @@ func TestHugeValuesAreStreamed(t *testing.T) {
 		block := make([]byte, 1000*64)
 		for left := size / 1000 * 1000; left > 0; left -= len(block) {
 			block = block[:min(left, len(block))]
-			_ = c.Conn.SetReadDeadline(time.Now().Add(*patience))
+			_ = c.Conn.SetReadDeadline(time.Now().Add(rig.Patience))
 			if _, err := io.ReadFull(c.Reader, block); err != nil || bytes.Count(block, []byte{'x'}) != len(block) {
 				t.Fatalf("the value is damaged %d bytes before its end (%v)", left, err)
 			}
@@ -198,7 +198,7 @@ func TestUnreadRepliesAndUnsentBodiesTakeNoMemory(t *testing.T) {
 		}
 	}
 	greedy.Close()
-	s.connect().expect("SELECT 1", "1")
+	s.connect().Expect("SELECT 1", "1")
 }
 
 func TestQueriesThatWaitForABackendShareOneBound(t *testing.T) {
@@ -206,12 +206,12 @@ func TestQueriesThatWaitForABackendShareOneBound(t *testing.T) {
 	settings := poolOf(2)
 	settings.MaxBuffered = 4 << 20
 	s := newScene(t, settings)
-	holders, waiting := []client{s.connect(), s.connect()}, make([]client, clients)
+	holders, waiting := []rig.Client{s.connect(), s.connect()}, make([]rig.Client, clients)
 	for i := range waiting {
 		waiting[i] = s.connect()
 	}
 	for _, c := range holders {
-		c.run("BEGIN")
+		c.Run("BEGIN")
 	}
 	frame := wire.Append(nil, 'Q', "SELECT length('", strings.Repeat("x", size), "')\x00")
 	limitHeap(t, 80<<20)
@@ -221,7 +221,7 @@ func TestQueriesThatWaitForABackendShareOneBound(t *testing.T) {
 	}
 	s.awaitWaitingClients(clients)
 	for _, c := range holders {
-		c.expect("SELECT length('"+strings.Repeat("y", size)+"'); COMMIT", fmt.Sprint(size))
+		c.Expect("SELECT length('"+strings.Repeat("y", size)+"'); COMMIT", fmt.Sprint(size))
 	}
 	sending.Wait()
 	for _, c := range waiting {
@@ -237,12 +237,12 @@ func TestWhileMemoryIsScarceALongMessageCanTimeOutAndAStatementStillRuns(t *test
 	s := newScene(t, settings)
 	holder, c := s.connect(), s.connect()
 	long := "SELECT length('" + strings.Repeat("x", 500_000) + "')"
-	holder.run("BEGIN")
+	holder.Run("BEGIN")
 	requireReport(t, c.Query(long), "ERROR", "53300")
-	holder.run("COMMIT")
+	holder.Run("COMMIT")
 	c.Replies(&pgproto3.Parse{Query: long}, &pgproto3.Describe{ObjectType: 'S'}, &pgproto3.Sync{})
 	if reply := c.Replies(&pgproto3.Bind{}, &pgproto3.Execute{}, &pgproto3.Sync{}); fmt.Sprint(reply.Column()) != "[500000]" {
 		t.Fatalf("got %v", reply)
 	}
-	holder.expect("SELECT 1", "1")
+	holder.Expect("SELECT 1", "1")
 }

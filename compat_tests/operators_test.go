@@ -16,6 +16,7 @@ import (
 
 	"github.com/jackc/pgx/v5/pgconn"
 
+	"github.com/pgherald/pgherald/compat_tests/internal/rig"
 	"github.com/pgherald/pgherald/internal/testkit/pgtest"
 	"github.com/pgherald/pgherald/internal/testkit/testcert"
 	"github.com/pgherald/pgherald/proxy"
@@ -43,10 +44,10 @@ func (m *recordMeter) largest() (largest int) {
 
 // connectTLS sends prefix before anything else.
 func (s scene) connectTLS(prefix, parameters string) (*pgconn.PgConn, *recordMeter) {
-	s.t.Helper()
-	config, err := pgconn.ParseConfig(fmt.Sprintf("postgres://postgres@%s/%s?sslmode=require&%s", s.Addr, s.database, parameters))
+	s.T.Helper()
+	config, err := pgconn.ParseConfig(fmt.Sprintf("postgres://postgres@%s/%s?sslmode=require&%s", s.Addr, s.Database, parameters))
 	if err != nil {
-		s.t.Fatal(err)
+		s.T.Fatal(err)
 	}
 	meter := &recordMeter{}
 	config.DialFunc = func(ctx context.Context, network, address string) (_ net.Conn, err error) {
@@ -55,11 +56,11 @@ func (s scene) connectTLS(prefix, parameters string) (*pgconn.PgConn, *recordMet
 		}
 		return meter, err
 	}
-	conn, err := pgconn.ConnectConfig(s.t.Context(), config)
+	conn, err := pgconn.ConnectConfig(s.T.Context(), config)
 	if err != nil {
-		s.t.Fatal(err)
+		s.T.Fatal(err)
 	}
-	s.t.Cleanup(func() { _ = meter.Close() })
+	s.T.Cleanup(func() { _ = meter.Close() })
 	return conn, meter
 }
 
@@ -104,32 +105,32 @@ func TestAProxyHeaderCountsOnlyFromItsNetworks(t *testing.T) {
 			t.Errorf("after %q the clients are %+v", header, s.Clients())
 		}
 	}
-	requireReport(t, dial(t, s.Addr).login(s.database), "FATAL", "08P01", "PROXY header is required")
-	malformed := dial(t, s.Addr)
+	requireReport(t, rig.Dial(t, s.Addr).Login(s.Database), "FATAL", "08P01", "PROXY header is required")
+	malformed := rig.Dial(t, s.Addr)
 	malformed.QueueBytes([]byte("PROXY TCP4 nonsense\r\n"))
-	requireReport(t, malformed.login(s.database), "FATAL", "08P01", "invalid PROXY header")
+	requireReport(t, malformed.Login(s.Database), "FATAL", "08P01", "invalid PROXY header")
 
 	elsewhere := newScene(t, proxy.Settings{ProxyNetworks: []netip.Prefix{netip.MustParsePrefix("192.0.2.0/24")}})
-	elsewhere.connect().run("SELECT 1")
-	forger := dial(t, elsewhere.Addr)
+	elsewhere.connect().Run("SELECT 1")
+	forger := rig.Dial(t, elsewhere.Addr)
 	forger.QueueBytes([]byte(version1))
-	requireReport(t, forger.login(elsewhere.database), "FATAL", "08P01")
+	requireReport(t, forger.Login(elsewhere.Database), "FATAL", "08P01")
 }
 
 func TestClientsAreLimitedByRoleAndByDatabase(t *testing.T) {
 	t.Parallel()
 	s := newScene(t, proxy.Settings{Pool: proxy.PoolSettings{MaxDatabaseClients: 3}, Roles: map[string]proxy.PoolSettings{"other": {MaxRoleClients: 1}}})
 	first := s.connect("user", "other")
-	requireReport(t, dial(t, s.Addr).login(s.database, "user", "other"), "FATAL", "53300", "max_user_client_connections")
+	requireReport(t, rig.Dial(t, s.Addr).Login(s.Database, "user", "other"), "FATAL", "53300", "max_user_client_connections")
 	s.connect()
 	s.connect("options", "-c log_disconnections=off")
-	requireReport(t, dial(t, s.Addr).login(s.database), "FATAL", "53300", "max_db_client_connections")
-	connect(t, s.Addr, "postgres")
+	requireReport(t, rig.Dial(t, s.Addr).Login(s.Database), "FATAL", "53300", "max_db_client_connections")
+	rig.Connect(t, s.Addr, "postgres")
 	first.Close()
 	pgtest.Eventually(t, "its place is free again", func() bool {
-		c := dial(t, s.Addr)
+		c := rig.Dial(t, s.Addr)
 		defer c.Close()
-		return c.login(s.database, "user", "other").Err() == nil
+		return c.Login(s.Database, "user", "other").Err() == nil
 	})
 }
 
@@ -138,10 +139,10 @@ func TestADrainSpreadsItsCloses(t *testing.T) {
 	t.Parallel()
 	const count, period = 20, 3 * time.Second
 	s := newScene(t, poolOf(1))
-	var listeners []client
+	var listeners []rig.Client
 	for range count {
 		listeners = append(listeners, s.connect())
-		listeners[len(listeners)-1].run("LISTEN x")
+		listeners[len(listeners)-1].Run("LISTEN x")
 	}
 	began, closed := time.Now(), make([]time.Duration, count)
 	var reading sync.WaitGroup

@@ -17,15 +17,15 @@ var ownConnection = []string{"options", "-c log_disconnections=on"}
 
 // beginDrain returns once the drain has closed an idle client that is younger than all others, so their grace is over.
 func (s scene) beginDrain() (drained <-chan error) {
-	s.t.Helper()
+	s.T.Helper()
 	youngest := s.connect(ownConnection...)
 	result := make(chan error, 1)
-	ctx, stop := context.WithTimeout(s.t.Context(), *patience)
+	ctx, stop := context.WithTimeout(s.T.Context(), rig.Patience)
 	go func() {
 		defer stop()
 		result <- s.Drain(ctx)
 	}()
-	requireReport(s.t, youngest.Rest(), "FATAL", "57P01", "shutting down")
+	requireReport(s.T, youngest.Rest(), "FATAL", "57P01", "shutting down")
 	return result
 }
 
@@ -34,8 +34,8 @@ func TestAnOwnConnectionHasItsBackendsIDAndCanBeCancelled(t *testing.T) {
 	s := newSceneIn(t, rig.Layout{Gateway: true}, postgres(t), poolOf(1))
 	otherGateway := rig.Layout{HubOf: s.Proxy}.Start(t, dsn(postgres(t), "postgres"), poolOf(1))
 	c := s.connect(ownConnection...)
-	c.expect("SELECT pg_backend_pid()", fmt.Sprint(c.ProcessID()))
-	if heard := c.run("LISTEN a; NOTIFY a").Only("A"); len(heard) != 1 || !strings.HasSuffix(heard[0].Text, "from itself") {
+	c.Expect("SELECT pg_backend_pid()", fmt.Sprint(c.ProcessID()))
+	if heard := c.Run("LISTEN a; NOTIFY a").Only("A"); len(heard) != 1 || !strings.HasSuffix(heard[0].Text, "from itself") {
 		t.Errorf("heard %v", heard)
 	}
 	s.closeGate("gate")
@@ -45,7 +45,7 @@ func TestAnOwnConnectionHasItsBackendsIDAndCanBeCancelled(t *testing.T) {
 		if s.Cancel(t.Context(), append(c.Key[:4:4], c.Key[4]+1, c.Key[5], c.Key[6], c.Key[7])) {
 			t.Error("a wrong secret was taken")
 		}
-		if err := rawclient.Cancel(addr, c.Key, *patience); err != nil {
+		if err := rawclient.Cancel(addr, c.Key, rig.Patience); err != nil {
 			t.Fatal(err)
 		}
 		requireReport(t, c.Replies(), "ERROR", "57014")
@@ -55,10 +55,10 @@ func TestAnOwnConnectionHasItsBackendsIDAndCanBeCancelled(t *testing.T) {
 func TestAnOwnConnectionIsGreetedAsByPostgres(t *testing.T) {
 	t.Parallel()
 	s := newScene(t, poolOf(1))
-	s.direct.run("ALTER DATABASE " + s.database + " SET default_text_search_config = 'absent'")
-	greet := func(addr string, version uint32) (client, rawclient.Messages) {
-		c := dial(t, addr)
-		return c, c.Start(version, append([]string{"user", "postgres", "database", s.database, "_pq_.unknown", "on"}, ownConnection...)...)
+	s.Direct.Run("ALTER DATABASE " + s.Database + " SET default_text_search_config = 'absent'")
+	greet := func(addr string, version uint32) (rig.Client, rawclient.Messages) {
+		c := rig.Dial(t, addr)
+		return c, c.Start(version, append([]string{"user", "postgres", "database", s.Database, "_pq_.unknown", "on"}, ownConnection...)...)
 	}
 	compare := func(kinds string) {
 		t.Helper()
@@ -75,8 +75,8 @@ func TestAnOwnConnectionIsGreetedAsByPostgres(t *testing.T) {
 		t.Errorf("protocol 3.3 gave %v and a key of %d bytes", greeting[0], len(c.Key))
 	}
 
-	if s.direct.value("SELECT current_setting('server_version_num')::int >= 170000") == "t" {
-		s.direct.run(`ALTER DATABASE ` + s.database + ` RESET ALL;
+	if s.Direct.Value("SELECT current_setting('server_version_num')::int >= 170000") == "t" {
+		s.Direct.Run(`ALTER DATABASE ` + s.Database + ` RESET ALL;
 			CREATE FUNCTION refuse() RETURNS event_trigger LANGUAGE plpgsql AS $$ BEGIN RAISE NOTICE 'hello'; RAISE 'not you'; END $$;
 			CREATE EVENT TRIGGER refuse ON login EXECUTE FUNCTION refuse()`)
 		compare("vRKNEZ")
@@ -86,7 +86,7 @@ func TestAnOwnConnectionIsGreetedAsByPostgres(t *testing.T) {
 func TestAnOwnConnectionFinishesItsWorkInADrain(t *testing.T) {
 	t.Parallel()
 	s := newScene(t, poolOf(1))
-	s.direct.run("CREATE TABLE t(v text)")
+	s.Direct.Run("CREATE TABLE t(v text)")
 	openGate := s.closeGate("gate")
 	type messages = []pgproto3.FrontendMessage
 	extended := func(sql string) messages {
@@ -109,7 +109,7 @@ func TestAnOwnConnectionFinishesItsWorkInADrain(t *testing.T) {
 		"extended COPY":      {append(extended(copyIn), sync, row, sync), 3, messages{done, sync}},
 		"COPY without Sync":  {append(extended(copyIn), sync, row, done, &pgproto3.Flush{}), 4, messages{sync}},
 	}
-	clients := map[string]client{}
+	clients := map[string]rig.Client{}
 	for name, steps := range cases {
 		clients[name] = s.connect(ownConnection...)
 		clients[name].Send(steps.before...)
@@ -126,7 +126,7 @@ func TestAnOwnConnectionFinishesItsWorkInADrain(t *testing.T) {
 			t.Errorf("%s was not closed when idle", name)
 		}
 	}
-	s.direct.expect("SELECT count(*) FROM t", fmt.Sprint(len(cases)))
+	s.Direct.Expect("SELECT count(*) FROM t", fmt.Sprint(len(cases)))
 	if err := <-drained; err != nil {
 		t.Error(err)
 	}
@@ -135,12 +135,12 @@ func TestAnOwnConnectionFinishesItsWorkInADrain(t *testing.T) {
 func TestAReplicationClientStaysUntilTheDrainIsOver(t *testing.T) {
 	t.Parallel()
 	s := newScene(t, poolOf(1))
-	s.direct.run("CREATE TABLE t(v text); CREATE PUBLICATION p FOR TABLE t")
+	s.Direct.Run("CREATE TABLE t(v text); CREATE PUBLICATION p FOR TABLE t")
 	c := s.connect("replication", "database")
-	c.run("CREATE_REPLICATION_SLOT " + s.database + " TEMPORARY LOGICAL pgoutput")
+	c.Run("CREATE_REPLICATION_SLOT " + s.Database + " TEMPORARY LOGICAL pgoutput")
 	drained := s.beginDrain()
-	c.Send(query("START_REPLICATION SLOT " + s.database + " LOGICAL 0/0 (proto_version '1', publication_names 'p')"))
-	s.direct.run("INSERT INTO t VALUES ('replicated')")
+	c.Send(query("START_REPLICATION SLOT " + s.Database + " LOGICAL 0/0 (proto_version '1', publication_names 'p')"))
+	s.Direct.Run("INSERT INTO t VALUES ('replicated')")
 	for m := c.Receive(); !strings.Contains(m.Text, "replicated"); m = c.Receive() {
 		if m.Kind != 'd' && m.Kind != 'W' {
 			t.Fatal(m)
@@ -162,7 +162,7 @@ func TestAnOwnConnectionIsEndedWithItsQuery(t *testing.T) {
 		// Postgres sends whole blocks of 8 KiB, so each sleeps with a row half sent.
 		inRow.Send(query("SELECT repeat('x', 3000), pg_sleep(n / 4 * 600) FROM generate_series(1, 4) n"))
 		inValue.Send(query("SELECT repeat('x', 100000) FROM generate_series(1, 100000)"))
-		s.direct.until("SELECT count(*)"+proxyBackends+" AND wait_event IN ('PgSleep', 'ClientWrite')", "2")
+		s.Direct.Until("SELECT count(*)"+proxyBackends+" AND wait_event IN ('PgSleep', 'ClientWrite')", "2")
 		end(s)
 		requireReport(t, idle.Rest(), "FATAL", "57P01", words)
 		requireReport(t, inRow.Rest(), "FATAL", "57P01", words)
@@ -175,7 +175,7 @@ func TestAnOwnConnectionIsEndedWithItsQuery(t *testing.T) {
 		if last := seen[len(seen)-1]; last.Kind != rawclient.Closed {
 			t.Errorf("a client that did not read got %v", last)
 		}
-		s.direct.until("SELECT count(*)"+proxyBackends, "0")
+		s.Direct.Until("SELECT count(*)"+proxyBackends, "0")
 	}
 }
 
@@ -184,7 +184,7 @@ func TestLargeValuesPassThroughAnOwnConnection(t *testing.T) {
 	c := newScene(t, poolOf(1)).connect(ownConnection...)
 	for _, size := range []int{32<<10 - 12, 32<<10 - 11, 32<<10 - 10, 8 << 20} {
 		value := strings.Repeat("Z", size)
-		if c.value("SELECT '"+value+"'") != value {
+		if c.Value("SELECT '"+value+"'") != value {
 			t.Errorf("a value of %d bytes was changed", size)
 		}
 	}

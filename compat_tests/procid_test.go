@@ -10,6 +10,7 @@ import (
 	"github.com/jackc/pgproto3/v2"
 
 	"github.com/pgherald/pgherald/compat_tests/internal/rawclient"
+	"github.com/pgherald/pgherald/compat_tests/internal/rig"
 )
 
 func TestOutsideABlockTheProcessIDIsTheAnnouncedOne(t *testing.T) {
@@ -24,24 +25,24 @@ func TestOutsideABlockTheProcessIDIsTheAnnouncedOne(t *testing.T) {
 	} {
 		first, last, prepared := strings.Cut(sql, "\x00")
 		if prepared {
-			c.run(first)
+			c.Run(first)
 			sql = last
 		}
-		c.expect(sql, id)
+		c.Expect(sql, id)
 	}
 	c.Replies(&pgproto3.Parse{Name: "s", Query: "SELECT pg_backend_pid()"}, &pgproto3.Sync{})
 	reply := c.Replies(&pgproto3.Bind{PreparedStatement: "s", ResultFormatCodes: []int16{1}}, &pgproto3.Execute{}, &pgproto3.Sync{})
 	if want := string(binary.BigEndian.AppendUint32(nil, c.ProcessID())); !slices.Equal(reply.Column(), []string{want}) {
 		t.Errorf("in binary: %v", reply)
 	}
-	c.expect("SELECT count(*) FROM pg_stat_activity WHERE pid = pg_backend_pid()", "1")
+	c.Expect("SELECT count(*) FROM pg_stat_activity WHERE pid = pg_backend_pid()", "1")
 }
 
 func TestABackendWhoseIDWasReadInABlockServesNobodyElse(t *testing.T) {
 	t.Parallel()
-	for name, read := range map[string]func(client) rawclient.Messages{
-		"in a query": func(c client) rawclient.Messages { return c.run("BEGIN; SELECT pg_backend_pid()") },
-		"in a batch": func(c client) rawclient.Messages {
+	for name, read := range map[string]func(rig.Client) rawclient.Messages{
+		"in a query": func(c rig.Client) rawclient.Messages { return c.Run("BEGIN; SELECT pg_backend_pid()") },
+		"in a batch": func(c rig.Client) rawclient.Messages {
 			return c.Replies(&pgproto3.Parse{Query: "BEGIN"}, &pgproto3.Bind{}, &pgproto3.Execute{},
 				&pgproto3.Parse{Query: "SELECT pg_backend_pid()"}, &pgproto3.Bind{}, &pgproto3.Execute{}, &pgproto3.Sync{})
 		},
@@ -50,11 +51,11 @@ func TestABackendWhoseIDWasReadInABlockServesNobodyElse(t *testing.T) {
 			s := newScene(t, poolOf(1))
 			reader, other := s.connect(), s.connect()
 			id := read(reader).Column()[0]
-			reader.expect("SELECT count(*) > 0 FROM pg_locks WHERE pid = "+id, "t")
-			reader.run("COMMIT")
-			reader.expect("SELECT pg_backend_pid() = "+id, "t")
-			other.expect("SELECT pg_backend_pid() = "+id, "f")
-			s.direct.until("SELECT count(*) FROM pg_stat_activity WHERE pid = "+id, "0")
+			reader.Expect("SELECT count(*) > 0 FROM pg_locks WHERE pid = "+id, "t")
+			reader.Run("COMMIT")
+			reader.Expect("SELECT pg_backend_pid() = "+id, "t")
+			other.Expect("SELECT pg_backend_pid() = "+id, "f")
+			s.Direct.Until("SELECT count(*) FROM pg_stat_activity WHERE pid = "+id, "0")
 		})
 	}
 }

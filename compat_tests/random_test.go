@@ -23,7 +23,7 @@ var (
 // All conversations pass through one proxy, so what one leaves behind meets the next.
 func TestRandomConversations(t *testing.T) {
 	t.Parallel()
-	stage := conversation.Stage{Postgres: postgres(t), Database: pgtest.Database(t, pgtest.Shared(t)), Patience: *patience}
+	stage := conversation.Stage{Postgres: postgres(t), Database: pgtest.Database(t, pgtest.Shared(t)), Patience: rig.Patience}
 	pgtest.Exec(t, dsn(stage.Postgres, stage.Database), conversation.RandomSchema)
 	server := rig.Start(t, dsn(stage.Postgres, "postgres"), withEveryShortcut())
 	failed := 0

@@ -170,6 +170,14 @@ func TestAPlannedSwitchover(t *testing.T) {
 	}
 }
 
+// promoteAndSwitch points the address at the standby, and leaves the old primary running.
+func promoteAndSwitch(t *testing.T, p *cmdtest.Process, address *link.Link, standby *localpg.Server) {
+	t.Helper()
+	wantRow(t, pgtest.Connect(t, p.DSN("pgherald")), "SHOW LISTS", "list=max_servers items=268") // the first check has been made
+	pgtest.Exec(t, standby.DSN("postgres"), "SELECT pg_promote()")
+	address.Redirect(standby.Addr())
+}
+
 func TestASwitchedAddressIsFollowedThoughTheOldPrimaryAnswers(t *testing.T) {
 	t.Parallel()
 	first, second := primaryAndStandby(t)
@@ -178,9 +186,7 @@ func TestASwitchedAddressIsFollowedThoughTheOldPrimaryAnswers(t *testing.T) {
 	listener, busy := pgtest.Connect(t, p.DSN("postgres")), pgtest.Connect(t, p.DSN("postgres"))
 	mustExec(t, listener, "LISTEN a")
 	mustExec(t, busy, "BEGIN; INSERT INTO t VALUES (1)")
-	wantRow(t, pgtest.Connect(t, p.DSN("pgherald")), "SHOW LISTS", "list=max_servers items=268") // the first check has been made
-	pgtest.Exec(t, second.DSN("postgres"), "SELECT pg_promote()")
-	address.Redirect(second.Addr())
+	promoteAndSwitch(t, p, address, second)
 
 	// This needs a new backend, whose NOTIFY the listener cannot hear.
 	awaitWrites(t, p, second)

@@ -206,9 +206,7 @@ func TestASwitchedAddressIsNoticedBeforeTheNewBackendIsUsed(t *testing.T) {
 	p := cmdtest.Serve(t, upstreamAt(address.Addr))
 	busy, other := pgtest.Connect(t, p.DSN("postgres")), pgtest.Connect(t, p.DSN("postgres"))
 	mustExec(t, busy, "BEGIN; INSERT INTO t VALUES (1)")
-	wantRow(t, pgtest.Connect(t, p.DSN("pgherald")), "SHOW LISTS", "list=max_servers items=268") // the first check has been made
-	pgtest.Exec(t, second.DSN("postgres"), "SELECT pg_promote()")
-	address.Redirect(second.Addr())
+	promoteAndSwitch(t, p, address, second)
 
 	if port := queryValue[int](t, other, "SELECT inet_server_port()"); port != second.Port {
 		t.Fatalf("the new backend is on port %d", port)

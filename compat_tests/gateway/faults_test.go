@@ -9,6 +9,7 @@ import (
 	"github.com/jackc/pgproto3/v2"
 
 	"github.com/pgherald/pgherald/compat_tests/internal/rawclient"
+	"github.com/pgherald/pgherald/compat_tests/internal/rig"
 	"github.com/pgherald/pgherald/internal/testkit/cmdtest"
 	"github.com/pgherald/pgherald/internal/testkit/link"
 	"github.com/pgherald/pgherald/internal/testkit/pgtest"
@@ -16,21 +17,21 @@ import (
 )
 
 func TestABlackHoledHubIsNoticed(t *testing.T) {
-	s := newScene(t)
-	path := link.New(t, s.hub().GRPCAddr)
-	gateway := s.gateway(path.Addr)
-	closed, warned := s.listen(gateway, "close"), s.listen(gateway, "warn")
-	s.publish(100, 10)
+	f := newFleet(t)
+	path := link.New(t, f.hub().GRPCAddr)
+	gateway := f.gateway(path.Addr)
+	closed, warned := f.listen(gateway, "close"), f.listen(gateway, "warn")
+	f.publish(100, 10)
 	closed.hearsAll()
 
 	path.BlackHole()
 	began := time.Now()
-	s.publish(100, 10)
-	s.connect(gateway.Addr).run("SELECT 1")
-	s.connect(gateway.Addr).cannotListen("the hub does not answer")
+	f.publish(100, 10)
+	f.ConnectTo(gateway.Addr).Run("SELECT 1")
+	cannotListen(f.ConnectTo(gateway.Addr), "the hub does not answer")
 	closed.isClosed()
 	warned.isTold("WARNING", "hub_lost")
-	if took := time.Since(began); took > lossDeadline {
+	if took := time.Since(began); took > rig.LossDeadline {
 		t.Errorf("the listeners were told after %v", took)
 	}
 	path.Heal()
@@ -38,20 +39,20 @@ func TestABlackHoledHubIsNoticed(t *testing.T) {
 }
 
 func TestAKilledHubIsReplacedByTheNext(t *testing.T) {
-	s := newScene(t)
-	first, second := s.hub(), s.hub()
-	gateway := s.gateway(first.GRPCAddr + "," + second.GRPCAddr)
+	f := newFleet(t)
+	first, second := f.hub(), f.hub()
+	gateway := f.gateway(first.GRPCAddr + "," + second.GRPCAddr)
 	gateway.AwaitLogCount("hub reached", 2)
-	closed, warned := s.listen(gateway, "close"), s.listen(gateway, "warn")
-	s.publish(100, 10)
-	s.awaitListenConnections(1)
+	closed, warned := f.listen(gateway, "close"), f.listen(gateway, "warn")
+	f.publish(100, 10)
+	f.awaitListenConnections(1)
 
 	first.Kill()
 	began := time.Now()
-	s.publish(100, 10)
+	f.publish(100, 10)
 	closed.isClosed()
 	warned.isTold("WARNING", "hub_lost")
-	if took := time.Since(began); took > lossDeadline {
+	if took := time.Since(began); took > rig.LossDeadline {
 		t.Errorf("the listeners were told after %v", took)
 	}
 	warned.recovers()
@@ -60,26 +61,22 @@ func TestAKilledHubIsReplacedByTheNext(t *testing.T) {
 		t.Error(err)
 	}
 	warned.isTold("WARNING", "the hub is shutting down")
-	s.connect(gateway.Addr).cannotListen("no hub can be used")
-	warned.run("SELECT 1")
-	s.hub("--grpc-listen", first.GRPCAddr)
+	cannotListen(f.ConnectTo(gateway.Addr), "no hub can be used")
+	warned.Run("SELECT 1")
+	f.hub("--grpc-listen", first.GRPCAddr)
 	warned.recovers()
 }
 
 func TestAKilledGatewaysChannelsAreReleased(t *testing.T) {
-	s := newScene(t)
-	hub := s.hub()
-	doomed, other := s.gateway(hub.GRPCAddr, "--gateway-name", "doomed"), s.gateway(hub.GRPCAddr)
-	victim, survivor := s.listen(doomed, "close"), s.listen(other, "close")
-	victim.run("LISTEN only_there")
-	s.awaitListenConnections(1)
-	console, err := rawclient.Connect(hub.Addr, "pgherald", pgtest.Patience)
-	if err != nil {
-		t.Fatal(err)
-	}
-	defer console.Close()
+	f := newFleet(t)
+	hub := f.hub()
+	doomed, other := f.gateway(hub.GRPCAddr, "--gateway-name", "doomed"), f.gateway(hub.GRPCAddr)
+	victim, survivor := f.listen(doomed, "close"), f.listen(other, "close")
+	victim.Run("LISTEN only_there")
+	f.awaitListenConnections(1)
+	console := rig.Connect(t, hub.Addr, "pgherald")
 	hubListens := func() bool {
-		for _, row := range (client{console, t}).run("SHOW CHANNELS").Only("D") {
+		for _, row := range console.Run("SHOW CHANNELS").Only("D") {
 			if strings.Contains(row.Text, "only_there") {
 				return true
 			}
@@ -91,26 +88,26 @@ func TestAKilledGatewaysChannelsAreReleased(t *testing.T) {
 	}
 
 	doomed.Kill()
-	s.publish(100, 10)
+	f.publish(100, 10)
 	if m := victim.follow(false); m.Kind != rawclient.Closed {
 		t.Errorf("the killed gateway's listener got %v", m)
 	}
 	survivor.hearsAll()
 	pgtest.Eventually(t, "the hub has released the channel", func() bool { return !hubListens() })
 	survivor.Close()
-	s.awaitListenConnections(0)
+	f.awaitListenConnections(0)
 }
 
 func TestACutStreamIsResumedUnnoticed(t *testing.T) {
-	s := newScene(t)
-	hub := s.hub()
+	f := newFleet(t)
+	hub := f.hub()
 	path := link.New(t, hub.GRPCAddr)
-	gateway := s.gateway(path.Addr)
-	l := s.listen(gateway, "close")
+	gateway := f.gateway(path.Addr)
+	l := f.listen(gateway, "close")
 	for range 5 {
-		s.publish(500, 100)
+		f.publish(500, 100)
 		path.BlackHole() // What is sent now is lost on the way,
-		s.publish(500, 100)
+		f.publish(500, 100)
 		l.Send(&pgproto3.Query{String: "LISTEN a"})
 		path.Heal() // and the connection is closed.
 		for reply := ""; reply != "CZ"; {
@@ -118,20 +115,20 @@ func TestACutStreamIsResumedUnnoticed(t *testing.T) {
 				t.Fatalf("LISTEN was answered with messages of the kinds %q", reply)
 			}
 		}
-		s.publish(500, 100)
+		f.publish(500, 100)
 		l.hearsAll()
 	}
 	gateway.AwaitLog("stream from the hub resumed")
 }
 
 func TestAStalledGatewayHarmsNoOther(t *testing.T) {
-	s := newScene(t)
-	hub := s.hub("--grpc-replay-size", "1MiB", "--max-client-lag", "4MiB")
-	stalled := s.gateway(hub.GRPCAddr, "--gateway-name", "stalled")
-	victim, others := s.listen(stalled, "close"), []*listener{s.listen(s.gateway(hub.GRPCAddr), "close"), s.listen(hub, "close")}
+	f := newFleet(t)
+	hub := f.hub("--grpc-replay-size", "1MiB", "--max-client-lag", "4MiB")
+	stalled := f.gateway(hub.GRPCAddr, "--gateway-name", "stalled")
+	victim, others := f.listen(stalled, "close"), []*listener{f.listen(f.gateway(hub.GRPCAddr), "close"), f.listen(hub, "close")}
 	stalled.Signal(syscall.SIGSTOP)
 	for range 10 {
-		s.publish(100, 7000)
+		f.publish(100, 7000)
 		for _, l := range others {
 			l.hearsAll()
 		}
@@ -139,26 +136,26 @@ func TestAStalledGatewayHarmsNoOther(t *testing.T) {
 	hub.AwaitLog(`msg="gateway detached" gateway=stalled`)
 	stalled.Signal(syscall.SIGCONT)
 	victim.isClosed()
-	again := s.listen(stalled, "close")
-	s.publish(100, 10)
+	again := f.listen(stalled, "close")
+	f.publish(100, 10)
 	again.hearsAll()
 }
 
 func TestOnlyTheRightTokenAndCertificateAreServed(t *testing.T) {
-	s := newScene(t)
+	f := newFleet(t)
 	authority := testcert.NewAuthority(t)
 	own, theirs := authority.Issue(t), authority.Issue(t, "gateway")
-	hub := s.hub("--grpc-token", "right-token", "--grpc-tls-cert-file", own.CertFile, "--grpc-tls-key-file", own.KeyFile, "--grpc-tls-ca-file", authority.CertFile)
+	hub := f.hub("--grpc-token", "right-token", "--grpc-tls-cert-file", own.CertFile, "--grpc-tls-key-file", own.KeyFile, "--grpc-tls-ca-file", authority.CertFile)
 	gateway := func(token string, args ...string) *cmdtest.Process {
-		return s.gateway(hub.GRPCAddr, append(args, "--hub-token", token, "--hub-tls-ca-file", authority.CertFile)...)
+		return f.gateway(hub.GRPCAddr, append(args, "--hub-token", token, "--hub-tls-ca-file", authority.CertFile)...)
 	}
 	certificate := []string{"--hub-tls-cert-file", theirs.CertFile, "--hub-tls-key-file", theirs.KeyFile}
 	wrong := gateway("wrong-token", certificate...)
-	s.connect(wrong.Addr).cannotListen("token is missing or wrong")
+	cannotListen(f.ConnectTo(wrong.Addr), "token is missing or wrong")
 	wrong.AwaitLog("token is missing or wrong")
-	s.connect(gateway("right-token").Addr).cannotListen("no hub can be used")
-	l := s.listen(gateway("right-token", certificate...), "close")
-	s.publish(100, 10)
+	cannotListen(f.ConnectTo(gateway("right-token").Addr), "no hub can be used")
+	l := f.listen(gateway("right-token", certificate...), "close")
+	f.publish(100, 10)
 	l.hearsAll()
 	if logs := hub.Log() + wrong.Log(); strings.Contains(logs, "-token") {
 		t.Errorf("a token is in the log:\n%s", logs)
@@ -184,23 +181,21 @@ func TestBadSettingsAreRefusedBeforeAnyPortOpens(t *testing.T) {
 }
 
 func TestACancelRequestMayLandAnywhere(t *testing.T) {
-	s := newScene(t)
-	hub := s.hub()
-	one, two := s.gateway(hub.GRPCAddr), s.gateway(hub.GRPCAddr)
+	f := newFleet(t)
+	hub := f.hub()
+	one, two := f.gateway(hub.GRPCAddr), f.gateway(hub.GRPCAddr)
 	one.AwaitLog("hub reached")
 	two.AwaitLog("hub reached")
 	for _, route := range [][2]*cmdtest.Process{{one, two}, {one, hub}, {hub, two}} {
-		c := s.connect(route[0].Addr)
+		c := f.ConnectTo(route[0].Addr)
 		c.Send(&pgproto3.Query{String: "SELECT pg_sleep(600)"})
-		pgtest.Eventually(t, "the query runs", func() bool {
-			return s.direct.run("SELECT count(*) FROM pg_stat_activity WHERE datname = current_database() AND wait_event = 'PgSleep'").Column()[0] == "1"
-		})
+		f.Direct.Until("SELECT count(*) FROM pg_stat_activity WHERE datname = current_database() AND wait_event = 'PgSleep'", "1")
 		if err := rawclient.Cancel(route[1].Addr, c.Key, pgtest.Patience); err != nil {
 			t.Fatal(err)
 		}
 		if reports := c.Replies().Only("E"); len(reports) != 1 || reports[0].Code != "57014" {
 			t.Fatalf("the query ended with %v", reports)
 		}
-		c.run("SELECT 1")
+		c.Run("SELECT 1")
 	}
 }

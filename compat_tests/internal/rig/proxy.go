@@ -1,5 +1,5 @@
-// Package rig sets up what the compatibility tests share: a proxy inside the
-// test's process, where the leak check sees it.
+// Package rig sets up what the compatibility tests share: a database for each test, clients whose
+// surprises fail it, and a proxy inside the test's process, where the leak check sees it.
 package rig
 
 import (
