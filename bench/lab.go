@@ -13,6 +13,7 @@ import (
 	"syscall"
 	"time"
 
+	"github.com/pgherald/pgherald/bench/internal/throwaway"
 	"github.com/pgherald/pgherald/internal/localpg"
 )
 
@@ -32,10 +33,10 @@ func inLab(ctx context.Context, benchmark func(context.Context, *lab) error) (er
 		return err
 	}
 	defer func() { err = errors.Join(err, os.RemoveAll(l.dir)) }()
-	l.binary = filepath.Join(l.dir, "pgherald")
 	progress("building pgherald and starting Postgres")
-	if output, err := exec.CommandContext(ctx, "go", "build", "-C", "..", "-o", l.binary, "./cmd/pgherald").CombinedOutput(); err != nil {
-		return fmt.Errorf("go build: %w\n%s", err, output)
+	l.binary, err = throwaway.Build(ctx, l.dir)
+	if err != nil {
+		return err
 	}
 	l.postgres, err = localpg.Start(ctx, localpg.Options{
 		Settings: map[string]string{"max_connections": "2100", "shared_buffers": "256MB"},

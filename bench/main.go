@@ -11,9 +11,10 @@ import (
 	"os"
 	"os/exec"
 	"os/signal"
-	"slices"
 	"strings"
 	"time"
+
+	"github.com/pgherald/pgherald/bench/internal/throwaway"
 )
 
 var (
@@ -40,37 +41,21 @@ func run(ctx context.Context) error {
 	if *rounds < 1 || *turn < time.Second {
 		return errors.New("-rounds must be at least 1 and -turn at least 1s")
 	}
-	for name := range strings.SplitSeq(*only, ",") {
-		var err error
-		switch name {
-		case "fanout":
-			err = inLab(ctx, fanOut)
-		case "queries":
-			err = inLab(ctx, queries)
-		case "flood":
-			err = inLab(ctx, floods)
-		case "habits":
-			err = inLab(ctx, compareHabits)
-		case "catalog":
-			err = inLab(ctx, catalog)
-		case "standbys":
-			err = inLab(ctx, standbys)
-		case "gateway":
-			err = inLab(ctx, gateways)
-		case "fleet-audience":
-			err = fleetAudience(ctx)
-		case "jobs", "channels", "streams", "outbox":
-			cmd := exec.CommandContext(ctx, "go", "run", "./"+name)
+	all := throwaway.Benchmarks{"fleet-audience": fleetAudience}
+	for name, measure := range map[string]func(context.Context, *lab) error{
+		"fanout": fanOut, "queries": queries, "flood": floods, "habits": compareHabits,
+		"catalog": catalog, "standbys": standbys, "gateway": gateways,
+	} {
+		all[name] = func(ctx context.Context) error { return inLab(ctx, measure) }
+	}
+	for _, program := range []string{"jobs", "channels", "streams", "outbox"} {
+		all[program] = func(ctx context.Context) error {
+			cmd := exec.CommandContext(ctx, "go", "run", "./"+program)
 			cmd.Stdout, cmd.Stderr = os.Stdout, os.Stderr
-			err = cmd.Run()
-		default:
-			err = errors.New("no such benchmark")
-		}
-		if err != nil {
-			return fmt.Errorf("%s: %w", name, err)
+			return cmd.Run()
 		}
 	}
-	return nil
+	return all.Run(ctx, *only)
 }
 
 func progress(format string, args ...any) { fmt.Fprintf(os.Stderr, "  "+format+"\n", args...) }
@@ -96,8 +81,7 @@ func median[T any](samples []T, of func(T) float64) float64 {
 	for i, sample := range samples {
 		values[i] = of(sample)
 	}
-	slices.Sort(values)
-	return (values[(len(values)-1)/2] + values[len(values)/2]) / 2
+	return throwaway.Median(values)
 }
 
 // printTable prints Markdown, with all columns but the first aligned to the right.

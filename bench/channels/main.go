@@ -4,12 +4,11 @@
 package main
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"flag"
-	"fmt"
 	"slices"
-	"strings"
 	"time"
 
 	"github.com/jackc/pgx/v5"
@@ -69,16 +68,8 @@ func run(ctx context.Context, server *localpg.Server) (err error) {
 		for !sequencer.Active() && ctx.Err() == nil {
 			time.Sleep(time.Millisecond)
 		}
-		benchmarks := map[string]func(context.Context) error{"commits": l.commits, "latency": l.latency, "flood": l.flood}
-		for name := range strings.SplitSeq(*only, ",") {
-			if benchmarks[name] == nil {
-				return fmt.Errorf("no benchmark is named %q", name)
-			}
-			if err := benchmarks[name](ctx); err != nil {
-				return fmt.Errorf("%s: %w", name, err)
-			}
-		}
-		return finished
+		err := throwaway.Benchmarks{"commits": l.commits, "latency": l.latency, "flood": l.flood}.Run(ctx, *only)
+		return cmp.Or(err, finished)
 	})
 	if err := group.Wait(); !errors.Is(err, finished) {
 		return err

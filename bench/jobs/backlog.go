@@ -8,6 +8,8 @@ import (
 	"time"
 
 	"github.com/jackc/pgx/v5/pgxpool"
+
+	"github.com/pgherald/pgherald/bench/internal/throwaway"
 )
 
 // backlog compares claims on a short and a long queue, which take turns claim by claim.
@@ -60,7 +62,7 @@ func compareClaims(ctx context.Context, pools ...*pgxpool.Pool) error {
 			}
 		}
 	}
-	short, long := median(costs[0]), median(costs[1])
+	short, long := throwaway.Median(costs[0]), throwaway.Median(costs[1])
 	fmt.Printf("  %-36s %10.2f ms\n  %-36s %10.2f ms\n", "20,000 waiting", short, "1,000,000 waiting", long)
 	ratio("1,000,000 / 20,000", long, short)
 	return nil

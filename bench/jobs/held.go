@@ -10,6 +10,8 @@ import (
 
 	"github.com/jackc/pgx/v5"
 	"github.com/jackc/pgx/v5/pgxpool"
+
+	"github.com/pgherald/pgherald/bench/internal/throwaway"
 )
 
 // held measures queues that are filled while they are worked, before and during an old transaction.
@@ -120,5 +122,5 @@ func claimOne(ctx context.Context, pool *pgxpool.Pool) (float64, error) {
 			return 0, err
 		}
 	}
-	return median(costs), nil
+	return throwaway.Median(costs), nil
 }

@@ -8,11 +8,9 @@ import (
 	"flag"
 	"fmt"
 	"log/slog"
-	"maps"
 	"os"
 	"slices"
 	"strconv"
-	"strings"
 	"time"
 
 	"github.com/jackc/pgx/v5"
@@ -42,11 +40,6 @@ var (
 func main() { throwaway.Main("jobs", map[string]string{"wal_level": "replica"}, checkFlags, run) }
 
 func checkFlags() error {
-	for name := range strings.SplitSeq(*only, ",") {
-		if benchmarks[name] == nil {
-			return fmt.Errorf("-only: no benchmark %q among %v", name, slices.Sorted(maps.Keys(benchmarks)))
-		}
-	}
 	if *rounds < 1 || *jobCount < 1 {
 		return errors.New("-rounds and -jobs must be at least 1")
 	}
@@ -54,12 +47,11 @@ func checkFlags() error {
 }
 
 func run(ctx context.Context, server *localpg.Server) error {
-	for name := range strings.SplitSeq(*only, ",") {
-		if err := benchmarks[name](ctx, &lab{server}); err != nil {
-			return fmt.Errorf("%s: %w", name, err)
-		}
+	all := throwaway.Benchmarks{}
+	for name, measure := range benchmarks {
+		all[name] = func(ctx context.Context) error { return measure(ctx, &lab{server}) }
 	}
-	return nil
+	return all.Run(ctx, *only)
 }
 
 type lab struct{ server *localpg.Server }
@@ -90,7 +82,7 @@ func (l *lab) compare(ctx context.Context, title, unit string, contenders ...con
 	fmt.Println(title)
 	medians := make([]float64, len(contenders))
 	for i, c := range contenders {
-		medians[i] = median(samples[i])
+		medians[i] = throwaway.Median(samples[i])
 		fmt.Printf("  %-36s %10.2f %s  (%.2f to %.2f)\n", c.name, medians[i], unit, slices.Min(samples[i]), slices.Max(samples[i]))
 	}
 	return medians, nil
@@ -139,10 +131,5 @@ func noKey(int) string { return "" }
 func thousandKeys(i int) string { return strconv.Itoa(i % 1000) }
 
 func ratio(name string, a, b float64) { fmt.Printf("  %-36s %10.2f x\n", name, a/b) }
-
-func median(samples []float64) float64 {
-	sorted := slices.Sorted(slices.Values(samples))
-	return (sorted[(len(sorted)-1)/2] + sorted[len(sorted)/2]) / 2
-}
 
 func milliseconds(d time.Duration) float64 { return d.Seconds() * 1000 }

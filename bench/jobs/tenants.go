@@ -11,6 +11,7 @@ import (
 
 	"github.com/jackc/pgx/v5/pgxpool"
 
+	"github.com/pgherald/pgherald/bench/internal/throwaway"
 	"github.com/pgherald/pgherald/jobqueue"
 )
 
@@ -42,10 +43,11 @@ func tenants(ctx context.Context, l *lab) error {
 				sharedRates, delays = append(sharedRates, rate), append(delays, waited...)
 			}
 			fmt.Printf("%d jobs in 9,999 tenants beside one with a million, each limited to 10 at once and 1,000 a second\n", *jobCount)
-			fmt.Printf("  %-36s %10.0f jobs/s\n  %-36s %10.0f jobs/s\n", "plain", median(plainRates), "tenants", median(sharedRates))
-			ratio("tenants / plain", median(sharedRates), median(plainRates))
+			plainRate, sharedRate := throwaway.Median(plainRates), throwaway.Median(sharedRates)
+			fmt.Printf("  %-36s %10.0f jobs/s\n  %-36s %10.0f jobs/s\n", "plain", plainRate, "tenants", sharedRate)
+			ratio("tenants / plain", sharedRate, plainRate)
 			fmt.Printf("  %-36s %10.1f ms, at most %.1f of %d\n", "a new tenant's job starts, p50",
-				median(delays), slices.Max(delays), len(delays))
+				throwaway.Median(delays), slices.Max(delays), len(delays))
 			return nil
 		})
 	})

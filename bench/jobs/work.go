@@ -8,6 +8,8 @@ import (
 	"time"
 
 	"github.com/jackc/pgx/v5/pgxpool"
+
+	"github.com/pgherald/pgherald/bench/internal/throwaway"
 )
 
 func throughput(ctx context.Context, l *lab) error {
@@ -81,7 +83,7 @@ func startDelay(open opener) func(context.Context, *pgxpool.Pool) (float64, erro
 		if err != nil {
 			return 0, err
 		}
-		return median(delays[warmUp:]), nil
+		return throwaway.Median(delays[warmUp:]), nil
 	}
 }
 

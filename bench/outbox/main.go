@@ -20,7 +20,7 @@ import (
 )
 
 var (
-	only     = flag.String("only", "", "latency or throughput (default: both)")
+	only     = flag.String("only", "latency,throughput", "the benchmarks to run")
 	rate     = flag.Int("rate", 300, "events a second in the latency benchmark")
 	duration = flag.Duration("duration", 15*time.Second, "of the latency benchmark, for each mode")
 	events   = flag.Int("events", 50_000, "events in a round of throughput")
@@ -35,9 +35,6 @@ const aggregates = 1000
 func main() { throwaway.Main("outbox", nil, checkFlags, run) }
 
 func checkFlags() error {
-	if *only != "" && *only != "latency" && *only != "throughput" {
-		return errors.New("-only must be latency or throughput")
-	}
 	if *rate < 1 || *duration < time.Second || *events < 1 || *rounds < 1 {
 		return errors.New("-rate, -events and -rounds must be at least 1, and -duration at least 1s")
 	}
@@ -45,15 +42,17 @@ func checkFlags() error {
 }
 
 func run(ctx context.Context, server *localpg.Server) error {
-	if *only != "throughput" {
-		for _, mode := range modes {
-			if err := inFreshSchema(ctx, server, func(pool *pgxpool.Pool) error { return latency(ctx, pool, mode) }); err != nil {
-				return err
-			}
+	return throwaway.Benchmarks{
+		"latency":    func(ctx context.Context) error { return latencyOfEachMode(ctx, server) },
+		"throughput": func(ctx context.Context) error { return throughput(ctx, server) },
+	}.Run(ctx, *only)
+}
+
+func latencyOfEachMode(ctx context.Context, server *localpg.Server) error {
+	for _, mode := range modes {
+		if err := inFreshSchema(ctx, server, func(pool *pgxpool.Pool) error { return latency(ctx, pool, mode) }); err != nil {
+			return err
 		}
-	}
-	if *only != "latency" {
-		return throughput(ctx, server)
 	}
 	return nil
 }

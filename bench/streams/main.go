@@ -9,10 +9,6 @@ import (
 	"flag"
 	"fmt"
 	"os"
-	"os/exec"
-	"path/filepath"
-	"slices"
-	"strings"
 
 	"github.com/jackc/pgx/v5"
 
@@ -53,9 +49,9 @@ func checkFlags() error {
 
 func run(ctx context.Context, server *localpg.Server) (err error) {
 	if *binary == "" {
-		*binary = filepath.Join(server.Dir, "pgherald")
-		if output, err := exec.CommandContext(ctx, "go", "build", "-C", "..", "-o", *binary, "./cmd/pgherald").CombinedOutput(); err != nil {
-			return fmt.Errorf("go build: %w\n%s", err, output)
+		*binary, err = throwaway.Build(ctx, server.Dir)
+		if err != nil {
+			return err
 		}
 	}
 	l := &lab{postgres: server}
@@ -66,16 +62,7 @@ func run(ctx context.Context, server *localpg.Server) (err error) {
 	if _, _, err := jobqueue.Migrate(ctx, l.conn); err != nil {
 		return err
 	}
-	benchmarks := map[string]func(context.Context) error{"delivery": l.delivery, "reconnect": l.reconnect, "channels": l.manyChannels}
-	for name := range strings.SplitSeq(*only, ",") {
-		if benchmarks[name] == nil {
-			return fmt.Errorf("no benchmark is named %q", name)
-		}
-		if err := benchmarks[name](ctx); err != nil {
-			return fmt.Errorf("%s: %w", name, err)
-		}
-	}
-	return nil
+	return throwaway.Benchmarks{"delivery": l.delivery, "reconnect": l.reconnect, "channels": l.manyChannels}.Run(ctx, *only)
 }
 
 // newChannels returns names that have had no message.
@@ -93,9 +80,4 @@ func (l *lab) publish(ctx context.Context, channels []string, first, last int) e
 	_, err := l.conn.Exec(ctx, `SELECT count(pgherald.publish(channel, lpad('#' || n, 64, 'x')))
 		FROM (SELECT * FROM generate_series($2::int, $3::int) n, unnest($1::text[]) channel ORDER BY n) messages`, channels, first, last)
 	return err
-}
-
-func median(values []float64) float64 {
-	values = slices.Sorted(slices.Values(values))
-	return (values[(len(values)-1)/2] + values[len(values)/2]) / 2
 }

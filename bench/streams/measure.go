@@ -7,6 +7,8 @@ import (
 	"time"
 
 	"golang.org/x/sync/errgroup"
+
+	"github.com/pgherald/pgherald/bench/internal/throwaway"
 )
 
 const (
@@ -35,7 +37,7 @@ func (l *lab) delivery(ctx context.Context) error {
 		}
 		for side, name := range []string{"pgherald", "centrifuge"} {
 			s := samples[side]
-			fmt.Printf("| %d | %s | %.1f | %.0f ms |\n", channels, name, median(s[0]), median(s[1]))
+			fmt.Printf("| %d | %s | %.1f | %.0f ms |\n", channels, name, throwaway.Median(s[0]), throwaway.Median(s[1]))
 		}
 	}
 	fmt.Println()
@@ -75,7 +77,7 @@ func (l *lab) deliveryTurn(ctx context.Context, channels []string, onPeer bool) 
 		delays = append(delays, delay.Seconds()*1000)
 	}
 	after, err := s.residentKiB()
-	return []float64{(after - before) / float64(*streams), median(delays)}, err
+	return []float64{(after - before) / float64(*streams), throwaway.Median(delays)}, err
 }
 
 func (l *lab) reconnect(ctx context.Context) error {
@@ -90,7 +92,7 @@ func (l *lab) reconnect(ctx context.Context) error {
 			}
 			seconds = append(seconds, took.Seconds())
 		}
-		fmt.Printf("| %d | %.1f s | %d | %d |\n", channels, median(seconds), most.forStreams, most.all)
+		fmt.Printf("| %d | %.1f s | %d | %d |\n", channels, throwaway.Median(seconds), most.forStreams, most.all)
 	}
 	fmt.Println()
 	return nil
