@@ -86,17 +86,8 @@ func (s *Server) evict() {
 	for _, c := range s.allClients() {
 		clients[c.pool] = append(clients[c.pool], c)
 	}
-	for _, c := range s.clusters {
-		pools, hasBackend := c.allPools(), map[string]bool{}
-		for _, p := range pools {
-			hasBackend[p.user] = hasBackend[p.user] || len(p.Conns()) > 0
-		}
-		for _, p := range pools {
-			if own := clients[p]; len(own) > 0 {
-				p.evict(own)
-				p.evictUnseen(own, !hasBackend[p.user])
-			}
-		}
+	for p, own := range clients {
+		p.evict(own)
 	}
 }
 
@@ -121,8 +112,7 @@ func (p *rolePool) evict(clients []*client) {
 	if !stranded.IsZero() && !p.Stats().Paused && p.eviction.beginTrial(len(backends) > 0) {
 		s := p.database.server
 		s.background.Go(func() {
-			err := p.closeRevoked(doubted, p.database.cluster.Auth.IsRevoked,
-				"The role's backends were terminated, and this session's password is no longer accepted.")
+			err := p.tryPasswords(s.life, doubted)
 			p.eviction.endTrial(stranded, inUse && err == nil)
 		})
 	}
@@ -148,12 +138,9 @@ func (e *eviction) endTrial(stranded time.Time, cleared bool) {
 	}
 }
 
-// passwordTest reports whether a password that once let a client in no longer counts.
-type passwordTest func(ctx context.Context, user, database string, proof auth.Proof) (bool, error)
-
-func (p *rolePool) closeRevoked(doubted map[auth.Proof][]*client, isRevoked passwordTest, detail string) error {
+func (p *rolePool) tryPasswords(ctx context.Context, doubted map[auth.Proof][]*client) error {
 	for proof, clients := range doubted {
-		revoked, err := isRevoked(p.database.server.life, p.user, p.database.name, proof)
+		revoked, err := p.database.cluster.Auth.IsRevoked(ctx, p.user, p.database.name, proof)
 		if err != nil {
 			return err
 		}
@@ -161,7 +148,7 @@ func (p *rolePool) closeRevoked(doubted map[auth.Proof][]*client, isRevoked pass
 			continue
 		}
 		for _, c := range clients {
-			c.close(evicted, errEvicted(detail))
+			c.close(evicted, errEvicted("The role's backends were terminated, and this session's password is no longer accepted."))
 		}
 	}
 	return nil

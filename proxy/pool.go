@@ -28,7 +28,6 @@ type rolePool struct {
 	lastFault atomic.Pointer[time.Time]     // when a failure to open a backend was last logged
 	admission admission
 	eviction  eviction
-	absence   absence
 	reading   reading
 }
 

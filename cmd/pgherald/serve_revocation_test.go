@@ -100,45 +100,7 @@ func TestRevokedRolesAreKeptOut(t *testing.T) {
 	})
 }
 
-func TestANewPasswordClosesTheClientsOfARoleThatHasNoBackendToTerminate(t *testing.T) {
-	t.Parallel()
-	var refusing atomic.Bool
-	rule := fmt.Sprintf("host all listed all ldap ldapserver=127.0.0.1 ldapport=%d ldapprefix=\"cn=\"\n", startDirectory(t, &refusing))
-	postgres := pgtest.Start(t, localpg.Options{HBA: rule + rulesWithPasswords})
-	direct := pgtest.Connect(t, postgres.DSN("postgres"))
-	rules := configFile(t, "host all listed,plain all password\nhost all all all scram-sha-256\n")
-	// The database has room for one backend, so each login takes that of the role before.
-	p := cmdtest.Serve(t, postgres.DSN("postgres"), "--auth", "hba", "--auth-hba-file", rules,
-		"--config", configFile(t, "[databases.postgres]\nmax_db_connections = 1"))
-	clients := map[string]*pgx.Conn{}
-	for _, role := range []string{"listed", "unchanged", "changed", "trusted", "plain", "rotated"} {
-		mustExec(t, direct, "CREATE USER "+role+" PASSWORD 'old'")
-		clients[role] = pgtest.Connect(t, dsnAs(p, role+":old"))
-		mustExec(t, clients[role], "LISTEN news")
-		mustExec(t, clients[role], "SELECT now()")
-	}
-	if roles := queryValue[string](t, direct, "SELECT string_agg(usename, ',') FROM pg_stat_activity WHERE usename <> 'postgres'"); roles != "rotated" {
-		t.Fatalf("these have backends: %s", roles)
-	}
-	for _, role := range []string{"rotated", "changed", "trusted", "plain"} {
-		pgtest.Exec(t, postgres.DSN("postgres"), "ALTER ROLE "+role+" PASSWORD 'new'")
-	}
-	for _, role := range []string{"changed", "trusted", "plain"} {
-		wantEvicted(t, clients[role])
-	}
-	mustExec(t, clients["rotated"], "SELECT now()")
-	mustExec(t, direct, "NOTIFY news, 'still here'")
-	wantPayload(t, clients["unchanged"], "still here")
-	wantPayload(t, clients["listed"], "still here")
-
-	// Only a login with the new password shows that a directory has changed it.
-	refusing.Store(true)
-	renewed := pgtest.Connect(t, dsnAs(p, "listed:new"))
-	wantEvicted(t, clients["listed"])
-	mustExec(t, renewed, "SELECT now()")
-}
-
-// startDirectory answers LDAP's simple bind with success, except for the password "old" once refusing is set.
+// startDirectory answers LDAP's simple bind, whatever its password, with success until refusing is set.
 func startDirectory(t *testing.T, refusing *atomic.Bool) (port int) {
 	listener, err := net.Listen("tcp", "127.0.0.1:0")
 	if err != nil {
@@ -148,8 +110,8 @@ func startDirectory(t *testing.T, refusing *atomic.Bool) (port int) {
 	running.Go(func() {
 		for conn, err := listener.Accept(); err == nil; conn, err = listener.Accept() {
 			request, result := make([]byte, 4096), "\x00"
-			size, _ := conn.Read(request)
-			if refusing.Load() && strings.HasSuffix(string(request[:size]), "old") {
+			_, _ = conn.Read(request)
+			if refusing.Load() {
 				result = "\x31" // invalidCredentials
 			}
 			_, _ = conn.Write([]byte("\x30\x0c\x02\x01\x01\x61\x07\x0a\x01" + result + "\x04\x00\x04\x00"))

@@ -28,18 +28,6 @@ func (a *Authenticator) IsRevoked(ctx context.Context, user, database string, pr
 		return false, err
 	}
 	// Postgres trusts the proxy's address, so only the verifier can tell.
-	return a.hasOtherVerifier(ctx, user, database, proof)
-}
-
-// IsReplaced is IsRevoked for the password alone. Where the catalog can tell, it costs no login to Postgres.
-func (a *Authenticator) IsReplaced(ctx context.Context, user, database string, proof Proof) (bool, error) {
-	if proof.stored == (upstream.Secret{}) || a.rules.Load().users.find(user) != nil {
-		return a.IsRevoked(ctx, user, database, proof)
-	}
-	return a.hasOtherVerifier(ctx, user, database, proof)
-}
-
-func (a *Authenticator) hasOtherVerifier(ctx context.Context, user, database string, proof Proof) (bool, error) {
 	uncached := *a.rules.Load()
 	uncached.cacheTTL = 0
 	l := login{Authenticator: a, rules: &uncached, user: user, database: database}

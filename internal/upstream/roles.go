@@ -7,10 +7,9 @@ import (
 	"github.com/jackc/pgx/v5/pgconn"
 )
 
-// rolesHashSQL changes when a role is created, dropped or renamed, or gains or loses LOGIN. A new password shows
-// only in the count of updates, which every role may read, and which Postgres reports up to ten seconds late.
+// rolesHashSQL changes when a role is created, dropped or renamed, or gains or loses LOGIN.
 const rolesHashSQL = `(SELECT pg_catalog.sum(pg_catalog.hashtextextended(pg_catalog.concat(oid, rolcanlogin, rolname), 0))
-	+ pg_catalog.pg_stat_get_tuples_updated('pg_catalog.pg_authid'::pg_catalog.regclass) FROM pg_catalog.pg_roles)`
+	FROM pg_catalog.pg_roles)`
 
 // rolesSQL gives names as the bytes that a client sends.
 const rolesSQL = `SET LOCAL client_encoding = SQL_ASCII; SELECT oid, rolname, rolcanlogin FROM pg_catalog.pg_roles`
@@ -42,14 +41,6 @@ func (r *Roles) Fate(role Role) (dropped, noLogin bool) {
 	}
 	canLogIn, exists := r.canLogIn[oid]
 	return !exists, exists && !canLogIn
-}
-
-// Version changes when any role has been altered.
-func (r *Roles) Version() string {
-	if r == nil {
-		return ""
-	}
-	return r.hash
 }
 
 // Roles does no I/O. It is nil until Watch has made a check.
