@@ -77,6 +77,30 @@ func TestAnOwnersCodeDoesNotRunAsASuperuser(t *testing.T) {
 	pgtest.Eventually(t, "the trusted function runs", ran)
 }
 
+func TestASchemaThatChangesHandsIsLeftWithoutARestart(t *testing.T) {
+	t.Parallel()
+	database, dsn := databaseWithJobs(t)
+	owner := "heir_" + database
+	relay := configFile(t, fmt.Sprintf("[[relay]]\ndatabase = %q\ntable = 'outbox'\nto = 'jobs:events'\nmode = 'poll'\n", database))
+	p := cmdtest.Serve(t, dsn, "--config", relay)
+	p.AwaitLog("job scheduler started")
+	p.AwaitLog("relay is relaying")
+
+	pgtest.Exec(t, dsn, fmt.Sprintf("CREATE ROLE %[1]s; ALTER SCHEMA pgherald OWNER TO %[1]s", owner))
+	for _, part := range []string{"job scheduler cannot run", "relay"} {
+		refused := regexp.MustCompile(`msg="[^"]*` + part + ".*" + owner + " owns the schema.*job_databases")
+		pgtest.Eventually(t, "the log has "+refused.String(), func() bool { return refused.MatchString(p.Log()) })
+	}
+	db := pgtest.Connect(t, dsn)
+	pgtest.Eventually(t, "neither keeps a connection", func() bool {
+		return queryValue[bool](t, db, `SELECT count(*) = 0 FROM pg_stat_activity
+			WHERE datname = current_database() AND application_name ~ '^pgherald (scheduler|relay)'`)
+	})
+
+	pgtest.Exec(t, dsn, "ALTER SCHEMA pgherald OWNER TO postgres")
+	p.AwaitLogCount("relay is relaying", 2)
+}
+
 func TestDoctorListsAllThatARelayLacksAndAReloadRevivesIt(t *testing.T) {
 	t.Parallel()
 	database, dsn := databaseWithJobs(t)

@@ -2,7 +2,8 @@
 //
 // Whoever can change the schema pgherald chooses the code that its callers run, with the callers'
 // rights. So every connection that uses the schema is checked as it opens, before its first
-// statement. Only a role with the service role's rights can undo what the check has found.
+// statement. Only a role with the service role's rights can undo what the check has found, for
+// instance by giving the schema away. So no transaction begins on a check that is over a second old.
 package jobtrust
 
 import (
@@ -65,8 +66,15 @@ func (p Policy) ConfigForTable(database, table string) *pgx.ConnConfig {
 				return err
 			}
 		}
-		return p.check(ctx, conn, database, table)
+		oid, err := findTable(ctx, conn, table) // once, since the caller may change search_path
+		if err != nil {
+			return err
+		}
+		v := &verdict{check: func(ctx context.Context) error { return p.check(ctx, conn, database, oid) }}
+		conn.CustomData()[verdictKey] = v
+		return v.renew(ctx)
 	}
+	config.Tracer = rechecker{}
 	return config
 }
 
@@ -103,12 +111,8 @@ WHERE role = 0 OR NOT pg_has_role(role, session_user, CASE WHEN current_setting(
 ORDER BY rank, 1 LIMIT 1`
 
 // check uses the simple protocol, the only one that a replication connection has.
-func (p Policy) check(ctx context.Context, conn *pgconn.PgConn, database, table string) error {
-	oid, err := findTable(ctx, conn, table)
-	if err != nil {
-		return err
-	}
-	results, err := conn.Exec(ctx, fmt.Sprintf(authorsSQL, oid)).ReadAll()
+func (p Policy) check(ctx context.Context, conn *pgconn.PgConn, database string, table uint64) error {
+	results, err := conn.Exec(ctx, fmt.Sprintf(authorsSQL, table)).ReadAll()
 	if err != nil {
 		return fmt.Errorf("find who owns the schema pgherald: %w", err)
 	}

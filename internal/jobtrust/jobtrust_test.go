@@ -5,6 +5,7 @@ import (
 	"errors"
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/jackc/pgx/v5"
 
@@ -64,6 +65,44 @@ func TestWhoseCodeMayRun(t *testing.T) {
 		refused := errors.As(err, new(Refusal)) && strings.Contains(err.Error(), c.refusal)
 		if c.refusal == "" && err != nil || c.refusal != "" && !refused {
 			t.Errorf("%+v: %v", c, err)
+		}
+	}
+}
+
+func TestAnOpenConnectionIsCheckedAgain(t *testing.T) {
+	dsn := pgtest.Shared(t).DSN(pgtest.Database(t, pgtest.Shared(t)))
+	base, err := pgx.ParseConfig(dsn)
+	if err != nil {
+		t.Fatal(err)
+	}
+	heir := "heir_" + base.Database
+	pgtest.Exec(t, dsn, "CREATE ROLE "+heir+"; CREATE SCHEMA pgherald; CREATE TABLE outbox (); CREATE SEQUENCE calls")
+	policy := Policy{Connect: func(string) *pgx.ConnConfig { return base.Copy() }}
+	const call = "SELECT nextval('public.calls')"
+	for name, use := range map[string]func(*pgx.Conn) error{
+		"query": func(conn *pgx.Conn) error { return conn.QueryRow(t.Context(), call).Scan(nil) },
+		"batch": func(conn *pgx.Conn) error {
+			var batch pgx.Batch
+			batch.Queue(call)
+			return conn.SendBatch(t.Context(), &batch).Close()
+		},
+	} {
+		for _, object := range []string{"SCHEMA pgherald", "TABLE outbox"} {
+			conn, err := pgx.ConnectConfig(t.Context(), policy.ConfigForTable(base.Database, "outbox"))
+			if err != nil {
+				t.Fatal(err)
+			}
+			age := func() { verdictOf(conn.PgConn()).checked = time.Now().Add(-checkLasts) }
+			age()
+			if err := use(conn); err != nil {
+				t.Fatal(err)
+			}
+			pgtest.Exec(t, dsn, "ALTER SEQUENCE calls RESTART; ALTER "+object+" OWNER TO "+heir)
+			age()
+			if err := use(conn); err == nil || !conn.IsClosed() {
+				t.Errorf("a %s after the %s changed hands: %v", name, object, err)
+			}
+			pgtest.Exec(t, dsn, "DO $$BEGIN ASSERT NOT (SELECT is_called FROM calls); END$$; ALTER "+object+" OWNER TO postgres")
 		}
 	}
 }
