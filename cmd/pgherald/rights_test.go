@@ -122,6 +122,10 @@ func TestDoctorListsAllThatARelayLacksAndAReloadRevivesIt(t *testing.T) {
 		pgtest.Exec(t, dsn, fix[1])
 	}
 	p.Signal(syscall.SIGHUP)
+	const ownersStep = "ALTER TABLE public.outbox ENABLE ALWAYS TRIGGER pgherald_relay_outbox"
+	wantText(t, report, ownersStep)
+	p.AwaitLog("relay is waiting")
+	pgtest.Exec(t, dsn, ownersStep)
 	p.AwaitLog("relay is relaying")
 }
 

@@ -66,17 +66,18 @@ func (l *link) checkInstalled(ctx context.Context) error {
 
 // checkCapture looks for the privileges that it takes to make the relay's publication or trigger, if that is still to do.
 func (l *link) checkCapture(ctx context.Context) error {
-	var published, triggered, mayPublish bool
+	var published, triggered, always, owner, mayCreate bool
 	err := l.conn.QueryRow(ctx, `
 		SELECT EXISTS (SELECT FROM pg_publication WHERE pubname = $1), EXISTS (SELECT FROM pg_trigger WHERE tgname = $1 AND tgrelid = c.oid),
-		       pg_has_role(relowner, 'USAGE') AND has_database_privilege(current_database(), 'CREATE')
-		FROM pg_class c WHERE oid = $2`, objectName(l.settings.Name), l.table.oid).Scan(&published, &triggered, &mayPublish)
+		       EXISTS (SELECT FROM pg_trigger WHERE tgname = $1 AND tgrelid = c.oid AND tgenabled = 'A'),
+		       pg_has_role(relowner, 'USAGE'), has_database_privilege(current_database(), 'CREATE')
+		FROM pg_class c WHERE oid = $2`, objectName(l.settings.Name), l.table.oid).Scan(&published, &triggered, &always, &owner, &mayCreate)
 	if err != nil {
 		return err
 	}
 	var faults []error
 	polls := l.settings.Mode == modePoll
-	if !polls && !published && !mayPublish {
+	if !polls && !published && (!owner || !mayCreate) {
 		faults = append(faults, refuse("the role may not create the publication: have the table's owner run %s", l.createPublication()))
 	}
 	if !triggered && (polls || l.table.partitioned) {
@@ -84,6 +85,9 @@ func (l *link) checkCapture(ctx context.Context) error {
 	}
 	if !triggered && polls {
 		faults = append(faults, l.requireFunction(ctx, "pgherald._relay_capture"))
+	}
+	if polls && !always && !owner {
+		faults = append(faults, refuse("%s", l.ownersStep()))
 	}
 	if l.settings.Backfill && !published && !triggered {
 		faults = append(faults, l.require(ctx, l.table.name, "SELECT"))

@@ -24,6 +24,47 @@ func TestAPollingRelaySeesRowsThatAReplicaWrites(t *testing.T) {
 	}
 }
 
+func TestAPollingRelayThatDoesNotOwnItsTableWaitsUntilItCanSeeEveryRow(t *testing.T) {
+	t.Parallel()
+	const always = "ALTER TABLE public.outbox ENABLE ALWAYS TRIGGER pgherald_relay_outbox"
+	for _, ddl := range []string{plainTable, partitionedTable} {
+		f := newFixture(t, modePoll, ddl)
+		role := "stranger_" + f.upstream.Database
+		f.exec(fmt.Sprintf(`CREATE ROLE %[1]s LOGIN; GRANT USAGE ON SCHEMA pgherald TO %[1]s;
+			GRANT ALL ON ALL TABLES IN SCHEMA pgherald, public TO %[1]s; GRANT ALL ON ALL FUNCTIONS IN SCHEMA pgherald TO %[1]s`, role))
+		f.upstream.User, f.config.Backfill = role, true
+		replicate := func(kind string) {
+			f.exec("SET LOCAL session_replication_role = replica; INSERT INTO outbox (event_type) VALUES ('" + kind + "')")
+		}
+		launch := func() *running {
+			r := f.launch()
+			r.awaitStats("it waits or relays", func(s Stats) bool { return s.State != stateStarting })
+			if stats := r.Stats(); stats.State != stateWaiting || !strings.Contains(stats.Error, always) {
+				t.Fatalf("the relay is %s: %s", stats.State, stats.Error)
+			}
+			return r
+		}
+
+		r := launch()
+		replicate("early")
+		f.insert("plain")
+		f.exec(always)
+		r.awaitState(stateRelaying)
+		replicate("late")
+		r.awaitRelayed(3)
+		r.stop()
+
+		// As the previous release left it.
+		f.exec("ALTER TABLE outbox ENABLE TRIGGER pgherald_relay_outbox; UPDATE pgherald.relays SET trigger_versions = NULL")
+		r = launch()
+		f.insert("kept")
+		f.exec(always)
+		replicate("upgraded")
+		r.awaitRelayed(2)
+		f.wantKinds("early", "plain", "late", "kept", "upgraded")
+	}
+}
+
 func TestATriggerThatWasBrieflyOffIsAGap(t *testing.T) {
 	t.Parallel()
 	const lose = "; INSERT INTO outbox (event_type) VALUES ('lost');"

@@ -20,31 +20,22 @@ type pollSource struct{ *lead }
 func (*pollSource) check(context.Context) error { return nil }
 
 // establish creates the trigger, or renews it if the payload is in another column now.
-func (p *pollSource) establish(ctx context.Context, started bool) error {
-	if started {
-		current, err := p.verifyTrigger(ctx)
-		if err != nil {
-			return err
-		}
-		if current {
-			return p.alterTrigger(ctx, "")
-		}
+func (p *pollSource) establish(ctx context.Context, found record) error {
+	trigger, err := p.readTrigger(ctx)
+	if err == nil && found.started {
+		err = p.verifyTrigger(ctx, trigger)
 	}
-	if err := errors.Join(p.require(ctx, p.table.name, "TRIGGER"), p.requireFunction(ctx, "pgherald._relay_capture")); err != nil {
+	if err != nil {
 		return err
 	}
-	when := ""
-	if p.table.partitioned {
-		when = fmt.Sprintf("WHEN (current_setting(%s, true) IS DISTINCT FROM 'arrived')", moveSetting(p.settings.Name))
+	// Without the relay's row a trigger has copied nothing, so the writers must be waited for again.
+	if found.exists && trigger.enabled && trigger.current {
+		err = p.alterTrigger(ctx, "")
+	} else {
+		err = p.createTrigger(ctx)
 	}
-	err := p.alterTrigger(ctx, fmt.Sprintf(
-		"CREATE OR REPLACE TRIGGER %s AFTER INSERT ON %s FOR EACH ROW %s EXECUTE FUNCTION pgherald._relay_capture(%s, %s)",
-		objectName(p.settings.Name), p.table.name, when, quoteLiteral(p.settings.Name), quoteLiteral(p.settings.PayloadColumn)))
-	if err != nil {
-		return fmt.Errorf("create the trigger on %s: %w", p.table.name, err)
-	}
-	if started {
-		return nil
+	if err != nil || found.started {
+		return err
 	}
 	// Creating the trigger waited for all writers, so whatever this snapshot misses has fired it.
 	err = pgx.BeginTxFunc(ctx, p.conn, pgx.TxOptions{IsoLevel: pgx.RepeatableRead}, func(tx pgx.Tx) error {
@@ -59,10 +50,26 @@ func (p *pollSource) establish(ctx context.Context, started bool) error {
 	return err
 }
 
+func (p *pollSource) createTrigger(ctx context.Context) error {
+	if err := errors.Join(p.require(ctx, p.table.name, "TRIGGER"), p.requireFunction(ctx, "pgherald._relay_capture")); err != nil {
+		return err
+	}
+	when := ""
+	if p.table.partitioned {
+		when = fmt.Sprintf("WHEN (current_setting(%s, true) IS DISTINCT FROM 'arrived')", moveSetting(p.settings.Name))
+	}
+	return p.alterTrigger(ctx, fmt.Sprintf(
+		"CREATE OR REPLACE TRIGGER %s AFTER INSERT ON %s FOR EACH ROW %s EXECUTE FUNCTION pgherald._relay_capture(%s, %s)",
+		objectName(p.settings.Name), p.table.name, when, quoteLiteral(p.settings.Name), quoteLiteral(p.settings.PayloadColumn)))
+}
+
 func (p *pollSource) verify(ctx context.Context) error {
 	return p.confirm(ctx, func(ctx context.Context, _ record) error {
-		_, err := p.verifyTrigger(ctx)
-		return err
+		trigger, err := p.readTrigger(ctx)
+		if err != nil {
+			return err
+		}
+		return p.verifyTrigger(ctx, trigger)
 	})
 }
 

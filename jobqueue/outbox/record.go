@@ -76,7 +76,7 @@ func (l *lead) takeOver(ctx context.Context, from source) error {
 	if err != nil {
 		return fmt.Errorf("take over the checkpoint: %w", err)
 	}
-	if err := from.establish(ctx, r.started); err != nil {
+	if err := from.establish(ctx, r); err != nil {
 		if !r.started && isRefusal(err) {
 			// Otherwise the row would refuse the other mode, which the message may suggest.
 			_, undoErr := l.conn.Exec(ctx, "DELETE FROM pgherald.relays WHERE name = $1 AND started_at IS NULL", l.settings.Name)

@@ -24,7 +24,7 @@ type source interface {
 	// check refuses a server or a role that cannot serve the mode.
 	check(ctx context.Context) error
 	// establish makes what the mode needs in Postgres or, for a relay that has started before, brings it up to date.
-	establish(ctx context.Context, started bool) error
+	establish(ctx context.Context, found record) error
 	// verify checks that the session still leads and that no row can have passed unseen.
 	verify(ctx context.Context) error
 	// run hands rows to the sender until something fails.

@@ -79,15 +79,24 @@ func TestAWrongSetUpStopsTheStart(t *testing.T) {
 
 func TestDoingWhatTheMessagesSayGivesARoleAllItNeeds(t *testing.T) {
 	fix := regexp.MustCompile(`(?m)run ((?:GRANT|CREATE PUBLICATION) .*|ALTER ROLE \w+ REPLICATION)`)
+	ownersStep := regexp.MustCompile(`ALTER TABLE .*`)
 	inBothModes(t, func(t *testing.T, mode string) {
 		role := fmt.Sprintf("relay_%s_%d", mode, time.Now().UnixNano())
 		f := newFixture(t, mode, plainTable+fmt.Sprintf(`; CREATE ROLE %[1]s LOGIN; CREATE ROLE %[1]s_app; GRANT INSERT ON outbox TO %[1]s_app;
 			ALTER ROLE %[1]s SET default_transaction_isolation = serializable; ALTER ROLE %[1]s SET bytea_output = escape`, role))
 		f.upstream.User, f.config.Backfill, f.config.DeleteSent = role, true, true
 		f.insert("old")
+		altered := false
 		for refusals := 0; ; refusals++ {
 			r := f.launch()
-			pgtest.Eventually(t, "it relays or stops", func() bool { return r.Stats().State == stateRelaying || r.Stats().State == stateStopped })
+			pgtest.Eventually(t, "it relays or stops", func() bool {
+				stats := r.Stats()
+				if step := ownersStep.FindString(stats.Error); step != "" && stats.State == stateWaiting && !altered {
+					f.exec(step)
+					altered = true
+				}
+				return stats.State == stateRelaying || stats.State == stateStopped
+			})
 			if r.Stats().State == stateRelaying && refusals > 0 {
 				break
 			}

@@ -228,8 +228,8 @@ func (w *walSource) publish(ctx context.Context) (created bool, entry uint32, er
 	return true, entry, err
 }
 
-func (w *walSource) establish(ctx context.Context, started bool) error {
-	if started {
+func (w *walSource) establish(ctx context.Context, found record) error {
+	if found.started {
 		return nil
 	}
 	published, entry, err := w.publish(ctx)
