@@ -9,6 +9,7 @@ import (
 
 	"github.com/jackc/pgx/v5"
 
+	"github.com/pgherald/pgherald/internal/localpg"
 	"github.com/pgherald/pgherald/internal/testkit/cmdtest"
 	"github.com/pgherald/pgherald/internal/testkit/pgtest"
 )
@@ -194,5 +195,18 @@ func TestAReplacedProcessServesItsClientsAndTheirCancels(t *testing.T) {
 	_, _ = listener.Close(t.Context()), busy.Close(t.Context())
 	if err := old.Wait(); err != nil {
 		t.Fatal(err)
+	}
+}
+
+func TestRulesSeeADatabaseAsTheClientNamesIt(t *testing.T) {
+	t.Parallel()
+	rules := configFile(t, "host postgres,allowed all all trust\n")
+	aliases := configFile(t, "[databases.allowed]\ndbname = 'template1'\n[databases.refused]\ndbname = 'postgres'\n")
+	p := cmdtest.Serve(t, pgtest.Start(t, localpg.Options{}).DSN("postgres"), "--auth", "hba", "--auth-hba-file", rules, "--config", aliases)
+	for _, database := range []string{"postgres", "allowed"} {
+		mustExec(t, pgtest.Connect(t, p.DSN(database)), "SELECT 1")
+	}
+	for _, database := range []string{"template1", "refused"} {
+		wantSQLState(t, selectOnce(patiently(t), p.DSN(database)), "28000")
 	}
 }

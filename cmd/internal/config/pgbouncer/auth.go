@@ -95,10 +95,5 @@ func (c *conversion) checkRules(file setting) {
 			c.note(line, remark{fmt.Sprintf("%s has host bits, so in PgBouncer it never matches. Here it matches all of %s: "+
 				"remove the line unless you want that", network, network.Masked()), true})
 		}
-		for _, d := range c.databases {
-			if rule.Names(d.realName()) && !rule.Names(d.key) {
-				c.note(line, remark{fmt.Sprintf("here a rule for %s also applies to its alias %s", d.realName(), d.key), true})
-			}
-		}
 	}
 }

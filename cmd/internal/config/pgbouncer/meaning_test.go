@@ -79,7 +79,7 @@ func TestAChangeOfMeaningIsAWarning(t *testing.T) {
 	}
 	withRules := "[databases]\nalias = dbname=real\n[pgbouncer]\nauth_type = hba\nauth_hba_file = " + rules
 	for content, wants := range map[string][]string{
-		withRules: {"hba:1: trust: 127.0.0.9/24", "hba:2: trust: 10.0.0.1/8", "hba:3: md5: ::1/64", "!10.0.0.0/8 has", "hba:4: md5: here a rule for real"},
+		withRules: {"hba:1: trust: 127.0.0.9/24", "hba:2: trust: 10.0.0.1/8", "hba:3: md5: ::1/64", "!10.0.0.0/8 has", "!hba:4"},
 		head:      {"looks every role up"},
 		head + "ignore_startup_parameters = options":      {"ignore_startup_parameters"},
 		head + "ignore_startup_parameters =":              {"!ignore_startup_parameters"},
