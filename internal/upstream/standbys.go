@@ -18,6 +18,7 @@ var errNotAsked = errors.New("the primary has not been asked for its position ye
 //
 // It knows of each the latest moment at which the primary's position was one that the standby has
 // replayed. Readers that need a later moment wait, and share the next question to the primary.
+// Comparing positions needs no knowledge of who wrote, so it also covers commits that bypass pgherald.
 type Standbys struct {
 	server    *Server
 	followed  atomic.Bool

@@ -19,4 +19,5 @@
 // A read that trips over a DROP is repeated at once. After any other failure the View keeps
 // what it knew and is Unsure, and the next read goes on from there. Reads run one at a
 // time, so a view never replaces a newer one. A database that nobody queries is not read.
+// Only the first query after such a rest, and a client that has run DDL, wait for a read.
 package catalog

@@ -36,7 +36,9 @@
 //
 // A client's message waits for a backend that suits it. A guard scrubs that and gives
 // it the client's settings, and the message follows in the same write, undecoded
-// but for names. The scanner says what it may do, and command tags confirm it.
+// but for names. If the guard fails, the message is sent to another backend. The scanner
+// says what it may do, and Postgres confirms it: by command tags, by a SHOW after a SET,
+// and by a scan of pg_settings after an error, a rollback or a function.
 //
 // At a ReadyForQuery outside a transaction the session settles: it reads back
 // what is still uncertain, brings its subscriptions in line, gives the backend
@@ -69,6 +71,12 @@
 // process id means this client; what precedes the second precedes
 // ReadyForQuery. A loss closes the client with FATAL or, if it asked for that,
 // becomes a WARNING at its place in the stream.
+//
+// A LISTEN takes one of three ways. Outside a transaction it needs no backend, and
+// subscribes the client at the next barrier. In a transaction it is forwarded, and the
+// client is subscribed before the commit; the backend gets UNLISTEN * before its next
+// client. For a DO block or a function, the client's channels are put on the backend
+// first, and read back afterwards.
 //
 // # Words
 //
