@@ -74,6 +74,8 @@ metadata:
 spec:
   selector: {app: pgherald}
   # A cancel request is a new connection, and must reach the pod that has its client. A day is the most that Kubernetes allows.
+  # It still misses during a drain, after a day without a new connection from that address, and behind a proxy that hides
+  # addresses. If that matters, run a hub and gateways: see "Cancel requests" in docs/gateways.md.
   sessionAffinity: ClientIP
   sessionAffinityConfig:
     clientIP: {timeoutSeconds: 86400}

@@ -138,7 +138,8 @@ func (t *tunnel) copyToClient() (betweenMessages bool) {
 	if _, err := t.conn.Write(wire.Append(greeting, 'Z', "I")); err != nil {
 		return false
 	}
-	// Postgres flushes in the middle of a row and then runs on. Holding that part back leaves room for a FATAL.
+	// Postgres flushes in the middle of a row and then runs on. Holding that part back leaves room for a FATAL,
+	// except within a row that is larger than the buffer.
 	replies := newMessageStream(t.backend.Conn, tunnelBuffer)
 	for replies.read() == nil {
 		t.mu.Lock()

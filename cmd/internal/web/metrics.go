@@ -56,9 +56,9 @@ var (
 	queueUsage  = declare("postgres_notification_queue_usage_ratio", "The share of Postgres's notification queue that is in use; at 1, NOTIFY fails.")
 	clients     = declare("clients", "Client connections.")
 	pinned      = declare("pinned_clients", "Clients whose session state keeps them on one backend.")
-	disconnects = declare("disconnects_total", "Clients that have gone.", "reason")
+	disconnects = declare("disconnects_total", "Clients that have gone, by the reason in the log.", "reason")
 
-	serverConnections = declare("server_connections", "Connections to Postgres that are pooled, or are for a service.", "kind")
+	serverConnections = declare("server_connections", "Connections to Postgres of the kind pooled or service.", "kind")
 	serverLimit       = declare("server_connections_limit", "The bound on them together, from max_server_connections or max_connections.")
 
 	poolClients = declare("pool_clients", "Clients of a pool that are active or waiting.", "database", "user", "state")
@@ -93,8 +93,8 @@ var (
 
 	streams        = declare("event_streams", "Browsers' streams.")
 	streamResumes  = declare("event_stream_resumes_total", "Streams that began with a cursor.")
-	streamResets   = declare("event_stream_resets_total", "How often a stream was told to load its state again.", "reason")
-	streamRefusals = declare("event_stream_refusals_total", "Requests for a stream that were refused.", "status")
+	streamResets   = declare("event_stream_resets_total", "How often a stream was told to load its state again: pruned, rewound or unknown.", "reason")
+	streamRefusals = declare("event_stream_refusals_total", "Requests for a stream that were refused, by HTTP status.", "status")
 
 	jobs              = declare("jobs", "Jobs by state. ready, waiting, blocked and suspended are parts of pending.", "database", "queue", "state")
 	oldestReady       = declare("jobs_oldest_ready_seconds", "How long a ready job has waited for a worker.", "database", "queue")

@@ -8,7 +8,7 @@ import (
 var (
 	serverRole   = declare("server_role", "Always 1. A host of upstream is primary, standby or unknown.", "host", "role")
 	serverLag    = declare("server_lag_seconds", "For how long the primary has had commits that a host lacks, if that is known.", "host")
-	standbyReads = declare("standby_reads_total", "Transactions that were meant for a standby, by where they ran.", "database", "server")
+	standbyReads = declare("standby_reads_total", "Transactions that were meant for a standby, by where they ran: standby or primary.", "database", "server")
 )
 
 func (c *collector) collectHosts(values samples) {
