@@ -6,7 +6,6 @@ import (
 	"os/user"
 	"path/filepath"
 	"strings"
-	"sync"
 	"sync/atomic"
 	"syscall"
 	"testing"
@@ -106,22 +105,15 @@ func startDirectory(t *testing.T, refusing *atomic.Bool) (port int) {
 	if err != nil {
 		t.Fatal(err)
 	}
-	var running sync.WaitGroup
-	running.Go(func() {
-		for conn, err := listener.Accept(); err == nil; conn, err = listener.Accept() {
-			request, result := make([]byte, 4096), "\x00"
-			_, _ = conn.Read(request)
-			if refusing.Load() {
-				result = "\x31" // invalidCredentials
-			}
-			_, _ = conn.Write([]byte("\x30\x0c\x02\x01\x01\x61\x07\x0a\x01" + result + "\x04\x00\x04\x00"))
-			_, _ = conn.Read(request)
-			_ = conn.Close()
+	link.Serve(t, listener, func(conn net.Conn) {
+		request, result := make([]byte, 4096), "\x00"
+		_, _ = conn.Read(request)
+		if refusing.Load() {
+			result = "\x31" // invalidCredentials
 		}
-	})
-	t.Cleanup(func() {
-		_ = listener.Close()
-		running.Wait()
+		_, _ = conn.Write([]byte("\x30\x0c\x02\x01\x01\x61\x07\x0a\x01" + result + "\x04\x00\x04\x00"))
+		_, _ = conn.Read(request)
+		_ = conn.Close()
 	})
 	return listener.Addr().(*net.TCPAddr).Port
 }

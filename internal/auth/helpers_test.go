@@ -12,6 +12,7 @@ import (
 	"github.com/jackc/pgx/v5/pgconn"
 
 	"github.com/pgherald/pgherald/internal/localpg"
+	"github.com/pgherald/pgherald/internal/testkit/link"
 	"github.com/pgherald/pgherald/internal/testkit/pgtest"
 	"github.com/pgherald/pgherald/internal/upstream"
 	"github.com/pgherald/pgherald/wire"
@@ -64,21 +65,8 @@ func openDoor(t *testing.T, config Config, secure *tls.Config) *door {
 	t.Helper()
 	listener := must(net.Listen("tcp", "127.0.0.1:0"))
 	d := &door{Authenticator: must(New(config)), addr: listener.Addr().String()}
-	var running sync.WaitGroup
-	running.Go(func() {
-		for {
-			conn, err := listener.Accept()
-			if err != nil {
-				return
-			}
-			running.Go(func() { d.serve(t.Context(), conn, secure) })
-		}
-	})
-	t.Cleanup(func() {
-		_ = listener.Close()
-		running.Wait()
-		d.Close()
-	})
+	t.Cleanup(d.Close)
+	link.Serve(t, listener, func(conn net.Conn) { d.serve(t.Context(), conn, secure) })
 	return d
 }
 

@@ -7,10 +7,10 @@ import (
 	"os"
 	"path/filepath"
 	"strings"
-	"sync"
 	"testing"
 
 	"github.com/pgherald/pgherald/internal/sockets"
+	"github.com/pgherald/pgherald/internal/testkit/link"
 	"github.com/pgherald/pgherald/internal/testkit/pgtest"
 )
 
@@ -18,22 +18,9 @@ func TestMain(m *testing.M) { pgtest.Main(m) }
 
 // answer greets each connection with name, until the test ends.
 func answer(t *testing.T, listener *sockets.Listener, name string) {
-	var accepting sync.WaitGroup
-	accepting.Go(func() {
-		for {
-			conn, err := listener.Accept()
-			if err != nil {
-				return
-			}
-			_, _ = conn.Write([]byte(name)) // the client checks what it gets
-			_ = conn.Close()
-		}
-	})
-	t.Cleanup(func() {
-		if err := listener.Close(); err != nil {
-			t.Error(err)
-		}
-		accepting.Wait()
+	link.Serve(t, listener, func(conn net.Conn) {
+		_, _ = conn.Write([]byte(name)) // the client checks what it gets
+		_ = conn.Close()
 	})
 }
 
