@@ -139,7 +139,7 @@ func (s *Site) guard(next http.Handler) http.Handler {
 		case password != "" && !equalSecrets(given, password):
 			w.Header().Set("WWW-Authenticate", `Basic realm="pgherald", charset="UTF-8"`)
 			http.Error(w, "give any user name, and http_password", http.StatusUnauthorized)
-		case password == "" && !(s.TrustsLoopback() && isLoopback(r.RemoteAddr) && isLoopback(r.Host)):
+		case password == "" && (!s.TrustsLoopback() || !isLoopback(r.RemoteAddr) || !isLoopback(r.Host)):
 			http.Error(w, "set http_password: without it this is served only on loopback, and only if auth is trust", http.StatusForbidden)
 		default:
 			next.ServeHTTP(w, r)
