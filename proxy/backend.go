@@ -80,6 +80,7 @@ func (p *rolePool) open(ctx context.Context, place *pool.Backend, standby *upstr
 		_ = b.conn.Close()
 		return nil, wire.Errorf("08006", "pgherald cannot open a backend: %v", err)
 	}
+	b.socket.Memory = &d.cluster.buffers
 	b.socket.Start()
 	cause := upstream.ErrMoved
 	if standby != nil {

@@ -13,8 +13,9 @@ import (
 const (
 	// minServerConnections leaves pools a few backends beside the service connections.
 	minServerConnections = 10
-	// ownDescriptors is what the process needs besides its connections and event loops: the log, the ports, files that it reads.
-	ownDescriptors = 16
+	// ownDescriptors is what the process needs besides its connections and event loops: the log, the ports, files that it reads,
+	// and the few connections by which ports may exceed the limit of Descriptors.
+	ownDescriptors = 24
 )
 
 // DefaultBudget is a process's share of the connections that Postgres takes. The rest is for psql, backups and migrations.
@@ -57,7 +58,7 @@ func (s *Server) applyBudget() {
 			c.pools.SetBudget(servers - 1) // one follows the primary
 		}
 	}
-	s.maxAccepted.Store(int64(descriptors))
+	s.descriptors.SetLimit(descriptors)
 }
 
 // relieveShortages frees the catalog readers of databases that have no backend, without waiting for the next tick.
@@ -75,18 +76,5 @@ func (c *cluster) relieveShortages() {
 	}
 }
 
-// awaitDescriptor leaves new connections in the kernel's queue while there is no descriptor for them.
-func (s *Server) awaitDescriptor() {
-	for s.accepting.Err() == nil {
-		s.mu.Lock()
-		accepted := s.accepted
-		s.mu.Unlock()
-		if int64(accepted) < s.maxAccepted.Load() {
-			return
-		}
-		if last := s.descriptorsWarned.Load(); time.Since(time.Unix(last, 0)) > time.Minute && s.descriptorsWarned.CompareAndSwap(last, time.Now().Unix()) {
-			s.log.Warn("new connections wait for a descriptor; raise the limit with ulimit -n or LimitNOFILE", "connections", accepted)
-		}
-		time.Sleep(10 * time.Millisecond)
-	}
-}
+// Descriptors counts clients. The process's other ports must count their connections there too.
+func (s *Server) Descriptors() *sockets.Descriptors { return s.descriptors }

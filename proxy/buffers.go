@@ -2,7 +2,7 @@ package proxy
 
 import "sync/atomic"
 
-// buffers counts the bytes that all clients together hold in the proxy.
+// buffers counts the bytes that the clients of a cluster hold in the proxy.
 //
 // While they are over their limit, memory is scarce, and nobody may add more than a few kilobytes: sockets are read in
 // small pieces, a backend pauses as soon as its client has a backlog, and the rest of a long
@@ -17,11 +17,11 @@ type buffers struct {
 // keptShare is the part of the limit that is allowed for kept in addition.
 const keptShare = 4
 
-func (b *buffers) scarce() bool { return b.used.Load() > b.limit.Load() }
+func (b *buffers) IsScarce() bool { return b.used.Load() > b.limit.Load() }
 
-// account tells the server of what a client holds now.
+// account tells the cluster of what a client holds now.
 func (c *client) account(used, kept int) {
-	b := &c.server.buffers
+	b := &c.cluster.buffers
 	if used != c.buffered {
 		b.used.Add(int64(used - c.buffered))
 		c.buffered = used
@@ -32,9 +32,9 @@ func (c *client) account(used, kept int) {
 	}
 }
 
-func (h *host) MemoryIsScarce() bool { return h.server.buffers.scarce() }
+func (h *host) MemoryIsScarce() bool { return h.cluster.buffers.IsScarce() }
 
 func (h *host) MayKeepStatement() bool {
-	b := &h.server.buffers
+	b := &h.cluster.buffers
 	return b.kept.Load() < b.limit.Load()/keptShare
 }

@@ -59,7 +59,7 @@ type client struct {
 	broken            bool               // a write has failed
 	paused            bool
 	queries, notifies uint64
-	buffered, kept    int    // as the server has been told
+	buffered, kept    int    // as the cluster has been told
 	subscriberName    string // the application_name that the subscriber has been told
 	activity          clientActivity
 	// timer is the login's timeout, and later the one for staying idle beyond idleUntil.
@@ -186,7 +186,7 @@ func (c *client) regulate() {
 	buffered, kept := c.session.Memory()
 	c.account(buffered+c.socket.Buffered(), kept)
 	high, flood := highWater, floodWater
-	if backlog > 0 && c.server.buffers.scarce() {
+	if backlog > 0 && c.cluster.buffers.IsScarce() {
 		high, flood = 0, netloop.ScarceRead
 	}
 	if b != nil {

@@ -35,8 +35,10 @@ type cluster struct {
 	pools    *pool.Set
 	standbys standbyWatch
 	budget   atomic.Int64 // the most connections to Postgres
+	buffers  buffers
 
 	// The server's lock guards these.
+	admitted  int // connections that count against MaxClients
 	seats     seats
 	databases map[string]*database
 }

@@ -43,9 +43,9 @@ type Settings struct {
 	// ProxyNetworks must start each connection with a PROXY header, whose address then counts. No other is believed.
 	ProxyNetworks []netip.Prefix
 
-	// MaxBuffered bounds the bytes of queries and results that all clients together hold.
+	// MaxBuffered bounds the bytes of queries and results that all clients together hold. Each cluster has an equal part.
 	MaxBuffered int
-	// MaxClients bounds client connections.
+	// MaxClients bounds the client connections of each cluster.
 	MaxClients int
 	// MaxChannels bounds the channels of one client.
 	MaxChannels int

@@ -208,7 +208,7 @@ func (f feed) Listen(channels []string) {
 }
 
 func (f feed) Read(dst []byte, limit int) ([]byte, error) {
-	if limit != math.MaxInt && f.client.server.buffers.scarce() { // a handover needs all
+	if limit != math.MaxInt && f.client.cluster.buffers.IsScarce() { // a handover needs all
 		limit = min(limit, netloop.ScarceRead)
 	}
 	before := len(dst)

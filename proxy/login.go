@@ -54,8 +54,7 @@ func tlsVersion(conn net.Conn) uint16 {
 
 func (s *Server) accept(listener net.Listener) {
 	for pause := time.Duration(0); ; {
-		s.awaitDescriptor()
-		conn, err := listener.Accept()
+		conn, err := s.descriptors.Accept(s.accepting, listener)
 		if errors.Is(err, net.ErrClosed) || err != nil && s.accepting.Err() != nil {
 			return
 		}
@@ -70,21 +69,37 @@ func (s *Server) accept(listener net.Listener) {
 		}
 		pause = 0
 		s.connections.Add(1)
-		if s.count(&s.accepted, s.settings.Load().MaxClients+spareConnections) {
+		if s.count(&s.accepted, s.maxClientsOfCluster()*len(s.clusters)+spareConnections) {
 			go s.serve(conn)
 			continue
 		}
 		// A new socket has room for one message, so this does not block.
 		_, _ = conn.Write(wire.AppendError(nil, "FATAL", s.errTooManyClients()))
 		_ = conn.Close()
+		s.descriptors.Release()
 		s.disconnected(tooManyClients, s.errTooManyClients(), &identity{remote: conn.RemoteAddr()})
 		s.connections.Done()
 	}
 }
 
+// maxClientsOfCluster is counted by each cluster for itself, so that clients which wait for one keep none from another.
+func (s *Server) maxClientsOfCluster() int {
+	most := s.settings.Load().MaxClients
+	if len(s.clusters) == 1 {
+		return most // the next client can wait for a descriptor
+	}
+	return min(most, max(1, s.descriptors.Limit()/len(s.clusters)))
+}
+
 func (s *Server) errTooManyClients() error {
 	err := wire.Errorf("53300", "sorry, too many clients already")
 	err.Detail = fmt.Sprintf("pgherald accepts %d clients.", s.settings.Load().MaxClients)
+	if len(s.clusters) > 1 {
+		err.Detail = fmt.Sprintf("pgherald accepts %d clients for each cluster.", s.maxClientsOfCluster())
+	}
+	if s.maxClientsOfCluster() < s.settings.Load().MaxClients {
+		err.Hint = "That is all that its limit on open files allows."
+	}
 	return err
 }
 
@@ -103,12 +118,14 @@ func (s *Server) count(counter *int, limit int) bool {
 func (s *Server) forget(admitted bool, processID uint32, who *identity) {
 	s.mu.Lock()
 	who.leaveSeat()
-	if s.accepted--; admitted {
-		s.admitted--
+	s.accepted--
+	if admitted {
+		who.cluster.admitted--
 	}
 	delete(s.clients, processID)
 	delete(s.tunnels, processID)
 	s.mu.Unlock()
+	s.descriptors.Release()
 	s.connections.Done()
 }
 
@@ -185,7 +202,7 @@ func (l *login) run(ctx context.Context) (reason session.Reason, err error) {
 	}
 	console := l.settings.isConsole(l.alias) && s.options.Console != nil
 	if !console {
-		if l.admitted = s.count(&s.admitted, l.settings.MaxClients); !l.admitted {
+		if l.admitted = s.count(&l.cluster.admitted, s.maxClientsOfCluster()); !l.admitted {
 			return tooManyClients, s.errTooManyClients()
 		}
 	}
@@ -267,6 +284,7 @@ func (l *login) becomeClient(p *rolePool) (err error) {
 		p.Leave()
 		return wire.Errorf("53000", "pgherald cannot take the connection: %v", err)
 	}
+	c.socket.Memory = &l.cluster.buffers
 	l.adopted, c.place.Owner, c.source = true, c, p.Pool
 	if l.reads {
 		c.reader = &reader{}

@@ -25,8 +25,10 @@ func (s *Server) ReportOf(name string) report.Proxy {
 func (s *Server) report(clusters []*cluster) report.Proxy {
 	r := report.Proxy{Draining: s.accepting.Err() != nil, Disconnects: map[string]uint64{}}
 	s.mu.Lock()
-	r.Clients, r.LoggingIn = s.admitted, s.admitted-len(s.clients)-len(s.tunnels)
+	r.LoggingIn = -len(s.clients) - len(s.tunnels)
 	for _, c := range s.clusters {
+		r.LoggingIn += c.admitted
+		r.Clients += c.admitted
 		if !slices.Contains(clusters, c) {
 			r.Clients -= c.seats.taken()
 		}

@@ -13,6 +13,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/pgherald/pgherald/internal/sockets"
 	"github.com/pgherald/pgherald/proxy/internal/netloop"
 	"github.com/pgherald/pgherald/proxy/internal/session"
 	"github.com/pgherald/pgherald/proxy/internal/session/prepared"
@@ -55,7 +56,8 @@ type Server struct {
 	sockets  *netloop.Group
 	clusters []*cluster
 	texts    prepared.Texts
-	buffers  buffers
+
+	descriptors *sockets.Descriptors
 	// parts run for as long as Run does, if Open has made them.
 	parts []func(context.Context) error
 
@@ -68,14 +70,11 @@ type Server struct {
 	drained     chan struct{}
 
 	// steering keeps two changes of the pools' settings from overtaking each other.
-	steering          sync.Mutex
-	maxAccepted       atomic.Int64 // connections from clients, as far as descriptors go
-	descriptorsWarned atomic.Int64 // when, in Unix seconds
-	disabled          sync.Map     // of databases
+	steering sync.Mutex
+	disabled sync.Map // of databases
 
 	mu          sync.Mutex // guards the rest
 	accepted    int        // connections, logged in or not
-	admitted    int        // those that count against MaxClients
 	clients     map[uint32]*client
 	tunnels     map[uint32]*tunnel
 	paused      map[string]bool // by database; "" for all, unless one is false
@@ -91,6 +90,7 @@ func New(options Options, settings Settings) (*Server, error) {
 		options: options, log: cmp.Or(options.Log, slog.Default()), drained: make(chan struct{}),
 		clients: map[uint32]*client{}, tunnels: map[uint32]*tunnel{}, paused: map[string]bool{},
 	}
+	s.descriptors = sockets.NewDescriptors(s.log)
 	s.life, s.end = context.WithCancel(context.Background())
 	s.accepting, s.stopAccepting = context.WithCancel(s.life)
 	for _, parts := range options.Clusters {
@@ -117,7 +117,6 @@ func (s *Server) Run(ctx context.Context, listeners ...net.Listener) (err error)
 	if s.sockets, err = netloop.NewGroup(max(1, runtime.GOMAXPROCS(0)/2)); err != nil {
 		return err
 	}
-	s.sockets.Scarce = s.buffers.scarce
 	defer context.AfterFunc(ctx, s.end)()
 	for _, listener := range listeners {
 		s.connections.Go(func() { s.accept(listener) })
@@ -176,7 +175,9 @@ func (s *Server) Reload(settings Settings) error {
 	s.steering.Lock()
 	defer s.steering.Unlock()
 	s.settings.Store(complete)
-	s.buffers.limit.Store(int64(complete.MaxBuffered))
+	for _, c := range s.clusters {
+		c.buffers.limit.Store(int64(complete.MaxBuffered / len(s.clusters)))
+	}
 	for _, p := range s.poolsOf("") {
 		own := complete.of(p.alias, p.user)
 		p.reading.staleness.Store(int64(complete.Readers[p.alias]))

@@ -2,10 +2,14 @@ package main
 
 import (
 	"fmt"
+	"net"
+	"net/http"
 	"strings"
 	"sync"
 	"testing"
 	"time"
+
+	"github.com/jackc/pgx/v5"
 
 	"github.com/pgherald/pgherald/internal/localpg"
 	"github.com/pgherald/pgherald/internal/testkit/cmdtest"
@@ -76,10 +80,7 @@ func TestMoreDatabasesThanConnections(t *testing.T) {
 
 func TestClientsWaitForDescriptors(t *testing.T) {
 	t.Parallel()
-	cmd := cmdtest.Command(t.Context(), t, "serve", "--upstream", pgtest.Shared(t).DSN("postgres"), "--auth", "trust", "--listen", "127.0.0.1:0")
-	cmd.Path, cmd.Args = "/bin/sh", append([]string{"sh", "-c", `ulimit -n 40 && exec "$@"`, "sh"}, cmd.Args...)
-	p := cmdtest.LaunchCommand(t, cmd)
-	p.AwaitReady()
+	p := cmdtest.ServeWithFiles(t, 40, pgtest.Shared(t).DSN("postgres"))
 	var clients sync.WaitGroup
 	for range 60 {
 		clients.Go(func() {
@@ -90,4 +91,45 @@ func TestClientsWaitForDescriptors(t *testing.T) {
 	}
 	clients.Wait()
 	wantText(t, p.Log(), "new connections wait for a descriptor")
+}
+
+func TestAllPortsTogetherLeaveDescriptorsForPostgres(t *testing.T) {
+	t.Parallel()
+	const files = 90
+	for name, address := range map[string]func(*cmdtest.Process) string{
+		"streams": func(p *cmdtest.Process) string { return p.EventsAddr },
+		"http":    func(p *cmdtest.Process) string { return p.HTTPAddr },
+		"grpc":    func(p *cmdtest.Process) string { return p.GRPCAddr },
+	} {
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			p := cmdtest.ServeWithFiles(t, files, pgtest.Shared(t).DSN("postgres"), "--http-listen", anyLoopbackPort,
+				"--grpc-listen", anyLoopbackPort, "--events-listen", anyLoopbackPort, "--events-jwt-secret", strings.Repeat("s", 32))
+			var clients []*pgx.Conn
+			for range 30 {
+				clients = append(clients, pgtest.Connect(t, p.DSN("postgres")))
+			}
+			var idle []net.Conn
+			for range files {
+				conn, err := net.Dial("tcp", address(p))
+				if err != nil {
+					t.Fatal(err)
+				}
+				idle = append(idle, conn)
+			}
+			p.AwaitLog("new connections wait for a descriptor")
+			for _, client := range clients[:10] {
+				mustExec(t, client, "BEGIN; SELECT now()") // each on a new backend
+			}
+			for _, conn := range idle {
+				_ = conn.Close()
+			}
+			mustExec(t, pgtest.Connect(t, p.DSN("postgres")), "SELECT now()")
+			awaitReadiness(t, p, http.StatusOK, "ok")
+			if strings.Contains(p.Log(), "too many open files") {
+				t.Error("the process ran out of descriptors")
+			}
+			p.Kill() // a drain would wait for the transactions
+		})
+	}
 }

@@ -352,6 +352,29 @@ func TestAClusterThatHangsDelaysNoOther(t *testing.T) {
 	}
 }
 
+func TestClientsThatWaitForOneClusterLeaveRoomForAnother(t *testing.T) {
+	t.Parallel()
+	for limit, files := range map[string]int{"max_clients = 8": 1000, "": 80} {
+		hung := link.New(t, pgtest.Shared(t).Addr())
+		file := configFile(t, limit+"\nclient_login_timeout = 0\n"+secondCluster(upstreamAt(hung.Addr)))
+		hung.Hang()
+		p := cmdtest.ServeWithFiles(t, files, pgtest.Shared(t).DSN("postgres"), "--config", file)
+		ctx, giveUp := context.WithCancel(patiently(t))
+		outcomes := make(chan error, 60)
+		var waiting sync.WaitGroup
+		for range cap(outcomes) {
+			waiting.Go(func() { outcomes <- selectOnce(ctx, p.DSN("other")) })
+		}
+		wantSQLState(t, <-outcomes, "53300")
+		for range 8 {
+			mustExec(t, pgtest.Connect(t, p.DSN("postgres")), "SELECT now()")
+		}
+		giveUp()
+		waiting.Wait()
+		p.Kill() // a drain would wait for those logins
+	}
+}
+
 func TestAReloadMovesADatabaseButAddsNoCluster(t *testing.T) {
 	t.Parallel()
 	first, second := twin{Server: pgtest.Shared(t)}, twin{Server: pgtest.Start(t, localpg.Options{})}

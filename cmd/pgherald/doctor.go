@@ -22,7 +22,7 @@ func (c *doctorCommand) Run(ctx context.Context, log *slog.Logger, invoked *invo
 	}
 	defer s.close()
 	subject := doctor.Subject{
-		AuthMode: c.Auth, PoolSize: c.Pool.Size, MaxClients: c.MaxClients, JobScheduler: c.JobScheduler,
+		AuthMode: c.Auth, PoolSize: c.Pool.Size, MaxClients: c.MaxClients * len(s.clusters), JobScheduler: c.JobScheduler,
 		Remote: slices.ContainsFunc(s.ports.clientAddrs, isRemote),
 	}
 	if subject.ClientTLS, err = c.clientTLS(); err != nil {

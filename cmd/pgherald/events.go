@@ -5,12 +5,10 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
-	"math"
 	"net/url"
 	"strings"
 
 	"github.com/pgherald/pgherald/fanout"
-	"github.com/pgherald/pgherald/internal/sockets"
 	"github.com/pgherald/pgherald/internal/token"
 )
 
@@ -80,9 +78,8 @@ func (s *server) newEvents() error {
 	options := fanout.EventsOptions{
 		Access: func() fanout.EventsAccess { return *s.eventsAccess.Load() }, MaxStreams: c.EventsMaxStreams, Page: devPage{s},
 	}
-	if files, err := sockets.DescriptorLimit(); err == nil {
-		options.MaxSockets = int(min(files, math.MaxInt32) * 2 / 3) // A third is for connections to Postgres.
-	}
+	shared := s.proxy.Descriptors().Limit()
+	options.MaxSockets = shared - shared/10 // Anyone can open those, so some are left to clients.
 	if (c.EventsTLSCertFile == "") != (c.EventsTLSKeyFile == "") {
 		return errors.New("TLS to browsers needs both --events-tls-cert-file and --events-tls-key-file")
 	}

@@ -43,7 +43,7 @@ type serveCommand struct {
 	MaxPreparedStatements  int  `group:"Pools" reload:"" default:"${max_prepared_statements}" min:"1" help:"The most statements kept prepared on one backend."`
 	CacheUnnamedStatements bool `group:"Pools" reload:"" help:"Run unnamed statements that repeat as prepared ones, which permits generic plans."`
 
-	MaxClients          int           `group:"Limits" reload:"" default:"${max_clients}" min:"1" help:"The most client connections."`
+	MaxClients          int           `group:"Limits" reload:"" default:"${max_clients}" min:"1" help:"The most client connections, for each cluster."`
 	MaxTotalBuffer      config.Bytes  `group:"Limits" reload:"" default:"${max_total_buffer}" min:"1MiB" help:"The most queries and results buffered for all clients, beyond which they are slowed."`
 	ClientLoginTimeout  time.Duration `group:"Limits" reload:"" default:"${client_login_timeout}" min:"0" help:"How long a login may take. 0 is no limit."`
 	MaxClientChannels   int           `group:"Limits" reload:"" default:"${max_client_channels}" min:"1" help:"The most channels that one client listens on."`

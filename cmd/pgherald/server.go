@@ -19,6 +19,9 @@ import (
 	"github.com/pgherald/pgherald/proxy"
 )
 
+// operatorsOverdraft lets health checks and gateways in while clients and streams have all the descriptors.
+const operatorsOverdraft = 4
+
 // server joins the parts of serve, gateway and dev.
 type server struct {
 	log     *slog.Logger
@@ -68,9 +71,6 @@ func newServer(invoked *invocation, log *slog.Logger, hubs *fanout.UplinkOptions
 	if err := s.newHub(); err != nil {
 		return nil, err
 	}
-	if err := s.newEvents(); err != nil {
-		return nil, err
-	}
 	if err := s.newRelays(); err != nil {
 		return nil, err
 	}
@@ -84,6 +84,9 @@ func newServer(invoked *invocation, log *slog.Logger, hubs *fanout.UplinkOptions
 		options.Clusters = append(options.Clusters, cluster.forProxy())
 	}
 	if s.proxy, err = proxy.New(options, settings); err != nil {
+		return nil, err
+	}
+	if err := s.newEvents(); err != nil {
 		return nil, err
 	}
 	for _, cluster := range s.clusters {
@@ -125,17 +128,22 @@ func (s *server) run(stop context.Context) error {
 	for _, c := range s.clusters {
 		c.startParts(start)
 	}
+	descriptors := s.proxy.Descriptors()
 	if s.hub != nil {
-		start(func(ctx context.Context) error { return s.hub.Run(ctx, s.ports.grpc) })
+		start(func(ctx context.Context) error {
+			return s.hub.Run(ctx, descriptors.Count(s.ports.grpc, operatorsOverdraft))
+		})
 	}
 	if s.events != nil {
-		start(func(ctx context.Context) error { return s.events.Run(ctx, s.ports.events) })
+		start(func(ctx context.Context) error { return s.events.Run(ctx, descriptors.Count(s.ports.events, 0)) })
 	}
 	start(s.console.Run)
 	s.warnOfFewFiles()
 	if s.ports.http != nil {
 		s.warnOfClosedSites()
-		start(func(ctx context.Context) error { return s.newSites().Run(ctx, s.ports.http) })
+		start(func(ctx context.Context) error {
+			return s.newSites().Run(ctx, descriptors.Count(s.ports.http, operatorsOverdraft))
+		})
 	}
 
 	s.log.Info("ready", append(s.ports.attributes(), "upstream", s.clusters[0].upstream.Primary(), "version", version())...)
@@ -194,8 +202,8 @@ func (s *server) forwardCancel(ctx context.Context, key []byte) {
 }
 
 func (s *server) warnOfFewFiles() {
-	if files, err := sockets.DescriptorLimit(); err == nil && files < uint64(s.fixed.MaxClients) {
+	if files, err := sockets.DescriptorLimit(); err == nil && files < uint64(s.fixed.MaxClients*len(s.clusters)) {
 		s.log.Warn("the limit on open files is below max_clients; raise it with ulimit -n or LimitNOFILE",
-			"files", files, "max_clients", s.fixed.MaxClients)
+			"files", files, "max_clients", s.fixed.MaxClients*len(s.clusters))
 	}
 }

@@ -401,14 +401,9 @@ func TestAStreamOverTLSUsesHTTP2AndItsSettingsReload(t *testing.T) {
 
 func TestStreamsLeaveDescriptorsForPostgres(t *testing.T) {
 	f := newFixture(t)
-	serve := []string{"serve", "--upstream", f.dsn, "--auth", "trust", "--listen", "127.0.0.1:0"}
-	cmd := cmdtest.Command(t.Context(), t, slices.Concat(serve, eventsFlags)...)
-	cmd.Path, cmd.Args = "/bin/sh", append([]string{"sh", "-c", `ulimit -n 300 && exec "$@"`, "sh"}, cmd.Args...)
-	p := cmdtest.LaunchCommand(t, cmd)
-	p.AwaitReady()
-	s := f.site(p)
+	s := f.site(cmdtest.ServeWithFiles(t, 300, f.dsn, eventsFlags...))
 	var last events
-	for range 180 {
+	for range 149 {
 		last = s.open("channel=a")
 		last.ready()
 	}

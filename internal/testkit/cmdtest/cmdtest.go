@@ -11,6 +11,7 @@ import (
 	"os/exec"
 	"regexp"
 	"slices"
+	"strconv"
 	"strings"
 	"sync"
 	"syscall"
@@ -37,12 +38,27 @@ type Process struct {
 // Serve starts `serve` and waits until it is ready. Unless args say otherwise, it trusts every role on a free port.
 func Serve(t testing.TB, upstream string, args ...string) *Process {
 	t.Helper()
+	return Start(t, serveArgs(upstream, args)...)
+}
+
+// ServeWithFiles is Serve under a limit on open files.
+func ServeWithFiles(t testing.TB, files int, upstream string, args ...string) *Process {
+	t.Helper()
+	cmd := Command(context.Background(), t, serveArgs(upstream, args)...)
+	cmd.Path, cmd.Args = "/bin/sh", append([]string{"sh", "-c", `ulimit -n "$0" && exec "$@"`, strconv.Itoa(files)}, cmd.Args...)
+	cmd.Env = append(cmd.Environ(), "GOMAXPROCS=2") // each event loop takes descriptors
+	p := LaunchCommand(t, cmd)
+	p.AwaitReady()
+	return p
+}
+
+func serveArgs(upstream string, args []string) []string {
 	// Of two equal flags the later one counts, except for a list such as --listen.
 	defaults := []string{"serve", "--upstream", upstream, "--auth", "trust"}
 	if !slices.ContainsFunc(args, func(arg string) bool { return strings.HasPrefix(arg, "--listen") }) {
 		defaults = append(defaults, "--listen", "127.0.0.1:0")
 	}
-	return Start(t, append(defaults, args...)...)
+	return append(defaults, args...)
 }
 
 // Start runs serve, gateway or dev, and waits until it is ready.

@@ -34,9 +34,6 @@ type watch interface {
 
 // Group owns the goroutines that watch its sockets.
 type Group struct {
-	// Scarce, if set before the first Adopt, reports whether memory is.
-	Scarce func() bool
-
 	pollers []poller
 	next    atomic.Uint32
 	running sync.WaitGroup

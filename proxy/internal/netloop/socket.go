@@ -41,6 +41,9 @@ type Handler interface {
 // Socket is a connection that never blocks. Its methods are safe from any
 // goroutine, except that Write must not race with itself.
 type Socket struct {
+	// Memory, if set before Start, says when to read in small pieces.
+	Memory interface{ IsScarce() bool }
+
 	group    *Group
 	handler  Handler
 	tls      *tls.Conn
@@ -259,7 +262,7 @@ func (s *Socket) writable() {
 // readable is called by the poller, one call at a time.
 func (s *Socket) readable(buffer []byte) {
 	size := readSize
-	if scarce := s.group.Scarce; scarce != nil && scarce() {
+	if s.Memory != nil && s.Memory.IsScarce() {
 		size = ScarceRead
 	}
 	if s.tls != nil {

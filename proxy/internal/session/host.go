@@ -20,7 +20,7 @@ type Host interface {
 	Exhausted() bool
 	// Contended reports whether the pool wants its backends back.
 	Contended() bool
-	// MemoryIsScarce reports whether all clients together hold more bytes than they may.
+	// MemoryIsScarce reports whether the clients of its cluster hold more bytes than they may.
 	MemoryIsScarce() bool
 	// MayKeepStatement reports whether there is room for the text of a long unnamed statement.
 	MayKeepStatement() bool

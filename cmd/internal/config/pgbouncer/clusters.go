@@ -31,7 +31,8 @@ func (c *conversion) groupDatabases() {
 		d.cluster.databases = append(d.cluster.databases, d)
 	}
 	if len(c.clusters) > 1 {
-		c.note(setting{key: "[clusters]"}, remark{"each server became a cluster of its own. If one is a standby of another, " +
+		c.note(setting{key: "[clusters]"}, remark{"each server became a cluster of its own, which has max_clients to itself. " +
+			"If one is a standby of another, " +
 			`name both in one upstream and give its databases target = "standby": see docs/replicas.md`, true})
 	}
 }

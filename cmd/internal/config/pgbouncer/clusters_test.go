@@ -47,6 +47,7 @@ pool_size = 20
 	for text, want := range map[string]int{
 		"\nupstream = \"host=main port=5432 user=pgherald dbname=shop" + common: 1,
 		"\nauth_query": 1, "docs/replicas.md": 1, "tcp_keepidle: ": 1, "upstream of default_2: pgherald needs a role": 1, "left out": 0,
+		"max_clients to itself": 1,
 	} {
 		if n := strings.Count(got.TOML, text); n != want {
 			t.Errorf("%q stands %d times in\n%s", text, n, got.TOML)
