@@ -155,6 +155,33 @@ func TestASeedOrAConnectionMadeByComputedSQLStaysWithItsClient(t *testing.T) {
 	}
 }
 
+// The language stands for PL/Python and its like, whose global variables only the end of the process clears.
+func TestABackendThatHasRunAnotherLanguageServesNoOtherClient(t *testing.T) {
+	t.Parallel()
+	s := newScene(t, poolOf(1))
+	s.Direct.Run(`CREATE LANGUAGE other HANDLER plpgsql_call_handler INLINE plpgsql_inline_handler;
+		CREATE FUNCTION in_other() RETURNS trigger LANGUAGE other AS 'BEGIN RETURN NEW; END';
+		CREATE TABLE watched(n int); CREATE TRIGGER t BEFORE INSERT ON watched FOR EACH ROW EXECUTE FUNCTION in_other();
+		CREATE FUNCTION run(sql text) RETURNS void LANGUAGE plpgsql AS $$BEGIN EXECUTE sql; END$$`)
+	const backend = "SELECT pg_backend_pid() + 0"
+	for sql, shared := range map[string]bool{
+		"SELECT count(*) FROM watched":                     true,
+		"INSERT INTO watched VALUES (1)":                   false,
+		"DO LANGUAGE other 'BEGIN END'":                    false,
+		"SELECT run('INSERT INTO wat' || 'ched SELECT 1')": false,
+	} {
+		first, second := s.connect(), s.connect()
+		before := first.Value(backend)
+		first.Run(sql)
+		if own := first.Value(backend); own != before {
+			t.Errorf("%s: its client has moved from %s to %s", sql, before, own)
+		}
+		if next := second.Value(backend); (next == before) != shared {
+			t.Errorf("%s: it ran on %s, and the next client has %s", sql, before, next)
+		}
+	}
+}
+
 func TestTenantsWhoseFunctionsNeedNoImprintShareBackends(t *testing.T) {
 	t.Parallel()
 	s := newScene(t, poolOf(4))

@@ -28,6 +28,8 @@ type mirror struct {
 	links    links
 	types    types
 
+	hasInterpreter bool
+
 	// These follow from the objects.
 	privatePlans bool
 	settingNames []string
@@ -58,7 +60,7 @@ func (m *mirror) read(ctx context.Context, connect func(context.Context) (*pgcon
 	view := View{
 		PrivatePlans: m.privatePlans, SettingNames: m.settingNames, extensions: m.builtins.extensions,
 		TypesVersion: m.types.version, DeclaresTypes: len(m.types.declared) > 0, PathMatters: m.types.pathMatters,
-		FoldsForGood: m.foldsForGood, HasCode: len(m.objects.classes[functionClass].byID) > 0,
+		FoldsForGood: m.foldsForGood, HasCode: len(m.objects.classes[functionClass].byID) > 0, HasInterpreter: m.hasInterpreter,
 	}
 	if err == nil || errors.Is(err, errCutShort) {
 		view.Functions = m.library.Functions()
@@ -100,6 +102,9 @@ func (m *mirror) readPastDrops(ctx context.Context) error {
 }
 
 func (m *mirror) readChanges(ctx context.Context) error {
+	if err := m.conn.query(ctx, interpreterSQL, func(r row) { m.hasInterpreter = r.flag(0) }); err != nil {
+		return err
+	}
 	changed, objectsErr := m.objects.read(ctx, &m.conn, &m.library)
 	if changed {
 		m.privatePlans = !allPure(&m.objects, m.builtins.mutable)

@@ -126,6 +126,9 @@ const shapesSQL = `SELECT position::int, s.* FROM unnest($1::name[], $2::name[])
 // shapesAndFunctionsSQL adds the digest of the functions, at position 0.
 var shapesAndFunctionsSQL = shapesSQL + ` UNION ALL SELECT 0, 0, digest FROM ` + classQueries[functionClass].listSQL()
 
+// interpreterSQL tells whether a procedural language other than PL/pgSQL is installed.
+const interpreterSQL = `SELECT EXISTS (SELECT FROM pg_language WHERE lanispl AND lanname<>'plpgsql')`
+
 // foldingSQL tells whether a domain, an index or a partition key calls an IMMUTABLE function that needs no argument, so that the call becomes its result.
 const foldingSQL = `SELECT EXISTS (SELECT FROM pg_proc p JOIN pg_depend d ON d.refclassid=p.tableoid AND d.refobjid=p.oid
 	WHERE p.oid>=16384 AND provolatile='i' AND pronargs=pronargdefaults AND (d.classid='pg_class'::regclass AND d.objsubid=0

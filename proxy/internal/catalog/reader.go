@@ -304,6 +304,10 @@ func (r *Reader) publish(view View, err error, asked uint64) {
 		view.State = Unsure
 	}
 	r.view.Store(&view)
+	if view.HasInterpreter && !old.HasInterpreter {
+		r.options.Log.Info("a language with global variables is installed; under the strict isolation, " +
+			"a backend that has run it or computed SQL is replaced for the next client, which is slow where that is frequent")
+	}
 	refusal, _ := errors.AsType[*pgconn.PgError](err)
 	switch dropped := refusal != nil && refusal.Code == "3D000"; {
 	case err != nil && !r.failing && !dropped:

@@ -47,6 +47,8 @@ type View struct {
 	FoldsForGood bool
 	// HasCode is set if the database has functions of its own, whose plans a backend keeps.
 	HasCode bool
+	// HasInterpreter is set if a language such as PL/Python is installed, whose global variables last as long as a backend.
+	HasInterpreter bool
 	// SettingNames has up to 64 custom settings that functions and policies read, sorted and in lower case.
 	SettingNames []string
 	// extensions has the prefixes of the settings of the libraries that every backend loads.

@@ -22,7 +22,7 @@ type imprint struct {
 	path, compiler, identity uniform
 	pathChanged              bool // in this transaction
 	usedTemp                 bool
-	computed                 bool // SQL that nobody has seen has run, and may have opened a connection
+	computed                 bool // code that nobody has seen has run, and may have opened a connection or set a global variable
 	// revealed is set if its client has read its process id, and may signal that at any time.
 	revealed bool
 }
@@ -71,7 +71,7 @@ func (b *State) Suits(c *Client) bool {
 	switch {
 	case i.revealed && b.client != c.ID, c.NeedsPrimary && b.login.Standby:
 		return false
-	case i.computed && b.client != c.ID && view.HasDblink():
+	case i.computed && b.client != c.ID && (view.HasDblink() || view.HasInterpreter && c.Strict):
 		return false
 	case i.usedTemp && (c.Stay == Session || c.Traits.TempBuffers || c.Effects.Has(sqlscan.SetsTempBuffers)):
 		return false
