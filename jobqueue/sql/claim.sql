@@ -20,10 +20,11 @@ END $$;
 -- then sets aside what _locked names, and goes on with the rest. The caller sees to the jobs that
 -- wait for these. The keys of results are "id/attempt".
 CREATE OR REPLACE FUNCTION pgherald._complete_many(q text, ids bigint[], attempts int[], results jsonb DEFAULT NULL,
-    OUT freed text[], OUT floors bigint[], OUT finished bigint[], OUT tenants text[])
+    OUT freed text[], OUT floors bigint[], OUT strides int[], OUT finished bigint[], OUT tenants text[])
 LANGUAGE plpgsql SET lock_timeout = '500ms' AS $$
 DECLARE
-    t timestamptz := clock_timestamp();
+    t            timestamptz := clock_timestamp();
+    only_attempt int := CASE WHEN attempts[1] = ALL (attempts) THEN attempts[1] END; -- spares a hash table
 BEGIN
     IF results IS NOT NULL THEN
         PERFORM pgherald._check_json('result', value) FROM jsonb_each(results);
@@ -32,16 +33,17 @@ BEGIN
         -- CASE keeps the planner from making a join of this, or using a partial index.
         DELETE FROM pgherald._heads
         WHERE id = ANY (ids) AND CASE WHEN state IN ('running', 'revoked') AND queue = q
-            THEN (id, attempt) IN (SELECT * FROM unnest(ids, attempts)) END
-        RETURNING id, attempt, key, state, started_at, worker, tenant
+            THEN attempt = only_attempt OR (id, attempt) IN (SELECT * FROM unnest(ids, attempts)) END
+        RETURNING id, attempt, key, state, started_at, worker, tenant, stride
     ), recorded AS (
         INSERT INTO pgherald._outcomes
         SELECT id, t, 'completed', attempt, q, started_at, worker, CASE WHEN results IS NOT NULL THEN results->(id || '/' || attempt) END
         FROM gone WHERE state = 'running'
     )
     SELECT array_agg(key) FILTER (WHERE key IS NOT NULL), array_agg(id) FILTER (WHERE key IS NOT NULL),
+           array_agg(stride) FILTER (WHERE key IS NOT NULL),
            array_agg(id) FILTER (WHERE state = 'running'), array_agg(tenant) FILTER (WHERE tenant IS NOT NULL)
-    INTO freed, floors, finished, tenants FROM gone;
+    INTO freed, floors, strides, finished, tenants FROM gone;
 END $$;
 
 -- _start starts up to n ready heads that have no tenant, of priorities before `until`. Needs the queue's lock.
@@ -116,7 +118,8 @@ LANGUAGE plpgsql AS $$
 DECLARE
     t           timestamptz := clock_timestamp();
     freed       text[]; -- the keys of the completed jobs,
-    floors      bigint[]; -- and their ids
+    floors      bigint[]; -- their ids
+    strides     int[]; -- and their strides
     ceiling     bigint;
     finished    bigint[];
     tenants     text[];
@@ -158,7 +161,7 @@ BEGIN
     END IF;
 
     IF done_ids <> '{}' THEN
-        SELECT * INTO freed, floors, finished, tenants FROM pgherald._complete_many(q, done_ids, done_attempts, results);
+        SELECT * INTO freed, floors, strides, finished, tenants FROM pgherald._complete_many(q, done_ids, done_attempts, results);
         IF cardinality(finished) IS DISTINCT FROM cardinality(done_ids) THEN
             RETURN QUERY SELECT d.id, d.attempt, NULL, NULL::jsonb, NULL, 0, 0, t, NULL, NULL::jsonb, 0
             FROM unnest(done_ids, done_attempts) d(id, attempt)
@@ -225,7 +228,7 @@ BEGIN
         -- With room for every ready head too, successors need not queue: that saves a row version each.
         direct := NOT has_tenants AND n >= cardinality(freed)
             AND pgherald._count_ready(q, n - cardinality(freed) + 1) <= n - cardinality(freed);
-        promoted := pgherald._promote(q, freed, NULL, floors, ceiling, CASE WHEN direct THEN t + lease END, t, claimer, capped);
+        promoted := pgherald._promote(q, freed, NULL, floors, strides, ceiling, CASE WHEN direct THEN t + lease END, t, claimer, capped);
         batch := promoted.started;
         readied := readied + promoted.readied;
         has_tenants := has_tenants OR promoted.has_tenants;

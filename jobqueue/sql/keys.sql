@@ -9,6 +9,9 @@
 -- Beside an old transaction a key's finished jobs stay in the backlog's index, so the search for its next job
 -- starts at the one that has just finished. A job with a lower id can appear later, by a late commit or
 -- a retry. Its hint carries its id, and whoever consumes that hint while the key has a head leaves a straggler.
+--
+-- Even with LIMIT 1, Postgres compares every entry of the key on the index page, and for a key with many jobs that is
+-- the dearest part of a claim. So the search first covers a few times the key's last stride, and only then the rest.
 
 CREATE OR REPLACE FUNCTION pgherald._hint(queue text, key text) RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
@@ -26,9 +29,9 @@ BEGIN
 END $$;
 
 -- _promote gives each of these headless keys its lowest job as head. floors has the ids of the jobs that the keys have
--- just finished, if known, and none is trusted above `ceiling`. With a deadline, heads that could start are created
--- running. Needs the queue's lock.
-CREATE OR REPLACE FUNCTION pgherald._promote(q text, keys text[], turns timestamptz[], floors bigint[], ceiling bigint,
+-- just finished, if known, and none is trusted above `ceiling`. strides are those jobs'. With a deadline, heads that could
+-- start are created running. Needs the queue's lock.
+CREATE OR REPLACE FUNCTION pgherald._promote(q text, keys text[], turns timestamptz[], floors bigint[], strides int[], ceiling bigint,
     deadline timestamptz, t timestamptz, claimer text, under_limit boolean,
     OUT started pgherald._batch, OUT readied int, OUT has_tenants boolean) LANGUAGE plpgsql AS $$
 DECLARE
@@ -42,15 +45,21 @@ BEGIN
     END IF;
     WITH lowest AS MATERIALIZED (
         SELECT b.*, k.key, coalesce(k.turn, t) AS turn, deadline IS NOT NULL AND b.run_at <= t AND b.tenant IS NULL AS starts,
-               calm OR (SELECT true FROM pgherald._backlog WHERE ctid = b.tid FOR UPDATE SKIP LOCKED) AS ours
+               calm OR (SELECT true FROM pgherald._backlog WHERE ctid = b.tid FOR UPDATE SKIP LOCKED) AS ours,
+               CASE WHEN b.id - k.last BETWEEN 1 AND 1000000 THEN b.id - k.last END AS stride
         FROM (
             -- The hints are read with this statement's snapshot, so they account for every row that it sees.
-            SELECT key, turn, CASE WHEN floor IS NULL THEN 0 ELSE
-                least(floor, ceiling, (SELECT pgherald._lowest_unnoticed(q, 4 * cardinality(keys) + 100))) END AS floor
-            FROM unnest(keys, turns, floors) k(key, turn, floor) ORDER BY key COLLATE "C" OFFSET 0 -- neighbours share index pages
+            SELECT key, turn, last, last + 4 * stride AS near, CASE WHEN last IS NULL THEN 0 ELSE
+                least(last, ceiling, (SELECT pgherald._lowest_unnoticed(q, 4 * cardinality(keys) + 100))) END AS floor
+            FROM unnest(keys, turns, floors, strides) k(key, turn, last, stride)
+            ORDER BY key COLLATE "C" OFFSET 0 -- neighbours share index pages
         ) k, LATERAL (
-            SELECT ctid AS tid, id, run_at, priority, attempt, attempts_left, tenant, unique_key
-            FROM pgherald._backlog WHERE queue = q AND key = k.key AND id >= k.floor ORDER BY id LIMIT 1) b
+            (SELECT ctid AS tid, id, run_at, priority, attempt, attempts_left, tenant, unique_key FROM pgherald._backlog
+             WHERE k.near IS NOT NULL AND queue = q AND key = k.key AND id >= k.floor AND id < k.near ORDER BY id LIMIT 1)
+            UNION ALL
+            (SELECT ctid, id, run_at, priority, attempt, attempts_left, tenant, unique_key FROM pgherald._backlog
+             WHERE queue = q AND key = k.key AND id >= coalesce(k.near, k.floor) ORDER BY id LIMIT 1)
+            LIMIT 1) b
     ), being_changed AS (
         -- A cancellation may roll back, so the next job must not overtake.
         INSERT INTO pgherald._hints SELECT t, priority, q, key FROM lowest
@@ -62,7 +71,7 @@ BEGIN
         SELECT id, CASE WHEN starts THEN deadline ELSE greatest(run_at, turn) END,
                CASE WHEN starts THEN 'running'::pgherald._state WHEN run_at > t THEN 'delayed' ELSE 'ready' END,
                priority, attempt + starts::int, attempts_left - starts::int, q, key,
-               0, under_limit, CASE WHEN starts THEN t END, CASE WHEN starts THEN claimer END, tenant, unique_key
+               0, under_limit, CASE WHEN starts THEN t END, CASE WHEN starts THEN claimer END, tenant, unique_key, NULL, stride
         FROM lowest WHERE ours
         RETURNING id, attempt, attempts_left, state, due, priority, tenant, unique_key
     )
@@ -180,7 +189,7 @@ BEGIN
         keys := nullif(keys || ARRAY(SELECT pgherald._note_stragglers(q, late_keys, late_ids)), '{}');
     END IF;
     IF keys IS NOT NULL THEN
-        readied := (pgherald._promote(q, keys, turns, NULL, NULL, NULL, clock_timestamp(), NULL, false)).readied;
+        readied := (pgherald._promote(q, keys, turns, NULL, NULL, NULL, NULL, clock_timestamp(), NULL, false)).readied;
     END IF;
     IF first IS NOT NULL THEN
         PERFORM pgherald._rewind(q, first);
