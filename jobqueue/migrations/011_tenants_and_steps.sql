@@ -48,7 +48,7 @@ ALTER TABLE pgherald._removed ADD by_failure boolean;
 ALTER TABLE pgherald._errors DROP CONSTRAINT _errors_pkey, ADD PRIMARY KEY (id, attempt, at);
 
 -- turned_back: it waits for a twin and nothing else. See sql/unique.sql.
--- stride: how far its id is from that of the job before it in its key, if known. See sql/keys.sql.
+-- stride: a running average of the distance between the ids of its key's jobs, if known. See sql/keys.sql.
 ALTER TABLE pgherald._heads ADD tenant text COLLATE "C", ADD unique_key text COLLATE "C", ADD turned_back boolean, ADD stride int;
 ALTER TABLE pgherald._backlog ADD tenant text COLLATE "C", ADD unique_key text COLLATE "C";
 UPDATE pgherald._heads h SET unique_key = o.unique_key FROM pgherald._options o WHERE o.id = h.id AND o.unique_key IS NOT NULL;

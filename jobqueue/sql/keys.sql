@@ -11,7 +11,7 @@
 -- a retry. Its hint carries its id, and whoever consumes that hint while the key has a head leaves a straggler.
 --
 -- Even with LIMIT 1, Postgres compares every entry of the key on the index page, and for a key with many jobs that is
--- the dearest part of a claim. So the search first covers a few times the key's last stride, and only then the rest.
+-- the dearest part of a claim. So the search first covers a few times the key's stride, and only then the rest.
 
 CREATE OR REPLACE FUNCTION pgherald._hint(queue text, key text) RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
@@ -46,13 +46,12 @@ BEGIN
     WITH lowest AS MATERIALIZED (
         SELECT b.*, k.key, coalesce(k.turn, t) AS turn, deadline IS NOT NULL AND b.run_at <= t AND b.tenant IS NULL AS starts,
                calm OR (SELECT true FROM pgherald._backlog WHERE ctid = b.tid FOR UPDATE SKIP LOCKED) AS ours,
-               CASE WHEN b.id - k.last BETWEEN 1 AND 1000000 THEN b.id - k.last END AS stride
+               CASE WHEN b.id - k.last BETWEEN 1 AND 1000000 THEN (b.id - k.last + coalesce(k.stride, b.id - k.last)) / 2 END AS stride
         FROM (
             -- The hints are read with this statement's snapshot, so they account for every row that it sees.
-            SELECT key, turn, last, last + 4 * stride AS near, CASE WHEN last IS NULL THEN 0 ELSE
+            SELECT key, turn, last, stride, last + 4 * stride AS near, CASE WHEN last IS NULL THEN 0 ELSE
                 least(last, ceiling, (SELECT pgherald._lowest_unnoticed(q, 4 * cardinality(keys) + 100))) END AS floor
-            FROM unnest(keys, turns, floors, strides) k(key, turn, last, stride)
-            ORDER BY key COLLATE "C" OFFSET 0 -- neighbours share index pages
+            FROM unnest(keys, turns, floors, strides) k(key, turn, last, stride) OFFSET 0
         ) k, LATERAL (
             (SELECT ctid AS tid, id, run_at, priority, attempt, attempts_left, tenant, unique_key FROM pgherald._backlog
              WHERE k.near IS NOT NULL AND queue = q AND key = k.key AND id >= k.floor AND id < k.near ORDER BY id LIMIT 1)
@@ -63,7 +62,7 @@ BEGIN
     ), being_changed AS (
         -- A cancellation may roll back, so the next job must not overtake.
         INSERT INTO pgherald._hints SELECT t, priority, q, key FROM lowest
-        WHERE ours IS NULL AND (unique_key IS NULL OR run_at > t OR pgherald._pass_over(id, attempt))
+        WHERE NOT calm AND ours IS NULL AND (unique_key IS NULL OR run_at > t OR pgherald._pass_over(id, attempt))
     ), moved AS (
         DELETE FROM pgherald._backlog WHERE ctid = ANY (ARRAY(SELECT tid FROM lowest WHERE ours))
     ), head AS (
@@ -73,14 +72,12 @@ BEGIN
                priority, attempt + starts::int, attempts_left - starts::int, q, key,
                0, under_limit, CASE WHEN starts THEN t END, CASE WHEN starts THEN claimer END, tenant, unique_key, NULL, stride
         FROM lowest WHERE ours
-        RETURNING id, attempt, attempts_left, state, due, priority, tenant, unique_key
     )
-    SELECT array_agg(id) FILTER (WHERE state = 'running'), array_agg(attempt) FILTER (WHERE state = 'running'),
-           array_agg(attempts_left) FILTER (WHERE state = 'running'),
-           array_agg(id) FILTER (WHERE unique_key IS NOT NULL AND state = 'running'),
-           count(*) FILTER (WHERE state = 'ready'), min(due) FILTER (WHERE state = 'delayed'),
-           array_agg((tenant, priority, due)::pgherald._tenant_news) FILTER (WHERE tenant IS NOT NULL AND state = 'ready')
-    INTO started.ids, started.attempts, started.attempts_left, started.unique_ids, readied, soonest, news FROM head;
+    SELECT array_agg(id) FILTER (WHERE starts), array_agg(attempt + 1) FILTER (WHERE starts),
+           array_agg(attempts_left - 1) FILTER (WHERE starts), array_agg(id) FILTER (WHERE starts AND unique_key IS NOT NULL),
+           count(*) FILTER (WHERE NOT starts AND run_at <= t), min(greatest(run_at, turn)) FILTER (WHERE run_at > t),
+           array_agg((tenant, priority, greatest(run_at, turn))::pgherald._tenant_news) FILTER (WHERE tenant IS NOT NULL AND run_at <= t)
+    INTO started.ids, started.attempts, started.attempts_left, started.unique_ids, readied, soonest, news FROM lowest WHERE ours;
     IF soonest IS NOT NULL THEN
         PERFORM pgherald._announce(q, soonest, t);
     END IF;
