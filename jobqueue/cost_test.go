@@ -3,6 +3,7 @@ package jobqueue
 // Costs are counted in index entries read, which does not depend on the machine.
 
 import (
+	"fmt"
 	"math/rand/v2"
 	"slices"
 	"testing"
@@ -95,20 +96,37 @@ func TestTheCostOfKeysDoesNotFollowAnOldTransaction(t *testing.T) {
 // The search for a key's next job starts at the last one, which must not hide a job that has committed late.
 func TestALateCommitKeepsItsPlaceInItsKey(t *testing.T) {
 	f := newFixture(t)
+	const exchange = "SELECT id = $2 FROM pgherald._exchange('q', ARRAY[$1::bigint], '{1}', 9, '1h', false)"
 	for _, noticedBy := range []string{"SELECT 'nobody'", "SELECT pgherald._tick()"} {
 		tx := f.begin("")
 		late, err := Enqueue(t.Context(), tx, Spec{Queue: "q", Kind: "k", Key: "a"})
 		f.OK(err)
-		running := f.add(Spec{Key: "a"})
-		f.claims(running)
+		first, running := f.add(Spec{Key: "a"}), f.add(Spec{Key: "a"}) // so that the key has a stride
+		f.claims(first)
+		f.Expect("true", exchange, first, running)
 		f.OK(tx.Commit(t.Context()))
 		last := f.add(Spec{Key: "a"})
 		f.Exec(noticedBy)
 		for _, next := range []int64{late, last} {
-			f.Expect("true", "SELECT id = $2 FROM pgherald._exchange('q', ARRAY[$1::bigint], '{1}', 9, '1h', false)", running, next)
+			f.Expect("true", exchange, running, next)
 			running = next
 		}
 		f.complete(last)
+	}
+}
+
+// The search has two parts. These distances put the next job in the first, just before its end, at its end and far beyond.
+func TestAKeyKeepsItsOrderHoweverFarApartItsIDsAre(t *testing.T) {
+	f := newFixture(t)
+	var ids []int64
+	for _, distance := range []int64{1, 2, 2, 7, 16, 1, 1_000_000, 1 << 62, 1, 1} {
+		f.Exec("SELECT setval('pgherald._job_ids', nextval('pgherald._job_ids') + $1 - 1, false)", distance)
+		ids = append(ids, f.add(Spec{Key: "a"}))
+	}
+	f.claims(ids[0])
+	const exchange = "SELECT array_agg(id)::text FROM pgherald._exchange('q', ARRAY[$1::bigint], '{1}', 9, '1h', false)"
+	for i, next := range ids[1:] {
+		f.Expect(fmt.Sprintf("{%d}", next), exchange, ids[i])
 	}
 }
 

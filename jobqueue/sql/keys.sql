@@ -55,7 +55,7 @@ BEGIN
         ) k, LATERAL (
             (SELECT ctid AS tid, id, run_at, priority, attempt, attempts_left, tenant, unique_key FROM pgherald._backlog
              WHERE k.near IS NOT NULL AND queue = q AND key = k.key AND id >= k.floor AND id < k.near ORDER BY id LIMIT 1)
-            UNION ALL
+            UNION ALL -- runs in order, since a statement that writes has no parallel plan
             (SELECT ctid, id, run_at, priority, attempt, attempts_left, tenant, unique_key FROM pgherald._backlog
              WHERE queue = q AND key = k.key AND id >= coalesce(k.near, k.floor) ORDER BY id LIMIT 1)
             LIMIT 1) b
