@@ -208,7 +208,7 @@ var (
 )
 
 // growStack gives a new goroutine the stack that decoding a job's arguments needs. Growing it now, with few frames to move,
-// spares two copies of a deep stack, and so about a quarter of the worker's processor time for the no-op jobs of bench/jobs.
+// spares two copies of a deep stack, and so about a third of the worker's processor time for the no-op jobs of bench/jobs.
 //
 //go:noinline
 func growStack() {
@@ -227,11 +227,6 @@ func (w *Worker) handle(ctx context.Context, a *attempt, finished chan<- *attemp
 		}
 		finished <- a
 	}()
-	if w.config.Timeout > 0 {
-		var cancel context.CancelFunc
-		ctx, cancel = context.WithTimeoutCause(ctx, w.config.Timeout, errTimeout)
-		defer cancel()
-	}
 	handler := w.handlers[a.kind]
 	if handler == nil {
 		a.fail(verdictFail, fmt.Sprintf("the worker has no handler for the kind %q", a.kind))

@@ -4,6 +4,7 @@ import (
 	"context"
 	"fmt"
 	"slices"
+	"sync"
 	"time"
 
 	"github.com/jackc/pgx/v5"
@@ -299,16 +300,28 @@ func (r *runner) readClaims(rows pgx.Rows, lost map[claim]bool) (claimed []*atte
 }
 
 func (r *runner) start(handlers context.Context, claimed []*attempt, sent time.Time) {
+	if len(claimed) == 0 {
+		return
+	}
 	now := time.Now()
+	stopTimer := func() {}
+	if r.config.Timeout > 0 { // a timer for each job would take a fifth of the worker's processor time in bench/jobs
+		handlers, stopTimer = context.WithDeadlineCause(handlers, now.Add(r.config.Timeout), errTimeout)
+	}
 	contexts := make([]context.Context, len(claimed))
 	for i, a := range claimed {
 		contexts[i], a.cancel = context.WithCancelCause(handlers)
 		a.started, a.renewed = now, sent
 	}
 	r.leases.add(claimed)
+	var batch sync.WaitGroup
 	for i, a := range claimed {
-		go r.handle(contexts[i], a, r.finished)
+		batch.Go(func() { r.handle(contexts[i], a, r.finished) })
 	}
+	go func() {
+		batch.Wait()
+		stopTimer()
+	}()
 }
 
 // settle forgets the results that were stored, and logs the unhappy ones.
