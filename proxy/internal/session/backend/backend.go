@@ -139,7 +139,7 @@ func (b *State) HandTo(c *Client) Handover {
 	}
 	if b.settings != c.Settings {
 		h.SettingsDiffer = true
-		b.guard.apply(b.settings, c.Settings)
+		b.guard.apply(b.settings, c.Settings, c.Strict)
 		b.settings = c.Settings
 	}
 	h.Steps = b.guard.end()

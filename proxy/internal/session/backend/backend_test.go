@@ -89,7 +89,8 @@ func TestWhatIsScrubbed(t *testing.T) {
 			s.next = s.first
 			s.next.Cleared = Locks
 		}, block("SELECT pg_catalog.pg_advisory_unlock_all()")},
-		"its own DISCARD ALL": {false, 0, func(s *scene) { s.next.ID, s.next.Cleared = s.first.ID, Everything|Plans }, discardAll},
+		"its own DISCARD ALL":      {false, 0, func(s *scene) { s.next.ID, s.next.Cleared = s.first.ID, Everything|Plans }, discardAll},
+		"settings without a scrub": {false, 0, func(s *scene) { s.next.Settings = setOf("work_mem", "1MB") }, block(`SET "work_mem" TO E'1MB'`)},
 		"settings follow the scrub": {true, 0, func(s *scene) {
 			s.next.Settings = setOf("work_mem", "1MB")
 			s.HasSettings(s.next.Settings)

@@ -65,12 +65,18 @@ func (g *guard) prepared(n int) {
 }
 
 // apply adds the statements that give the backend a client's settings.
-func (g *guard) apply(from, to settings.Set) {
+// Unless a scrub is likely to follow, BEGIN and COMMIT are prepared for the next time.
+func (g *guard) apply(from, to settings.Set, scrubLikely bool) {
 	if change := [2]settings.Set{from, to}; change != g.change {
 		g.change, g.statements = change, settings.Difference(from, to)
 	}
 	statements := g.statements
-	if len(statements) > 0 && !g.inBlock {
+	switch {
+	case len(statements) == 0 || g.inBlock:
+	case !scrubLikely && len(g.steps) == 0:
+		g.inBlock = true
+		g.prepared(begin)
+	default:
 		g.inBlock = true
 		g.control(begin, slices.ContainsFunc(statements, takesSnapshot))
 	}

@@ -1,6 +1,7 @@
 package client
 
 import (
+	"slices"
 	"strings"
 
 	"github.com/pgherald/pgherald/proxy/internal/catalog"
@@ -26,6 +27,11 @@ const answerable = sqlscan.Unpins | sqlscan.SetsDialect | sqlscan.SetsPath
 
 func isAnswerable(kind sqlscan.Kind) bool {
 	return kind >= sqlscan.Set && kind <= sqlscan.DiscardAll || kind == sqlscan.CloseAll || kind == sqlscan.Discard || kind == sqlscan.UnlockAll
+}
+
+// needsBackend is set for a call that has a result of its own, and for SET ROLE, which rests on memberships.
+func needsBackend(statement sqlscan.Statement) bool {
+	return statement.Kind >= sqlscan.Lock && statement.Kind != sqlscan.UnlockAll || statement.Kind == sqlscan.Set && statement.Name == settings.Role
 }
 
 // knownKey returns the key under which a statement's outcome is remembered, or nothing if it may have another next time.
@@ -61,7 +67,7 @@ func (c *Client) knows(statement sqlscan.Statement, w *Watch) (outcome string, k
 	case sqlscan.Listen, sqlscan.Unlisten, sqlscan.UnlistenAll:
 		return "", true
 	case sqlscan.Set:
-		known = statement.Name != settings.Role // which rests on memberships
+		known = true
 	case sqlscan.Reset, sqlscan.SetDefault:
 		known = c.Settings.CanReset(statement.Name) && mayClear
 	case sqlscan.DiscardAll:
@@ -79,6 +85,9 @@ func (c *Client) knows(statement sqlscan.Statement, w *Watch) (outcome string, k
 // CanAnswer returns the watch that Answer takes, if the proxy can answer a query by itself.
 func (c *Client) CanAnswer(found *sqlscan.Result, text []byte) *Watch {
 	if found.Count != len(found.Statements) || found.Effects&^answerable != 0 || found.Incomplete {
+		return nil
+	}
+	if slices.ContainsFunc(found.Statements, needsBackend) {
 		return nil
 	}
 	w := &Watch{found: found, text: string(text), answered: make([]string, 0, found.Count), transparent: found.Count}

@@ -90,14 +90,24 @@ func (c *Client) Dialect() Set {
 	}
 	c.dialectOf = c.current
 	unreported := c.current.only(func(name, _ string) bool { return slices.Contains(unreportedDialect, name) })
-	if from := [2]Set{c.told, unreported}; from != c.dialectFrom {
-		c.dialectFrom = from
+	before := c.dialectFrom
+	c.dialectFrom = [2]Set{c.told, unreported}
+	if unreported != before[1] || changesDialect(before[0], c.told) {
 		c.dialect = c.told.only(func(name, _ string) bool { return slices.Contains(reportedDialect, name) })
 		for name, value := range unreported.All() {
 			c.dialect = c.dialect.With(name, value)
 		}
 	}
 	return c.dialect
+}
+
+func changesDialect(from, to Set) bool {
+	for name := range to.Changes(from) {
+		if slices.Contains(reportedDialect, name) {
+			return true
+		}
+	}
+	return false
 }
 
 var (

@@ -33,6 +33,18 @@ func intern(joined string) Set {
 	return Set(unique.Make(joined))
 }
 
+func internBytes(joined []byte) Set {
+	if len(joined) == 0 {
+		return Set{}
+	}
+	return Set(unique.Make(string(joined))) // the compiler spares this conversion its copy
+}
+
+func appendPair(joined []byte, name, value string) []byte {
+	joined = append(append(joined, name...), end...)
+	return append(append(joined, value...), end...)
+}
+
 // Key returns text that only equal sets share.
 func (s Set) Key() string {
 	if s == (Set{}) {
@@ -91,24 +103,35 @@ func (s Set) Len() int { return strings.Count(s.Key(), end) / 2 }
 func (s Set) Values() map[string]string { return maps.Collect(s.All()) }
 
 // With returns the set in which name has that value.
-func (s Set) With(name, value string) Set { return s.replace(name, name+end+value+end) }
+func (s Set) With(name, value string) Set {
+	before, after := s.around(name)
+	var buffer [1024]byte // a set that exists already then costs no allocation
+	joined := append(buffer[:0], before...)
+	return internBytes(append(appendPair(joined, name, value), after...))
+}
 
 // Without returns the set in which name has no value.
-func (s Set) Without(name string) Set { return s.replace(name, "") }
+func (s Set) Without(name string) Set {
+	before, after := s.around(name)
+	if len(before)+len(after) == len(s.Key()) {
+		return s
+	}
+	return intern(before + after)
+}
 
-func (s Set) replace(name, pair string) Set {
+// around returns the pairs that sort before name, and those after it.
+func (s Set) around(name string) (before, after string) {
 	joined := s.Key()
-	for rest := joined; rest != ""; {
-		other, _, after := cutPair(rest)
-		if other >= name {
+	for rest := joined; rest != ""; rest = after {
+		var other string
+		if other, _, after = cutPair(rest); other >= name {
 			if other != name {
 				after = rest
 			}
-			return intern(joined[:len(joined)-len(rest)] + pair + after)
+			return joined[:len(joined)-len(rest)], after
 		}
-		rest = after
 	}
-	return intern(joined + pair)
+	return joined, ""
 }
 
 // only returns the set of the pairs that are chosen.
@@ -117,10 +140,13 @@ func (s Set) only(chosen func(name, value string) bool) Set {
 	joined := buffer[:0]
 	for name, value := range s.All() {
 		if chosen(name, value) {
-			joined = append(append(append(append(joined, name...), 0), value...), 0)
+			joined = appendPair(joined, name, value)
 		}
 	}
-	return intern(string(joined))
+	if len(joined) == len(s.Key()) {
+		return s
+	}
+	return internBytes(joined)
 }
 
 // Changes yields the pairs of s that from lacks, or has with another value.

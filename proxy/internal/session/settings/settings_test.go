@@ -73,6 +73,33 @@ func (b backend) state() string {
 }
 
 // One backend runs random statements that a Client follows. Another is given the difference, and must end up the same.
+func TestASetThatExistsCostsNoAllocation(t *testing.T) {
+	from := Set{}.With("application_name", "a name that is longer than a small buffer").With(searchPath, "one")
+	want := from.With(searchPath, "two")
+	allocations := testing.AllocsPerRun(10, func() {
+		if from.With(searchPath, "two") != want {
+			t.Error("equal sets differ")
+		}
+	})
+	if allocations > 0 {
+		t.Errorf("%v allocations", allocations)
+	}
+}
+
+func TestTheDialectFollowsOnlyItsOwnParameters(t *testing.T) {
+	var c Client
+	parameters := Set{}.With("TimeZone", "UTC").With(searchPath, "one")
+	for _, step := range []struct{ name, value, zone string }{
+		{searchPath, "two", "UTC"}, {"TimeZone", "Asia/Tokyo", "Asia/Tokyo"}, {searchPath, "one", "Asia/Tokyo"}, {"TimeZone", "UTC", "UTC"},
+	} {
+		parameters = parameters.With(step.name, step.value)
+		c.Report(parameters)
+		if got := c.Dialect(); got != (Set{}).With("TimeZone", step.zone) {
+			t.Errorf("after %s = %s it is %v", step.name, step.value, got.Values())
+		}
+	}
+}
+
 func TestAClientFollowsPostgres(t *testing.T) {
 	values := map[string][]string{
 		"work_mem": {"'5120kB'", "'6MB'"}, "timezone": {"'asia/tokyo'", "'Europe/Oslo'"}, "app.tenant": {"7", "'é'"}, "statement_timeout": {"60000", "'2min'"},
