@@ -53,6 +53,23 @@ func (a *attention) warn(kind, message, hint string) *concern {
 
 func (c *concern) at(database, queue string) { c.Database, c.Queue = database, queue }
 
+// mostUrgent returns up to n concerns, the errors first. The first of each kind has a place, so that many of one kind hide no other.
+func (a attention) mostUrgent(n int) attention {
+	slices.SortStableFunc(a, func(a, b concern) int { return cmp.Compare(a.Severity, b.Severity) })
+	unlisted := map[string]bool{}
+	for _, c := range a {
+		unlisted[c.Kind] = true
+	}
+	urgent := attention{}
+	for _, c := range a {
+		if unlisted[c.Kind] || len(urgent)+len(unlisted) < n {
+			urgent = append(urgent, c)
+			delete(unlisted, c.Kind)
+		}
+	}
+	return urgent
+}
+
 func counted[N int | int64 | uint64](n N, one, many string) string {
 	if n == 1 {
 		return "1 " + one
@@ -105,7 +122,7 @@ func (a *attention) checkQueue(q scheduler.QueueStats, where string) {
 			"Resume it when they may run.")
 	} else if q.OldestReady >= oldReadyJob {
 		a.warn("slow_queue", fmt.Sprintf("A job in the queue %s has been ready for %v", where, q.OldestReady.Round(time.Second)),
-			"Start more workers for it, or raise its limits.")
+			"Start more workers for it, or raise its limits or those of its tenants.")
 	}
 }
 

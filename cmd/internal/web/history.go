@@ -30,7 +30,7 @@ type sample struct {
 	Streams        int       `json:"streams"`
 	QueuedBytes    int       `json:"queued_bytes"`
 	MaxLagBytes    int       `json:"max_lag_bytes"`
-	RelayLag       float64   `json:"relay_lag_seconds"`
+	RelayLag       *float64  `json:"relay_lag_seconds"` // nil while it is unknown
 	jobCounts
 
 	// Counters, which never fall.
@@ -127,6 +127,19 @@ func (h *history) setJobs(databases []scheduler.Stats, err error) {
 	}
 }
 
+// longestRelayLag is in seconds, and nil if that of any relay is unknown.
+func longestRelayLag(m *monitor.Monitor) *float64 {
+	var longest float64
+	for _, relay := range m.Relays {
+		lag := knownLag(relay.Stats(), m.Postgres().Err == nil)
+		if lag == nil {
+			return nil
+		}
+		longest = max(longest, lag.Seconds())
+	}
+	return &longest
+}
+
 // measure does no I/O.
 func (h *history) measure(m *monitor.Monitor) sample {
 	h.measuring.Lock()
@@ -157,9 +170,7 @@ func (h *history) measure(m *monitor.Monitor) sample {
 	for _, d := range router.Databases {
 		now.Listeners += d.Subscribers
 	}
-	for _, relay := range m.Relays {
-		now.RelayLag = max(now.RelayLag, relay.Stats().Lag.Seconds())
-	}
+	now.RelayLag = longestRelayLag(m)
 	h.mu.Lock()
 	defer h.mu.Unlock()
 	if m.Postgres().Err != nil {

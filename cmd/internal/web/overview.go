@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"net/http"
 	"slices"
+	"time"
 
 	"github.com/pgherald/pgherald/cmd/internal/monitor"
 	"github.com/pgherald/pgherald/internal/report"
@@ -16,17 +17,18 @@ import (
 const maxRows = 20
 
 type overview struct {
-	Version     string         `json:"version"`
-	Upstream    string         `json:"upstream"`
-	Attention   attention      `json:"attention"`
-	Now         sample         `json:"now"`
-	History     []sample       `json:"history"`
-	NotifyQueue *float64       `json:"notify_queue_usage"` // nil while Postgres is away
-	Pools       []pool         `json:"pools"`
-	PoolCount   int            `json:"pool_count"`
-	Relays      []outbox.Stats `json:"relays"`
-	Streams     *streamCounts  `json:"streams"`  // nil without events_listen
-	Standbys    *standbys      `json:"standbys"` // nil unless some database reads from them
+	Version        string        `json:"version"`
+	Upstream       string        `json:"upstream"`
+	Attention      attention     `json:"attention"`
+	AttentionCount int           `json:"attention_count"`
+	Now            sample        `json:"now"`
+	History        []sample      `json:"history"`
+	NotifyQueue    *float64      `json:"notify_queue_usage"` // nil while Postgres is away
+	Pools          []pool        `json:"pools"`
+	PoolCount      int           `json:"pool_count"`
+	Relays         []relay       `json:"relays"`
+	Streams        *streamCounts `json:"streams"`  // nil without events_listen
+	Standbys       *standbys     `json:"standbys"` // nil unless some database reads from them
 }
 
 type pool struct {
@@ -39,6 +41,19 @@ type pool struct {
 	Waiting        int    `json:"waiting"`
 	ActiveBackends int    `json:"active_backends"`
 	IdleBackends   int    `json:"idle_backends"`
+}
+
+type relay struct {
+	outbox.Stats
+	Lag *time.Duration `json:"lag_ns"` // nil while it is unknown
+}
+
+// knownLag is nil for a relay that holds no event and cannot read: any number of rows may be waiting for it.
+func knownLag(r outbox.Stats, postgresUp bool) *time.Duration {
+	if r.Lag == 0 && (r.Error != "" || !postgresUp) {
+		return nil
+	}
+	return &r.Lag
 }
 
 type streamCounts struct {
@@ -74,7 +89,7 @@ func (s *Site) clusterChoices() (choices []clusterChoice) {
 
 func (s *Site) overview(r *http.Request) (any, error) {
 	m := s.Monitor
-	o := &overview{Version: m.Version, Upstream: m.Upstream.Primary(), Attention: attention{}, Pools: []pool{}, Relays: []outbox.Stats{}}
+	o := &overview{Version: m.Version, Upstream: m.Upstream.Primary(), Attention: attention{}, Pools: []pool{}, Relays: []relay{}}
 	o.Attention.checkOutages(m)
 	postgres := m.Postgres()
 	if postgres.Err == nil { // otherwise asking it would only delay the news
@@ -87,17 +102,17 @@ func (s *Site) overview(r *http.Request) (any, error) {
 	o.Attention.checkLosses(m.Router.RecentLosses())
 	o.Attention.checkLag(m.Router.Stats(), m.Router.Lagging())
 	o.Attention.checkClients(m.Clients())
-	for _, relay := range m.Relays {
-		stats := relay.Stats()
-		o.Relays = append(o.Relays, stats)
+	for _, running := range m.Relays {
+		stats := running.Stats()
+		o.Relays = append(o.Relays, relay{stats, knownLag(stats, postgres.Err == nil)})
 		o.Attention.checkRelay(stats)
 	}
 	if m.Events != nil {
 		stats := m.Events.Stats()
 		o.Streams = &streamCounts{stats.Streams, stats.Resumes, stats.Resets, stats.Refusals}
 	}
-	slices.SortStableFunc(o.Attention, func(a, b concern) int { return cmp.Compare(a.Severity, b.Severity) })
-	o.Attention = o.Attention[:min(len(o.Attention), maxRows)]
+	o.AttentionCount = len(o.Attention)
+	o.Attention = o.Attention.mostUrgent(maxRows)
 	return o, nil
 }
 

@@ -16,7 +16,8 @@ func (s *Site) queues(r *http.Request) (any, error) {
 		SELECT json_build_object('queues', coalesce(json_agg(q ORDER BY queue), '[]')) FROM (
 			SELECT queue, paused, pending, ready, waiting, blocked, suspended, in_progress, failed, completed, cancelled,
 			       extract(epoch FROM oldest_ready)::float8 AS oldest_ready_seconds, max_running, rate,
-			       CASE WHEN rate IS NOT NULL THEN extract(epoch FROM per)::float8 END AS per_seconds, `+limitsSeenSQL+` AS seen
+			       CASE WHEN rate IS NOT NULL THEN extract(epoch FROM per)::float8 END AS per_seconds, `+limitsSeenSQL+` AS seen,
+			       queue IN (SELECT queue FROM pgherald.tenant_limits) AS limits_tenants
 			FROM pgherald.queue_stats() LEFT JOIN pgherald.limits USING (queue)) q`)
 }
 

@@ -1,6 +1,7 @@
 package web
 
 import (
+	"encoding/json"
 	"net/http"
 	"net/http/httptest"
 	"os"
@@ -123,5 +124,40 @@ func TestWhatNeedsAttention(t *testing.T) {
 		"idle_in_transaction pinned_clients relay set_aside"
 	if quiet, busy := kinds(0), strings.Join(kinds(1), " "); quiet != nil || busy != want {
 		t.Errorf("below the limits: %v; at them: %s", quiet, busy)
+	}
+}
+
+func TestManyConcernsOfOneKindHideNoOther(t *testing.T) {
+	var all attention
+	for i := range 2 * maxRows {
+		all.checkQueue(scheduler.QueueStats{Failed: 1}, "q"+strconv.Itoa(i))
+	}
+	all.checkClients([]report.Client{{IdleInTransaction: true, InState: longIdle}})
+	all.checkPool(report.Pool{ClientsWaiting: 1, MaxWait: longWait}, true)
+	var kinds []string
+	for _, c := range all.mostUrgent(maxRows) {
+		kinds = append(kinds, c.Kind)
+	}
+	want := strings.Repeat("failed_jobs ", maxRows-2) + "waiting_clients idle_in_transaction"
+	if got := strings.Join(kinds, " "); got != want {
+		t.Fatalf("got %s", got)
+	}
+}
+
+func TestTheLagOfARelayThatCannotReadIsUnknown(t *testing.T) {
+	for _, c := range []struct {
+		stats      outbox.Stats
+		postgresUp bool
+		want       string
+	}{
+		{outbox.Stats{}, true, "0"},
+		{outbox.Stats{}, false, "null"},
+		{outbox.Stats{Error: "the slot is gone"}, true, "null"},
+		{outbox.Stats{Error: "the broker is away", Lag: 7}, true, "7"},
+	} {
+		encoded, err := json.Marshal(relay{c.stats, knownLag(c.stats, c.postgresUp)})
+		if err != nil || !strings.HasSuffix(string(encoded), `"lag_ns":`+c.want+"}") {
+			t.Errorf("%+v: got %s, %v", c, encoded, err)
+		}
 	}
 }

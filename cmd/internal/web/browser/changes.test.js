@@ -142,6 +142,29 @@ test("a job whose state forbids a retry is skipped, and alone gets 409", async (
   await confirm("Retry all…", "Retry 31 jobs", "Retried 30 jobs. Left 1");
 });
 
+test("leaving a view dismisses its dialog, and one that is still counting does not open", async () => {
+  await enqueue("left", 2);
+  await open("queues/DB");
+  await link("left").click();
+  await rows(2);
+  await button("Delete all…").click();
+  await sees("dialog", "Delete 2 jobs?");
+  await page.goBack();
+  await page.locator("dialog").waitFor({ state: "detached" });
+
+  await link("left").click();
+  await rows(2);
+  const counted = page.waitForEvent("requestfinished", (request) => request.url().includes("/jobs/plan"));
+  await page.route("**/jobs/plan?*", (route) => page.goBack().then(() => route.continue()), { times: 1 });
+  await button("Delete all…").click();
+  await counted;
+  await page.waitForResponse(/\/queues$/);
+  await button("Limits of left").click();
+  await sees("dialog", "Limits of left");
+  await button("Back").click();
+  assert.equal(await census("left"), "pending 2");
+});
+
 test("a double click pauses a queue and no more", async () => {
   await enqueue("twice", 1);
   await open("queues/DB");
@@ -201,4 +224,16 @@ test("a job that waits for a failed one leads to it, however many others it wait
   await sees("h1", `#${indirect}`);
   await link(`go to job ${failed}`).click();
   await confirm("Retry…", "Retry 1 job", `Retried job ${failed}`);
+});
+
+// This comes last, since the page keeps the clock.
+test("the outcome of a change to many jobs stays until it is closed", async () => {
+  await enqueue("stays", 2);
+  await page.clock.install();
+  await open("jobs/DB?queue=stays");
+  await page.reload();
+  await rows(2);
+  await confirm("Cancel all…", "Cancel 2 jobs", "Cancelled 2 jobs.");
+  await page.clock.fastForward(9000);
+  assert.match(await page.locator("#toast").innerText(), /Cancelled 2 jobs/);
 });

@@ -124,6 +124,7 @@ test("tenants, steps, an awaited signal and streams show", async () => {
     SELECT pgherald.enqueue('shop', 'order', tenant => CASE WHEN i < 5 THEN 'acme' ELSE 'zenith' END) FROM generate_series(1, 6) i`);
   await sql("SELECT 1 FROM pgherald.claim('shop', 6, '1 hour')");
   await open("queues/DB");
+  await row("shop").getByRole("link", { name: "by tenant" }).waitFor();
   await link("Tenants of shop").click();
   await sees(row("acme"), "1 at once", "its limit on running jobs");
   await fitsBothWidths("tenants");
@@ -139,7 +140,7 @@ test("tenants, steps, an awaited signal and streams show", async () => {
   await open("queues/DB");
   await link("1 suspended").click();
   await link(`#${id}`).click();
-  await sees(section("Waits for"), "The signal approved:7", "in 3 days");
+  await sees(section("Waits for"), "The signal approved:7", "the job goes on in 3 days");
   await sees(section("Steps"), "charge", '"receipt": 77');
   await fitsBothWidths("steps");
 
@@ -149,6 +150,21 @@ test("tenants, steps, an awaited signal and streams show", async () => {
   await sees(row("Browser stream"), "127.0.0.1");
   await fitsBothWidths("streams");
   await stream.body.cancel();
+});
+
+test("a job that sleeps says so, and offers no retry, after which it would sleep again", async () => {
+  await sql("SELECT pgherald.enqueue('naps', 'k')");
+  const id = await sql("SELECT id FROM pgherald.claim('naps', 1, '1 hour')");
+  await sql(`SELECT pgherald.sleep(${id}, 1, 'cool-off', '3 days')`);
+  await open(`jobs/DB/${id}`);
+  await sees(section("Waits for"), "The end of its sleep cool-off, in 3 days");
+  assert.equal(await button("Retry…").count(), 0);
+});
+
+test("a schedule shows its tenant", async () => {
+  await sql("SELECT pgherald.schedule('invoices', '@yearly', 'billing', 'k', tenant => 'acme')");
+  await open("schedules/DB");
+  await sees(row("invoices"), "for acme");
 });
 
 test("a job is found by its id, and Back returns to the same place", async () => {

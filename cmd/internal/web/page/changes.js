@@ -136,9 +136,12 @@ async function carryOut(database, action, jobs) {
 export async function changeAll(database, filter, action) {
   /** @type {(name: string) => Promise<Plan>} */
   const planOf = (name) => get(inDatabase(database, "jobs", "plan"), { ...filter, action: name });
+  const view = location.hash;
   const plan = await planOf(action.name);
   const scheduled = action.name === "retry" ? await planOf("start") : null;
+  if (location.hash !== view) return;
   if (plan.seen.length === 0 && !scheduled?.seen.length) return `None of these jobs can be ${action.done.toLowerCase()}.`;
   const jobs = await confirmPlan(scopeOf(database, filter), action, plan, scheduled);
-  return jobs ? carryOut(database, action, jobs) : undefined;
+  // Nobody watches a long change to its end, and nothing else on the page says what it skipped.
+  if (jobs) toast(await carryOut(database, action, jobs), true);
 }

@@ -4,9 +4,11 @@ import { byId, h, patch } from "./dom.js";
 
 /** @typedef {{name: string, up: boolean, shown: boolean}} Cluster */
 
+/** The path of the server's own routes, which no cluster has a copy of. */
+export const root = location.pathname.replace(/(clusters\/[^/]+\/)?$/, "");
+
 /** @type {(clusters: Cluster[]) => void} */
 export function drawClusters(clusters) {
-  const root = location.pathname.replace(/(clusters\/[^/]+\/)?$/, "");
   byId("clusters").hidden = clusters.length === 0;
   patch(
     byId("clusters"),

@@ -24,6 +24,9 @@ let shown;
 /** @type {() => boolean} */
 export const isAdmin = () => status.admin;
 
+/** @type {() => string|undefined} on a server that has several */
+export const clusterName = () => status.clusters?.find(({ shown }) => shown)?.name;
+
 /** @type {() => boolean} */
 export const postgresIsAway = () => status.outages.some(({ kind }) => kind === "postgres");
 

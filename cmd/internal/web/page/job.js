@@ -45,12 +45,20 @@ const extent = (shown, total, noun) =>
 /** @type {(database: string, job: Relative) => Child[]} */
 const relative = (database, { id, kind, status }) => [link(address(["jobs", database, id]), `#${id} ${kind}`), badge(status)];
 
+/** @type {(job: WholeJob) => string|undefined} the name of the sleep that a pending job is in */
+function sleepOf({ steps }) {
+  const sleep = steps.findLast(({ name, value }) => name.startsWith("sleep:") && Date.parse(JSON.parse(value ?? "{}").until) > Date.now());
+  return sleep?.name.slice("sleep:".length);
+}
+
 /** @type {(database: string, job: WholeJob, queue: import("./queues.js").Queue|undefined) => HTMLElement} */
 function waits(database, job, queue) {
   const causes = job.waits_for.map((blocker) => [...relative(database, blocker), ` ${reasons[blocker.reason]}.`]);
   const timeLeft = Date.parse(job.run_at) - Date.now();
-  if (job.awaited_signal !== null)
-    causes.push(["The signal ", code(job.awaited_signal), ...(timeLeft < forever ? [". It gives up ", when(job.run_at)] : []), "."]);
+  const timeout = timeLeft < forever ? [". Without it, the job goes on ", when(job.run_at)] : [];
+  const sleep = sleepOf(job);
+  if (job.awaited_signal !== null) causes.push(["The signal ", code(job.awaited_signal), ...timeout, "."]);
+  else if (timeLeft > 0 && sleep !== undefined) causes.push(["The end of its sleep ", code(sleep), ", ", when(job.run_at), "."]);
   else if (timeLeft > 0) causes.push(["Its time, ", when(job.run_at), "."]);
   if (queue?.paused) causes.push(["Its queue, which is ", link(address(["queues", database]), "paused"), "."]);
   if (causes.length === 0) {
@@ -82,8 +90,9 @@ function steps({ steps, steps_total }) {
 
 /** @type {(database: string, job: WholeJob) => HTMLElement[]} */
 function tools(database, job) {
-  // All that a retry does to a pending job is to end its wait for a time.
-  const waitsForTime = Date.parse(job.run_at) > Date.now() && job.awaited_signal === null && job.failed_blocker === null;
+  // All that a retry does to a pending job is to end its wait for a time. A job that sleeps would only go to sleep again.
+  const waitsForMore = job.awaited_signal !== null || job.failed_blocker !== null || sleepOf(job) !== undefined;
+  const waitsForTime = Date.parse(job.run_at) > Date.now() && !waitsForMore;
   const offered = actions.filter(
     ({ name, statuses }) => statuses.includes(job.status) && (name !== "retry" || job.status !== "pending" || waitsForTime),
   );
@@ -118,7 +127,10 @@ function attempts({ errors, status, attempt, started_at, finished_at }) {
   if (status === "in_progress" || status === "completed") {
     items.unshift(h("li", {}, h("strong", {}, `Attempt ${attempt}`), " ", when(finished_at ?? started_at), badge(status)));
   }
-  return section("Attempts", items.length > 0 ? h("ol", { class: "attempts" }, items) : h("p", { class: "faint" }, "None has ended."));
+  return section(
+    "Attempts",
+    items.length > 0 ? h("ol", { class: "attempts" }, items) : h("p", { class: "faint" }, "None has failed or completed."),
+  );
 }
 
 /** @type {(database: string, job: WholeJob) => HTMLElement} */

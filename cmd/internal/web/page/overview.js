@@ -1,6 +1,7 @@
 import { get } from "./api.js";
 import { listenersLink } from "./channels.js";
 import { chart } from "./chart.js";
+import { root } from "./clusters.js";
 import { h } from "./dom.js";
 import { bytes, count, duration, orUnknown } from "./format.js";
 import { badge, heading, link, table } from "./parts.js";
@@ -10,17 +11,17 @@ import { standbyTables } from "./standbys.js";
 /**
  * @typedef {"clients"|"waiting"|"pinned"|"listeners"|"active_backends"|"idle_backends"|"queued_bytes"|"max_lag_bytes"|
  *   "relay_lag_seconds"|"ready"|"in_progress"|"failed"|"transactions"|"received"|"delivered"|"losses"|"streams"} Figure
- * @typedef {"ready"|"in_progress"|"failed"} JobFigure null while it is unknown
- * @typedef {Record<Exclude<Figure, JobFigure>, number> & Record<JobFigure, number|null> & {time: string}} Sample
+ * @typedef {"ready"|"in_progress"|"failed"|"relay_lag_seconds"} PostgresFigure null while it is unknown
+ * @typedef {Record<Exclude<Figure, PostgresFigure>, number> & Record<PostgresFigure, number|null> & {time: string}} Sample
  * @typedef {{kind: string, severity: string, message: string, hint: string, database?: string, queue?: string,
  *   channel?: string, host?: string}} Concern
  * @typedef {{open: number, resumes: number, resets: Record<string, number>, refusals: Record<string, number>}} Streams
  * @typedef {{database: string, user: string, mode: string, paused: boolean, size: number, clients: number, waiting: number,
  *   active_backends: number, idle_backends: number}} Pool
  * @typedef {{name: string, database: string, table: string, destination: string, state: string, relayed: number,
- *   set_aside: number, lag_ns: number}} Relay
- * @typedef {{version: string, upstream: string, attention: Concern[], now: Sample, history: Sample[], notify_queue_usage: number|null,
- *   pools: Pool[], pool_count: number, relays: Relay[], streams: Streams|null,
+ *   set_aside: number, lag_ns: number|null}} Relay
+ * @typedef {{version: string, upstream: string, attention: Concern[], attention_count: number, now: Sample, history: Sample[],
+ *   notify_queue_usage: number|null, pools: Pool[], pool_count: number, relays: Relay[], streams: Streams|null,
  *   standbys: import("./standbys.js").Standbys|null}} Overview
  */
 
@@ -41,8 +42,8 @@ const remedies = {
   set_aside: ({ database }) => link(address(["set-aside", database]), "Show rows"),
 };
 
-/** @type {(concerns: Concern[]) => HTMLElement} */
-function attention(concerns) {
+/** @type {(overview: Overview) => HTMLElement} */
+function attention({ attention: concerns, attention_count }) {
   const items = concerns.map((concern) =>
     h(
       "li",
@@ -55,6 +56,7 @@ function attention(concerns) {
     "ul",
     { class: "card attention", "aria-label": "Needs attention" },
     items.length > 0 ? items : h("li", { class: "fine" }, "Nothing needs attention."),
+    attention_count > concerns.length && h("li", {}, `And ${count(attention_count - concerns.length)} more of these kinds.`),
   );
 }
 
@@ -142,7 +144,7 @@ function lists({ pools, pool_count, relays }) {
         ["State", (relay) => badge(relay.state)],
         ["Relayed", (relay) => count(relay.relayed), "number"],
         ["Set aside", (relay) => link(address(["set-aside", relay.database], { relay: relay.name }), count(relay.set_aside)), "number"],
-        ["Lag", (relay) => duration(relay.lag_ns / 1e9), "number"],
+        ["Lag", (relay) => orUnknown(relay.lag_ns, (lag) => duration(lag / 1e9)), "number"],
       ]),
   ];
 }
@@ -169,8 +171,12 @@ export async function overviewView() {
   /** @type {Overview} */
   const overview = await get("overview");
   return () => [
-    heading("Overview", h("span", { class: "faint" }, `${overview.version}, in front of ${overview.upstream}`), link("metrics", "Metrics")),
-    attention(overview.attention),
+    heading(
+      "Overview",
+      h("span", { class: "faint" }, `${overview.version}, in front of ${overview.upstream}`),
+      link(`${root}metrics`, "Metrics"),
+    ),
+    attention(overview),
     figures(overview),
     charts(overview),
     ...lists(overview),

@@ -131,6 +131,7 @@ let place;
 
 /** @type {() => Promise<void>} */
 function navigate() {
+  document.querySelector("dialog")?.close(); // its question was about the view that is left
   const route = currentRoute();
   const next = address([route.view, route.database, route.id], { before: route.query.before });
   returnTo = enterHistoryEntry(returnTo ?? scrollY);

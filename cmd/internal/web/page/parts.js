@@ -1,6 +1,7 @@
 import { asFailure } from "./api.js";
 import { byId, h, patch } from "./dom.js";
 import { absolute, count, counted, relative, statusName } from "./format.js";
+import { clusterName } from "./health.js";
 import { address, refilter, refresh } from "./route.js";
 
 /** @typedef {import("./dom.js").Child} Child */
@@ -121,7 +122,10 @@ export function ask(title, confirm, ...content) {
   // The focus starts in the first field, or else on the harmless button.
   const yes = h("button", { class: "primary", value: "yes", onclick: (event) => !isRepeatedClick(event) }, confirm);
   const buttons = [button("Back", () => dialog.close()), yes];
-  const form = h("form", { method: "dialog" }, h("h2", { id: "question" }, title), content, h("div", { class: "tools" }, buttons));
+  // The dialog covers the header, and two clusters may have databases, queues and ids alike.
+  const cluster = clusterName() && h("p", { class: "faint" }, `On the cluster ${clusterName()}`);
+  const question = h("h2", { id: "question" }, title);
+  const form = h("form", { method: "dialog" }, question, cluster, content, h("div", { class: "tools" }, buttons));
   document.body.appendChild(dialog).append(form);
   dialog.showModal();
   return new Promise((resolve) => {

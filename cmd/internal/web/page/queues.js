@@ -10,7 +10,7 @@ import { address } from "./route.js";
  * @typedef {"blocked"|"suspended"} Hold a part of pending
  * @typedef {{max_running: number|null, rate: number|null, per_seconds: number|null}} Limits
  * @typedef {Record<Status|Hold, number> & Limits & {queue: string, paused: boolean, ready: number, oldest_ready_seconds: number,
- *   seen: string}} Queue
+ *   limits_tenants: boolean, seen: string}} Queue
  */
 
 /** @type {Status[]} */
@@ -72,6 +72,11 @@ export async function queuesView({ database }) {
     (queue) => (queue[status] === 0 ? "0" : [jobs(queue, status, count(queue[status])), ...(status === "pending" ? held(queue) : [])]),
     "number",
   ]);
+  /** @type {(queue: Queue) => import("./dom.js").Child[]} */
+  const limits = (queue) => [
+    limitsOf(queue) || null,
+    queue.limits_tenants && h("div", {}, isAdmin() ? link(address(["queues", database, queue.queue]), "by tenant") : "by tenant"),
+  ];
   return () => [
     heading("Queues", !isAdmin() && h("span", { class: "faint" }, "To pause or limit a queue, set http_admin.")),
     queues.length === 0
@@ -81,7 +86,7 @@ export async function queuesView({ database }) {
           ["Ready", ({ ready }) => count(ready), "number"],
           ...counts,
           ["Oldest ready", (queue) => queue.ready > 0 && duration(queue.oldest_ready_seconds), "number"],
-          ["Limits", limitsOf],
+          ["Limits", limits],
           [isAdmin() ? "Actions" : "", (queue) => isAdmin() && tools(database, queue), "actions"],
         ]),
   ];

@@ -6,7 +6,7 @@ import { address } from "./route.js";
 
 /**
  * @typedef {{name: string, cron: string, time_zone: string, queue: string, kind: string, args: unknown, next_at: string,
- *   error: string|null}} Schedule
+ *   tenant: string|null, error: string|null}} Schedule
  * @typedef {{id: number, relay: string, set_aside_at: string, event_id: string|null, reason: string, data: string, truncated: boolean}} Aside
  */
 
@@ -22,7 +22,7 @@ export async function schedulesView({ database }) {
           ["Name", ({ name }) => name, "title"],
           ["Cron", ({ cron, time_zone }) => [code(cron), h("div", { class: "faint" }, time_zone)]],
           ["Next", ({ next_at }) => (Date.parse(next_at) ? [when(next_at), h("div", { class: "faint" }, absolute(next_at))] : "never")],
-          ["Queue", ({ queue }) => queue],
+          ["Queue", ({ queue, tenant }) => [queue, tenant && h("div", { class: "faint" }, `for ${tenant}`)]],
           ["Kind", ({ queue, kind }) => link(address(["jobs", database], { queue, kind }), kind)],
           [
             "Arguments",
