@@ -20,7 +20,9 @@ import (
 
 const (
 	silenceTimeout = 10 * time.Second
-	// statementAllowance is added to it for each LISTEN or UNLISTEN of the round under way.
+	// silenceStep is the unit in which silence is counted, so that a process that was frozen does not take that time for it.
+	silenceStep = silenceTimeout / 4
+	// statementAllowance is added to the timeout for each LISTEN or UNLISTEN of the round under way.
 	statementAllowance = 4 * time.Millisecond
 	// readBufferSize is also the limit on a message. Notifications are under 33 kB at any block size.
 	readBufferSize = 64 << 10
@@ -83,11 +85,7 @@ func (p *postgresLink) Send(listen, unlisten []string) error {
 	message := wire.Append(nil, 'S')
 	if count := len(listen) + len(unlisten); count > 0 {
 		message = wire.Append(nil, 'Q', statements("UNLISTEN", unlisten), statements("LISTEN", listen), "\x00")
-		allowance := time.Duration(count) * statementAllowance
-		p.allowance.Store(int64(allowance))
-		if err := p.socket.SetReadDeadline(time.Now().Add(silenceTimeout + allowance)); err != nil {
-			return err
-		}
+		p.allowance.Store(int64(time.Duration(count) * statementAllowance))
 	}
 	if sql := p.marker.query(len(listen) > 0); sql != "" {
 		message = wire.Append(message, 'Q', sql, "\x00")
@@ -195,17 +193,19 @@ func (p *postgresLink) next(sink Sink) ([]byte, error) {
 }
 
 func (p *postgresLink) peek(size int, sink Sink) ([]byte, error) {
-	if p.in.Buffered() < size {
-		sink.Flush()
-		if err := p.socket.SetReadDeadline(time.Now().Add(p.patience())); err != nil {
+	if p.in.Buffered() >= size {
+		return p.in.Peek(size)
+	}
+	sink.Flush()
+	for silent := time.Duration(0); silent < p.patience(); silent += silenceStep {
+		if err := p.socket.SetReadDeadline(time.Now().Add(silenceStep)); err != nil {
 			return nil, err
 		}
+		if data, err := p.in.Peek(size); !errors.Is(err, os.ErrDeadlineExceeded) {
+			return data, err
+		}
 	}
-	data, err := p.in.Peek(size)
-	switch {
-	case !errors.Is(err, os.ErrDeadlineExceeded):
-		return data, err
-	case p.markerDue:
+	if p.markerDue {
 		return nil, errors.New("the connection answers, but notifications do not arrive: something in between drops them, as a pooler in transaction mode does")
 	}
 	return nil, fmt.Errorf("no answer from Postgres for %v", p.patience())

@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"io"
 	"net"
+	"os"
 	"testing"
 	"time"
 
@@ -23,6 +24,27 @@ type sinkFunc func(frame []byte)
 
 func (f sinkFunc) Notification(frame []byte) { f(frame) }
 func (f sinkFunc) Flush()                    {}
+
+// thawed is a socket as a process finds it that was frozen: past its deadline, with the reply waiting.
+type thawed struct {
+	reply   io.Reader
+	expired bool
+}
+
+func (s *thawed) Read(data []byte) (int, error) {
+	if !s.expired {
+		s.expired = true
+		return 0, os.ErrDeadlineExceeded
+	}
+	return s.reply.Read(data)
+}
+
+func TestTheTimeForWhichTheProcessWasFrozenIsNoSilence(t *testing.T) {
+	socket := scriptedSocket{script: &thawed{reply: bytes.NewReader(wire.Append(nil, 'Z', "I"))}}
+	if refusal, err := newPostgresLink(socket, "18.0").Receive(sinkFunc(nil)); refusal != nil || err != nil {
+		t.Errorf("got %v, %v", refusal, err)
+	}
+}
 
 func FuzzReceive(f *testing.F) {
 	frame := notification.Append(nil, notification.Fields{Sender: 7, Channel: []byte("a"), Payload: []byte("hi")})
