@@ -80,11 +80,10 @@ BEGIN
         WHERE id <> job AND (SELECT status = 'failed' FROM pgherald._outcomes WHERE id = near.id) LIMIT 1);
 END $$;
 
--- _count_cancelled_with returns how many other jobs are cancelled if these are cancelled or deleted.
--- It mirrors _cancel_waiting.
-CREATE OR REPLACE FUNCTION pgherald._count_cancelled_with(ids bigint[]) RETURNS bigint LANGUAGE plpgsql STABLE AS $$
+-- _cancelled_with returns the other jobs that are cancelled if these are cancelled or deleted. It mirrors _cancel_waiting.
+CREATE OR REPLACE FUNCTION pgherald._cancelled_with(ids bigint[]) RETURNS SETOF bigint LANGUAGE plpgsql STABLE AS $$
 BEGIN
-    RETURN (
+    RETURN QUERY
         WITH RECURSIVE lost(id, by_failure) AS (
             SELECT id, pgherald._status(id) IN ('failed', 'abandoned') FROM unnest(ids) given(id)
             WHERE CASE WHEN (SELECT true FROM pgherald._waits WHERE predecessor = given.id LIMIT 1)
@@ -93,7 +92,12 @@ BEGIN
             SELECT w.id, l.by_failure FROM lost l, LATERAL (
                 SELECT id FROM pgherald._waits
                 WHERE predecessor = l.id AND must_succeed AND (l.by_failure AND if_failed = 'run') IS NOT TRUE OFFSET 0) w)
-        SELECT count(*) FROM (SELECT id FROM lost EXCEPT SELECT unnest(ids)) others);
+        SELECT id FROM lost EXCEPT SELECT unnest(ids);
+END $$;
+
+CREATE OR REPLACE FUNCTION pgherald._count_cancelled_with(ids bigint[]) RETURNS bigint LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN (SELECT count(*) FROM pgherald._cancelled_with(ids));
 END $$;
 
 CREATE OR REPLACE FUNCTION pgherald._count_waiters(job bigint) RETURNS bigint LANGUAGE plpgsql STABLE AS $$
@@ -103,7 +107,7 @@ END $$;
 
 -- _job_relations has what the console shows of the jobs before and after one.
 CREATE OR REPLACE FUNCTION pgherald._job_relations(job bigint)
-RETURNS TABLE (waits_for_total bigint, failed_blocker bigint, waiters bigint[], waiters_total bigint, cancels bigint)
+RETURNS TABLE (waits_for_total bigint, failed_blocker bigint, waiters bigint[], waiters_total bigint, cancels bigint, newest_cancelled bigint)
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
     RETURN QUERY SELECT
@@ -115,18 +119,22 @@ BEGIN
         pgherald._failed_blocker(job),
         ARRAY(SELECT id FROM pgherald._waits WHERE predecessor = job AND must_succeed ORDER BY id LIMIT 100),
         pgherald._count_waiters(job),
-        pgherald._count_cancelled_with(ARRAY[job]);
+        count(*), coalesce(max(cancelled), 0)
+    FROM pgherald._cancelled_with(ARRAY[job]) cancelled;
 END $$;
 
 -- _sight_jobs returns the jobs that match a filter of find_jobs and have one of the statuses, as _change_job wants them.
 -- The status 'scheduled' picks the pending jobs that wait for a time. n bounds each status to its newest, unless it is NULL.
+-- lost has the predecessors that forbid a retry, unless they are retried first.
 CREATE OR REPLACE FUNCTION pgherald._sight_jobs(statuses text[], of_queue text, of_status text, of_kind text, of_key text, before bigint,
-    of_tenant text, n int) RETURNS TABLE (id bigint, status text, attempt int, waiters bigint) LANGUAGE plpgsql STABLE AS $$
+    of_tenant text, n int) RETURNS TABLE (id bigint, status text, attempt int, waiters bigint, newest bigint, lost bigint[])
+LANGUAGE plpgsql STABLE AS $$
 #variable_conflict use_column
 DECLARE
     wanted text;
     stored text;
     ids    bigint[];
+    latest bigint := (SELECT max(id) FROM pgherald._jobs);
 BEGIN
     PERFORM pgherald.find_jobs(status => of_status, n => 0); -- rejects an unknown status
     FOREACH wanted IN ARRAY statuses LOOP
@@ -139,19 +147,24 @@ BEGIN
                 SELECT id FROM pgherald._heads WHERE state = 'delayed' AND due > now()
                 UNION ALL SELECT id FROM pgherald._backlog WHERE run_at > now()));
             ids := ARRAY(SELECT job FROM unnest(ids) job WHERE (
-                SELECT run_at > now() AND awaited_signal IS NULL AND NOT blocked FROM pgherald.jobs WHERE id = job AND status = 'pending'));
+                SELECT run_at > now() AND awaited_signal IS NULL AND NOT blocked FROM pgherald.jobs WHERE id = job AND status = 'pending')
+                AND NOT pgherald._sleeps(job));
         END IF;
         RETURN QUERY SELECT job, wanted,
             CASE WHEN stored IN ('pending', 'in_progress') THEN 0 ELSE (SELECT attempt FROM pgherald._outcomes WHERE id = job) END,
-            (SELECT count(*) FROM pgherald._waits WHERE predecessor = job AND must_succeed)
-        FROM unnest(ids) job;
+            waiting, CASE WHEN waiting > 0 THEN latest ELSE 0 END,
+            CASE WHEN stored IN ('failed', 'cancelled') THEN ARRAY(
+                SELECT p FROM (SELECT after, if_failed FROM pgherald._options WHERE id = job OFFSET 0) options, unnest(after) p
+                WHERE pgherald._verdict(pgherald._status(p), if_failed) = 'lost') END
+        FROM unnest(ids) job, LATERAL (SELECT count(*) FROM pgherald._waits WHERE predecessor = job AND must_succeed) w(waiting);
     END LOOP;
 END $$;
 
 -- _change_job retries, cancels or deletes a job. It returns NULL, and does nothing, unless the job is as somebody saw it: in that status,
--- ended by that attempt if it has ended, and with no more jobs that wait for it. A NULL is not compared.
-CREATE OR REPLACE FUNCTION pgherald._change_job(action text, wanted bigint, seen_status text, seen_attempt int, seen_waiters bigint)
-RETURNS boolean LANGUAGE plpgsql AS $$
+-- ended by that attempt if it has ended, with no more jobs that wait for it, and with none newer than seen_newest that would
+-- be cancelled with it. A NULL is not compared.
+CREATE OR REPLACE FUNCTION pgherald._change_job(action text, wanted bigint, seen_status text, seen_attempt int, seen_waiters bigint,
+    seen_newest bigint) RETURNS boolean LANGUAGE plpgsql AS $$
 DECLARE
     job pgherald._jobs := pgherald._job_to_change(wanted);
 BEGIN
@@ -165,6 +178,10 @@ BEGIN
         PERFORM WHERE CASE WHEN seen_status IS NULL THEN true ELSE pgherald._lock_pending(job) END;
     END IF;
     IF NOT FOUND OR action <> 'retry' AND pgherald._count_waiters(wanted) > seen_waiters THEN
+        RETURN NULL;
+    END IF;
+    IF action <> 'retry' AND seen_waiters > 0
+        AND EXISTS (SELECT FROM pgherald._cancelled_with(ARRAY[wanted]) cancelled WHERE cancelled > seen_newest) THEN
         RETURN NULL;
     END IF;
     CASE action

@@ -75,6 +75,13 @@ BEGIN
     RETURN 'suspended';
 END $$;
 
+-- _sleeps returns whether a job that started now would only go back to sleep.
+CREATE OR REPLACE FUNCTION pgherald._sleeps(job bigint) RETURNS boolean LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN EXISTS (SELECT FROM pgherald._steps
+        WHERE id = job AND CASE WHEN starts_with(name, 'sleep:') THEN (value->>'until')::timestamptz > now() END);
+END $$;
+
 CREATE OR REPLACE FUNCTION pgherald.signal(name text, payload jsonb DEFAULT NULL) RETURNS boolean LANGUAGE plpgsql AS $$
 BEGIN
     PERFORM pgherald._check_text('name', name, 1024), pgherald._check_json('payload', payload);

@@ -135,8 +135,8 @@ func (b *bulkChange) run(ctx context.Context, jobs []sighting) (done int, err er
 }
 
 func (b *bulkChange) apply(ctx context.Context, jobs []sighting) (changed int, err error) {
-	err = b.conn.QueryRow(ctx, `SELECT count(*) FROM json_to_recordset($2) seen(id bigint, status text, attempt int, waiters bigint)
-		WHERE pgherald._change_job($1, id, status, attempt, waiters)`, b.name, jobs).Scan(&changed)
+	err = b.conn.QueryRow(ctx, `SELECT count(*) FROM json_to_recordset($2) seen(id bigint, status text, attempt int, waiters bigint, newest bigint)
+		WHERE pgherald._change_job($1, id, status, attempt, waiters, newest)`, b.name, jobs).Scan(&changed)
 	if err != nil {
 		return 0, err
 	}

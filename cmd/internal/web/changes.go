@@ -82,8 +82,8 @@ func (a action) applyToOne(ctx context.Context, conn *pgx.Conn, job sighting) er
 		}
 	}
 	var changed *bool
-	err := conn.QueryRow(ctx, "SELECT pgherald._change_job($1, $2, nullif($3, ''), $4, $5)",
-		a.name, job.ID, job.Status, job.Attempt, job.Waiters).Scan(&changed)
+	err := conn.QueryRow(ctx, "SELECT pgherald._change_job($1, $2, nullif($3, ''), $4, $5, $6)",
+		a.name, job.ID, job.Status, job.Attempt, job.Waiters, job.Newest).Scan(&changed)
 	switch {
 	case err != nil:
 		return err

@@ -51,8 +51,8 @@ func (s *Site) showJob(r *http.Request) (any, error) {
 	}
 	// seen is a sighting. A job may have any number of steps, each of any size.
 	job, err := s.queryJSON(r, readParameters(r), `
-		SELECT (SELECT to_jsonb(j) || to_jsonb(related) || jsonb_build_object(
-			'seen', concat_ws('.', id, $2::jsonb ->> status, attempt, waiters_total),
+		SELECT (SELECT to_jsonb(j) || (to_jsonb(related) - 'newest_cancelled') || jsonb_build_object(
+			'seen', concat_ws('.', id, $2::jsonb ->> status, attempt, waiters_total, newest_cancelled),
 			'waits_for', (
 				SELECT coalesce(jsonb_agg(to_jsonb(b) || jsonb_build_object('reason', reason) ORDER BY b.status <> 'failed', b.id), '[]')
 				FROM pgherald.job_blockers($1), LATERAL (SELECT id, kind, status FROM pgherald.jobs WHERE id = blocker OFFSET 0) b),

@@ -2,8 +2,10 @@ package web
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"net/http"
+	"slices"
 	"strconv"
 	"strings"
 
@@ -20,9 +22,11 @@ type sighting struct {
 	Status  string `json:"status,omitempty"`
 	Attempt *int64 `json:"attempt"`
 	Waiters *int64 `json:"waiters"`
+	// Newest bounds the ids of the jobs that wait for it, however indirectly.
+	Newest *int64 `json:"newest"`
 }
 
-// A sighting is written ID.STATUS.ATTEMPT.WAITERS, with a letter for the status, since hundreds must fit in a URL.
+// A sighting is written ID.STATUS.ATTEMPT.WAITERS.NEWEST, with a letter for the status, since hundreds must fit in a URL.
 var (
 	statusLetters = map[string]string{"pending": "p", "scheduled": "p", "in_progress": "r", "completed": "d", "failed": "f", "cancelled": "c"}
 	letterStatus  = map[string]string{"p": "pending", "r": "in_progress", "d": "completed", "f": "failed", "c": "cancelled"}
@@ -31,7 +35,7 @@ var (
 const sightingSeparator = "_"
 
 func (s sighting) String() string {
-	return fmt.Sprintf("%d.%s.%d.%d", s.ID, statusLetters[s.Status], *s.Attempt, *s.Waiters)
+	return fmt.Sprintf("%d.%s.%d.%d.%d", s.ID, statusLetters[s.Status], *s.Attempt, *s.Waiters, *s.Newest)
 }
 
 func joinSightings(jobs []sighting) string {
@@ -44,14 +48,15 @@ func joinSightings(jobs []sighting) string {
 
 func parseSighting(text string) (_ sighting, valid bool) {
 	parts := strings.Split(text, ".")
-	if len(parts) != 4 {
+	if len(parts) != 5 {
 		return sighting{}, false
 	}
 	id, idErr := strconv.ParseInt(parts[0], 10, 64)
 	attempt, attemptErr := strconv.ParseInt(parts[2], 10, 32)
 	waiters, waitersErr := strconv.ParseInt(parts[3], 10, 64)
+	newest, newestErr := strconv.ParseInt(parts[4], 10, 64)
 	status, known := letterStatus[parts[1]]
-	return sighting{id, status, &attempt, &waiters}, known && idErr == nil && attemptErr == nil && waitersErr == nil
+	return sighting{id, status, &attempt, &waiters, &newest}, known && errors.Join(idErr, attemptErr, waitersErr, newestErr) == nil
 }
 
 func (p *parameters) sightings(name string) (jobs []sighting) {
@@ -94,6 +99,12 @@ func (s *Site) planChange(r *http.Request) (any, error) {
 	})
 }
 
+// candidate is a job that matches a plan's filter.
+type candidate struct {
+	sighting
+	Lost []int64 // the predecessors that forbid a retry, unless they are retried first
+}
+
 func (a action) plan(ctx context.Context, conn *pgx.Conn, arguments []any) (*plan, error) {
 	order, newest := "DESC", any(maxPlannedJobs+1)
 	if a.oldestFirst {
@@ -102,14 +113,21 @@ func (a action) plan(ctx context.Context, conn *pgx.Conn, arguments []any) (*pla
 	rows, _ := conn.Query(ctx, // rows carries the error
 		"SELECT * FROM pgherald._sight_jobs($1, $2, $3, $4, $5, $6, $7, $8) ORDER BY id "+order+" LIMIT $9",
 		append(arguments, newest, maxPlannedJobs+1)...)
-	jobs, err := pgx.CollectRows(rows, pgx.RowToStructByPos[sighting])
+	jobs, err := pgx.CollectRows(rows, pgx.RowToStructByPos[candidate])
 	if err != nil {
 		return nil, err
 	}
 	made := &plan{Jobs: []string{}, Counts: map[string]int{}, More: len(jobs) > maxPlannedJobs}
 	var ids []int64
 	anyAwaited := false
+	isLeftOut := func(id int64) bool {
+		_, planned := slices.BinarySearch(ids, id) // a retry goes from the oldest
+		return !planned
+	}
 	for _, job := range jobs[:min(len(jobs), maxPlannedJobs)] {
+		if a.name == "retry" && slices.ContainsFunc(job.Lost, isLeftOut) {
+			continue
+		}
 		made.Jobs = append(made.Jobs, job.String())
 		made.Counts[job.Status]++
 		ids = append(ids, job.ID)

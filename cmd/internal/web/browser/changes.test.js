@@ -110,20 +110,49 @@ test("the jobs that a deletion cancels are counted, and listed on the job's page
   assert.equal(await census("leaves"), "cancelled 27");
 });
 
+test("a job is not deleted if that would cancel jobs that began to wait for its waiters after the count", async () => {
+  const root = await failedJobs("trunk", 1);
+  const waiter = await enqueue("twigs", 1, `after => '{${root}}'`);
+  const meanwhile = () => enqueue("twigs", 5, `after => '{${waiter}}'`);
+  await open(`jobs/DB/${root}`);
+  await confirmAfter("Delete…", "Delete 1 job", meanwhile, "has changed since you saw it");
+  await button("Close").click();
+  await open("jobs/DB?queue=trunk");
+  await confirmAfter("Delete all…", "Delete 1 job", meanwhile, "Left 1");
+  assert.equal(await census("twigs"), "pending 11");
+});
+
+test("Retry all counts neither jobs whose predecessor stays lost, nor those that would sleep on", async () => {
+  const sleeper = await enqueue("futile", 1);
+  await work("futile", 1, "sleep(id, attempt, 'nap', '1 day')");
+  await enqueue("futile", 1, "run_at => now() + '1 day'");
+  for (const lose of ["delete_job", "cancel"]) {
+    const first = await enqueue("futile", 1);
+    const second = await enqueue("futile", 1, `after => '{${first}}'`);
+    await enqueue("futile", 1, `after => '{${second}}'`);
+    await sql(`SELECT pgherald.${lose}(${first})`);
+  }
+  await open("jobs/DB?queue=futile");
+  await rows(7);
+  await confirmAfter("Retry all…", "Retry 3 jobs", () => sees("dialog", "Also start 1 scheduled job"), "Retried 3 jobs.");
+  assert.equal(await census("futile"), "cancelled 2, pending 5");
+  assert.equal(await sql(`SELECT count(*) FROM pgherald.jobs WHERE id = ${sleeper} AND run_at > now()`), "1");
+});
+
 test("a change that is cut off says how far it got", async () => {
   const last = Number(await enqueue("cut", 1000));
   // The second request's first transaction commits, and its next one loses the connection.
   await sql(`CREATE FUNCTION cut() RETURNS trigger LANGUAGE plpgsql
     AS 'BEGIN PERFORM pg_terminate_backend(pg_backend_pid()); RETURN NEW; END';
-    CREATE TRIGGER cut BEFORE INSERT ON pgherald._outcomes FOR EACH ROW WHEN (NEW.id = ${last - 550}) EXECUTE FUNCTION cut()`);
+    CREATE TRIGGER cut BEFORE INSERT ON pgherald._outcomes FOR EACH ROW WHEN (NEW.id = ${last - 470}) EXECUTE FUNCTION cut()`);
   await open("jobs/DB?queue=cut");
-  await confirm("Cancel all…", "Cancel 1,000 jobs", "Cancelled 500 of 1,000 jobs, and perhaps up to 100 more");
-  assert.equal(await census("cut"), "cancelled 500, pending 500");
+  await confirm("Cancel all…", "Cancel 1,000 jobs", "Cancelled 450 of 1,000 jobs, and perhaps up to 50 more");
+  assert.equal(await census("cut"), "cancelled 450, pending 550");
   await sql("DROP TRIGGER cut ON pgherald._outcomes");
 
   let requests = 0;
   await page.route("**/jobs/cancel?*", (route) => (++requests > 1 ? route.abort() : route.continue()));
-  await confirm("Cancel all…", "Cancel 500 jobs", /Cancelled 300 of 500 jobs.*does not answer/);
+  await confirm("Cancel all…", "Cancel 550 jobs", /Cancelled 250 of 550 jobs.*does not answer/);
   await page.unrouteAll();
 });
 

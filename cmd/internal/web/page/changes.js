@@ -14,7 +14,7 @@ import { address } from "./route.js";
  */
 
 /** So many keep a URL within the 8 KB that proxies allow. */
-const jobsPerRequest = 300;
+const jobsPerRequest = 250;
 
 /** @type {Action[]} */
 export const actions = [
