@@ -14,10 +14,8 @@ const (
 	moment = 3 * time.Millisecond
 	// backstop ends the holds of a pool in which nothing else happens.
 	backstop = 2 * time.Millisecond
-	// maxDelay is the wait in the queue up to which any prompt client may be waited for.
+	// maxDelay is the wait in the queue up to which a prompt client may be waited for.
 	maxDelay = 10 * time.Millisecond
-	// requestLength is for how many transactions in a row a client that has paused is waited for, however long the queue.
-	requestLength = 8
 )
 
 // habit is what a pool has seen of a client's timing.
@@ -25,15 +23,12 @@ type habit struct {
 	released time.Time
 	// prompt has a bit for each of its latest returns, which is set if that was prompt.
 	prompt uint8
-	credit uint8 // of requestLength
 }
 
 func (h *habit) returned(now time.Time) {
 	h.prompt <<= 1
 	if now.Sub(h.released) < promptly {
 		h.prompt |= 1
-	} else if now.Sub(h.released) > moment {
-		h.credit = requestLength
 	}
 }
 
@@ -43,14 +38,8 @@ func (h *habit) isPrompt() bool { return h.prompt&0b111 != 0 }
 // hold has b wait for c, if that is likely to pay.
 func (p *Pool) hold(b *Backend, c *Client, now time.Time) {
 	c.habit.released = now
-	if !p.trial.released(now, p.waiters.length > 0) || !c.habit.isPrompt() {
+	if !p.trial.released(now, p.waiters.length > 0) || !c.habit.isPrompt() || p.waiters.longestWait(now) > maxDelay {
 		return
-	}
-	if p.waiters.longestWait(now) > maxDelay {
-		if c.habit.credit == 0 {
-			return
-		}
-		c.habit.credit--
 	}
 	b.heldFor = c
 	if !p.backstopped {

@@ -43,9 +43,9 @@ func TestAHeldBackendIsItsClientsForAMomentOnly(t *testing.T) {
 	holdUntil := func(end time.Time) {
 		p.set.mu.Lock()
 		defer p.set.mu.Unlock()
-		p.trial, owner.habit.prompt, owner.habit.credit = trial{began: end, holds: true}, 1, 1
+		p.trial, owner.habit.prompt = trial{began: end, holds: true}, 1
 		b.since, p.idle = end, append(p.idle, b)
-		p.hold(b, &owner.Client, time.Now())
+		p.hold(b, &owner.Client, other.since)
 	}
 	holdUntil(time.Now().Add(time.Hour))
 	if got := owner.ask(Want{}).get(); got != b || p.Stats().Waiting != 1 {
@@ -55,4 +55,24 @@ func TestAHeldBackendIsItsClientsForAMomentOnly(t *testing.T) {
 	if other.get() != b {
 		t.Error("the one that waits has got another backend")
 	}
+}
+
+func TestNoBackendIsHeldOnceTheQueueIsSlow(t *testing.T) {
+	p := newServer(t).pool("db", "role", Settings{Size: 1})
+	owner, other := newUser(t, p), newUser(t, p)
+	b := owner.ask(Want{}).get()
+	other.ask(Want{})
+	p.set.mu.Lock()
+	for waited, want := range map[time.Duration]bool{maxDelay: true, maxDelay + 1: false} {
+		now := other.since.Add(waited)
+		// It has paused before, and is prompt now.
+		p.trial, owner.habit, b.heldFor = trial{began: now, holds: true}, habit{prompt: 1}, nil
+		owner.habit.returned(now)
+		p.hold(b, &owner.Client, now)
+		if held := b.heldFor != nil; held != want {
+			t.Errorf("after a wait of %v, held is %v", waited, held)
+		}
+	}
+	b.heldFor = nil
+	p.set.mu.Unlock()
 }
