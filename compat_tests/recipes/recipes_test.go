@@ -41,7 +41,7 @@ func newApp(t *testing.T, page, scaffold string) *app {
 	pgtest.Exec(t, a.postgres.DSN("postgres"), "CREATE ROLE app LOGIN")
 	pgtest.Exec(t, a.postgres.DSN("postgres"), "CREATE DATABASE app OWNER app")
 	a.run(cmdtest.Binary(t), "migrate", "--upstream", strings.Replace(a.postgres.DSN("app"), "postgres@", "app@", 1))
-	a.proxy = cmdtest.Serve(t, a.postgres.DSN("app"), "--pool-size", "4")
+	a.proxy = cmdtest.Serve(t, a.postgres.DSN("app"), "--pool-size", "4", "--job-databases", "app")
 	if scaffold != "" {
 		a.ok(os.CopyFS(a.dir, os.DirFS("testdata/"+scaffold)))
 	}
