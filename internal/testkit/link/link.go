@@ -54,27 +54,17 @@ func (o Options) New(t testing.TB, target string) *Link {
 		Addr: listener.Addr().String(), options: o, target: target, healed: make(chan struct{}),
 		open: map[*connection]bool{}, delays: map[direction]time.Duration{}, hung: map[string]bool{},
 	}
-	var running sync.WaitGroup
-	running.Go(func() {
-		for {
-			client, err := listener.Accept()
-			if err != nil {
-				return
-			}
-			c := l.connect(client)
-			if c != nil {
-				running.Go(func() { l.serve(c) })
-			}
+	Serve(t, listener, func(client net.Conn) {
+		if c := l.connect(client); c != nil {
+			l.serve(c)
 		}
 	})
-	t.Cleanup(func() {
-		_ = listener.Close()
+	t.Cleanup(func() { // runs before that of Serve, which waits for the connections
 		l.locked(func() {
 			l.ended = true
 			l.cut()
 		})
 		l.Heal()
-		running.Wait()
 	})
 	return l
 }
